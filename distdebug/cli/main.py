@@ -1,0 +1,52 @@
+"""The entry point. Wrong use, whoever finds it, becomes one line and exit code 2."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import click
+
+import distdebug
+from distdebug.cli.attach import attach
+from distdebug.cli.run import run
+from distdebug.model.errors import UsageError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(distdebug.__version__, prog_name="distdebug")
+def commands() -> None:
+    """Debug a multi-GPU PyTorch job like one program."""
+
+
+commands.add_command(run)
+commands.add_command(attach)
+
+
+def main() -> None:
+    try:
+        if os.name == "nt":
+            raise UsageError("native Windows is not supported; run distdebug inside WSL")
+        _fill_standard_descriptors()
+        sys.exit(commands.main(sys.argv[1:] or ["--help"], "distdebug", standalone_mode=False))
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "distdebug"
+        _refuse(f"{error.format_message().rstrip('.')}; see `{command} --help`")
+    except UsageError as error:
+        _refuse(str(error))
+    except click.Abort:
+        sys.exit(130)
+
+
+def _refuse(message: str) -> None:
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    click.echo(f"distdebug: {line}", err=True)
+    sys.exit(2)
+
+
+def _fill_standard_descriptors() -> None:
+    """If one is closed, a socket of ours would get its number, and then the job's output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

@@ -1,0 +1,63 @@
+"""The options of `run`. Each also reads DISTDEBUG_<NAME>."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from distdebug.model.ranks import MAX_RANKS
+
+
+def _option(
+    *flags: str, name: str | None = None, variable: str | None = None, **settings: Any
+) -> click.Option:
+    name = name or flags[0].lstrip("-").replace("-", "_")
+    return click.Option(
+        [*flags, name], envvar=f"DISTDEBUG_{(variable or name).upper()}", **settings
+    )
+
+
+def _flag(flag: str, text: str, **settings: Any) -> click.Option:
+    return _option(flag, is_flag=True, help=text, **settings)
+
+
+RUN_OPTIONS = [
+    _option(
+        "-n",
+        "--nproc-per-node",
+        "--nproc_per_node",
+        name="nproc",
+        default="auto",
+        metavar="N",
+        help=f"How many ranks, up to {MAX_RANKS}. The default, auto, is the visible GPUs, else 2.",
+    ),
+    click.Option(
+        ["-m", "--module", "is_module"], is_flag=True, help="Run a module, as python -m does."
+    ),
+    _option("--debug-rank", metavar="SET", help="Debug these ranks; the job waits for an editor."),
+    _flag("--no-wait", "Start at once; an editor can attach later."),
+    _option(
+        "--debug-host",
+        default="127.0.0.1",
+        metavar="HOST",
+        help="Where the editor port listens: 127.0.0.1.",
+    ),
+    _option(
+        "--port",
+        type=click.IntRange(0, 65535),
+        metavar="PORT",
+        help="The editor port: 5678, or the next free one.",
+    ),
+    _flag("--post-mortem", "Hold a crashed rank, and its peers, for the debugger."),
+    _flag("--keep-timeouts", "Leave the script's timeouts as they are."),
+    _flag("--keep-compile", "Leave torch.compile on while debugging."),
+    _flag("--keep-children", "Leave children that outlive a normal exit."),
+    _flag("--keep-network", "Let torch's store, gloo and NCCL listen beyond loopback."),
+    _option("--python", metavar="PATH", help="The ranks' interpreter. It needs only torch."),
+    _option("--log-dir", "--log_dir", metavar="DIR", help="Keep all output, in a file a rank."),
+    _option("--show-ranks", metavar="SET", help="Show only these ranks' output."),
+    _flag("--pass-local-rank", "Add the legacy --local-rank argument."),
+    _flag("--dry-run", "Print the plan and start nothing."),
+    _flag("--json", "Print the plan as JSON.", name="as_json", variable="json"),
+]

@@ -1,0 +1,71 @@
+"""`distdebug run`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from distdebug.cli import options, other_launchers
+
+if TYPE_CHECKING:
+    from distdebug.model.spec import JobSpec
+
+
+@click.command(
+    short_help="Start the ranks of a job, and debug them.",
+    context_settings={"allow_interspersed_args": False},
+    params=[*options.RUN_OPTIONS, *other_launchers.OPTIONS],
+)
+@click.argument(
+    "command", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]..."
+)
+def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -> int:
+    """Start the ranks of a job. Everything after the script or module is theirs.
+
+    \b
+      distdebug run -n 4 train.py --lr 3e-4
+      distdebug run -n 4 --debug-rank all train.py
+
+    A rank set is 2, 0,3-5 or all. Each option also reads DISTDEBUG_<NAME>, such as
+    DISTDEBUG_DEBUG_RANK. The one-machine flags of torchrun and `colossalai run` work too.
+    """
+    from distdebug.cli.spec import build_spec
+    from distdebug.model.errors import UsageError
+
+    if as_json and not dry_run:
+        raise UsageError("--json goes with --dry-run; add that, or leave --json out")
+    spec = build_spec(command, values)
+    if dry_run:
+        _print_plan(spec, as_json)
+        return 0
+    from distdebug.launcher import job
+
+    return job.run(spec)
+
+
+def _print_plan(spec: JobSpec, as_json: bool) -> None:
+    from distdebug.host import gpus, jobs, ports
+    from distdebug.supervisor.plan import plan_ranks
+
+    with ports.reserve_store_port(spec.master_port) as port:
+        plans = plan_ranks(spec, port, jobs.folder_for(spec.run_id), os.environ)
+    gpu_of = dict(enumerate(gpus.visible_gpus()))
+    if as_json:
+        ranks = [
+            {"rank": p.rank, "argv": p.argv, "env": p.env, "gpu": gpu_of.get(p.rank)} for p in plans
+        ]
+        click.echo(json.dumps({"schema": 1, "ranks": ranks}, indent=2))
+        return
+    shared = {k: v for k, v in plans[0].env.items() if all(p.env[k] == v for p in plans)}
+    lines = ["on every rank:", *(f"  {k}={shlex.quote(v)}" for k, v in shared.items())]
+    for plan in plans:
+        notes = [f"GPU {gpu_of[plan.rank]}" if plan.rank in gpu_of else "no GPU"]
+        notes += ["debugged"] if plan.rank in spec.debug_ranks else []
+        lines.append(f"rank {plan.rank} ({', '.join(notes)}):")
+        lines += [f"  {k}={shlex.quote(v)}" for k, v in plan.env.items() if k not in shared]
+        lines.append(f"  {shlex.join(plan.argv)}")
+    click.echo(os.fsencode("\n".join(lines)))

@@ -1,0 +1,138 @@
+"""Checks the options of `run`, and turns them into a JobSpec."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from distdebug.cli import other_launchers
+from distdebug.host import gpus
+from distdebug.model.errors import UsageError
+from distdebug.model.ranks import MAX_RANKS, parse_ranks
+from distdebug.model.spec import JobSpec
+
+_DEFAULT_WITHOUT_GPUS = 2
+_CHECK_SECONDS = 20.0
+# Finds only the top package: looking further would run the user's __init__.py.
+_CHECK_INTERPRETER = """
+import importlib.util, sys
+if sys.version_info < (3, 10): print("old")
+elif sys.argv[1] and not importlib.util.find_spec(sys.argv[1]): print("missing")
+else: print("fine")
+"""
+
+
+def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
+    other_launchers.check(values)
+    if not command:
+        raise UsageError("name the script to run: distdebug run -n 4 train.py")
+    world_size = _world_size(values.get("short_nproc") or values["nproc"])
+    debug_ranks = _rank_set("--debug-rank", values["debug_rank"], world_size)
+    show_ranks = _rank_set("--show-ranks", values["show_ranks"], world_size)
+    if show_ranks is None:
+        show_ranks = _rank_set(
+            "--local-ranks-filter", values.get("local_ranks_filter") or None, world_size
+        )
+    python = _interpreter(values["python"])
+    if not values["is_module"]:
+        _check_script(command[0])
+    if values["is_module"] or values["python"]:
+        _check_interpreter(python, command[0] if values["is_module"] else "")
+    return JobSpec(
+        python=python,
+        target=command[0],
+        is_module=values["is_module"],
+        args=tuple(command[1:]),
+        world_size=world_size,
+        run_id=str(uuid.uuid4()),
+        debug_ranks=debug_ranks or frozenset(),
+        wait=not values["no_wait"],
+        debug_host=values["debug_host"],
+        port=values["port"],
+        post_mortem=values["post_mortem"],
+        keep_timeouts=values["keep_timeouts"],
+        keep_compile=values["keep_compile"],
+        keep_children=values["keep_children"],
+        keep_network=values["keep_network"],
+        pass_local_rank=values["pass_local_rank"],
+        show_ranks=show_ranks,
+        log_dir=values["log_dir"],
+        master_port=other_launchers.store_port(values),
+        rdzv_id=values.get("rdzv_id"),
+        role=values.get("role") or "default",
+    )
+
+
+def _world_size(text: str) -> int:
+    if text == "cpu":
+        count = os.cpu_count() or 1
+    elif text in ("auto", "gpu"):
+        count = len(gpus.visible_gpus())
+        if count == 0 and text == "gpu":
+            raise UsageError("-n gpu found no GPU; give a number, such as -n 2")
+        count = count or _DEFAULT_WITHOUT_GPUS
+    else:
+        count = int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
+    if not 1 <= count <= MAX_RANKS:
+        raise UsageError(
+            f"-n {text[:40]} cannot be started; give a number from 1 to {MAX_RANKS}, or auto"
+        )
+    return count
+
+
+def _rank_set(flag: str, text: str | None, world_size: int) -> frozenset[int] | None:
+    try:
+        return None if text is None else parse_ranks(text, world_size)
+    except UsageError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _interpreter(path: str | None) -> str:
+    if not path:
+        return sys.executable
+    path = os.path.expanduser(path)
+    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    if found is None:
+        raise UsageError(f"--python {path} is not a program; give the path of a Python interpreter")
+    return os.path.abspath(found)  # not resolved: a virtual environment's python is a link
+
+
+def _check_script(path: str) -> None:
+    if not os.path.exists(path):
+        hint = (
+            "leave `python` out"
+            if path.startswith("python")
+            else "check the path, or use -m for a module"
+        )
+        raise UsageError(f"there is no script {path}; {hint}")
+    if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
+        raise UsageError(f"{path} is a folder with no __main__.py; name the script inside it")
+    if not os.access(path, os.R_OK):
+        raise UsageError(f"cannot read {path}; check its permissions")
+
+
+def _check_interpreter(python: str, module: str) -> None:
+    if module.endswith(".py") and os.path.exists(module):
+        raise UsageError(f"{module} is a file, not a module name; leave -m out")
+    try:
+        answer = subprocess.run(
+            [python, "-c", _CHECK_INTERPRETER, module.partition(".")[0]],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_CHECK_SECONDS,
+        ).stdout.split()[-1:]
+    except subprocess.TimeoutExpired:
+        return  # a slow file system is no error
+    except OSError:
+        answer = []
+    if answer == [b"missing"]:
+        raise UsageError(
+            f"{python} finds no module {module}; check the name and the working folder"
+        )
+    if answer != [b"fine"]:
+        raise UsageError(f"{python} is not Python 3.10 or later; choose another --python")

@@ -1,0 +1,1 @@
+"""Debug Adapter Protocol framing, and an asyncio channel that speaks it."""

@@ -1,0 +1,1 @@
+"""Snapshots in; who waits for whom out. No I/O."""

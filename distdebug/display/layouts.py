@@ -1,0 +1,120 @@
+"""Lays out many writers' lines so that they never mix: for a terminal, or for a file or pipe."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Source = tuple[int | None, int]  # the rank, or None for distdebug itself; the stream
+Write = Callable[[int, str], None]
+
+_COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
+_STYLE = r"\x1b\[[0-9;:]*m"
+_CONTROL = re.compile(
+    rf"(?P<style>{_STYLE})|(?P<byte>[\udc80-\udcff])"
+    r"|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0a-\x1f\x7f-\x9f]"
+)
+
+
+def label(rank: int | None) -> str:
+    return "distdebug: " if rank is None else f"[rank {rank}] "
+
+
+@dataclass
+class _Partial:
+    text: str = ""
+    shown: str = ""
+    ticks: int = 0
+
+
+class PlainLayout:
+    """Nothing written can be taken back, so an unfinished line is held for a while first."""
+
+    def __init__(self, write: Write) -> None:
+        self._write = write
+        self._partials: dict[Source, _Partial] = {}
+        self._open: Source | None = None
+
+    def show(self, source: Source, lines: list[str], unfinished: list[str]) -> None:
+        prefix = label(source[0])
+        if lines:
+            shown = self._partials.pop(source, _Partial()).shown
+            if shown and self._open == source and lines[0].startswith(shown):
+                self._open = None
+                self._write(source[1], lines[0][len(shown) :] + "\n")
+                lines = lines[1:]
+            elif shown and lines[0] == shown:
+                lines = lines[1:]
+        if lines:
+            self.close_line()
+            self._write(source[1], prefix + f"\n{prefix}".join(lines) + "\n")
+        if unfinished:
+            self._partials.setdefault(source, _Partial()).text = " ".join(unfinished)
+
+    def tick(self, patience: int) -> None:
+        """Show the unfinished lines that have been held for more than `patience` ticks."""
+        for source, partial in self._partials.items():
+            partial.ticks += partial.text != partial.shown
+            if partial.ticks <= patience:
+                continue
+            grew = bool(partial.shown) and partial.text.startswith(partial.shown)
+            text = partial.text[len(partial.shown) :] if grew else partial.text
+            if not (grew and self._open == source):
+                self.close_line()
+                text = label(source[0]) + text
+            self._write(source[1], text)
+            self._open, partial.shown, partial.ticks = source, partial.text, 0
+
+    def close_line(self) -> None:
+        if self._open is not None:
+            self._write(self._open[1], "\n")
+            self._open = None
+
+
+class TerminalLayout:
+    """Finished lines scroll; each unfinished one, a progress bar or a prompt, has a row below."""
+
+    def __init__(self, write: Write, colour: bool, height: Callable[[], int]) -> None:
+        self._write = write
+        self._colour = colour
+        self._height = height
+        self._live: dict[Source, list[str]] = {}
+        self._drawn = 0
+
+    def show(self, source: Source, lines: list[str], unfinished: list[str]) -> None:
+        if unfinished:
+            self._live[source] = unfinished
+        else:
+            self._live.pop(source, None)
+        text = f"\x1b[{self._drawn - 1}A" if self._drawn > 1 else ""
+        text += "\r\x1b[J" if self._drawn else ""
+        text += "".join(self._render(source, line) + "\n" for line in lines)
+        rows = [
+            self._render(owner, row[:1000]) for owner, rows in self._live.items() for row in rows
+        ]
+        rows = rows[: max(1, self._height() - 1)]
+        if rows:  # without wrapping, so that the count of rows to erase is right
+            text += "\x1b[?7l" + "\n".join(rows) + "\x1b[?7h"
+        self._drawn = len(rows)
+        self._write(source[1], text)
+
+    def tick(self, patience: int) -> None:
+        """Nothing is held back on a terminal."""
+
+    def close_line(self) -> None:
+        """Unfinished rows end with their stream."""
+
+    def _render(self, source: Source, line: str) -> str:
+        text = _CONTROL.sub(self._replace_control, line)
+        if not self._colour:
+            return label(source[0]) + text
+        style = 1 if source[0] is None else _COLOURS[source[0] % len(_COLOURS)]
+        reset = "\x1b[0m" if "\x1b" in text else ""
+        return f"\x1b[{style}m{label(source[0])[:-1]}\x1b[0m {text}{reset}"
+
+    def _replace_control(self, match: re.Match[str]) -> str:
+        """A rank may colour its text, but not move the cursor over other ranks' lines."""
+        if match["byte"]:
+            return f"\\x{ord(match['byte']) - 0xDC00:02x}"
+        return match["style"] if match["style"] and self._colour else ""

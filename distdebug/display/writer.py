@@ -1,0 +1,69 @@
+"""Writes on a thread, so that a reader that stalls never stalls the launcher."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import queue
+import select
+import threading
+from collections.abc import Callable
+
+_HIGH_WATER_BYTES = 1 << 20
+
+
+class Writer:
+    def __init__(
+        self, on_pressure: Callable[[bool], None], on_error: Callable[[int, OSError], None]
+    ) -> None:
+        self._on_pressure = on_pressure
+        self._on_error = on_error
+        self._queue: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
+        self._waiting = 0
+        self._pressed = False
+        self._broken: set[int] = set()
+        self._loop = asyncio.get_running_loop()
+        self.idle = asyncio.Event()
+        self.idle.set()
+        threading.Thread(target=self._run, name="distdebug output", daemon=True).start()
+
+    def write(self, descriptor: int, text: str) -> None:
+        try:
+            data = text.encode(errors="surrogateescape")
+        except UnicodeEncodeError:
+            data = text.encode(errors="backslashreplace")
+        if data:
+            self._queue.put((descriptor, data))
+            self._account(len(data))
+
+    def _account(self, change: int) -> None:
+        self._waiting += change
+        if self._waiting:
+            self.idle.clear()
+        else:
+            self.idle.set()
+        if self._pressed != (self._waiting > _HIGH_WATER_BYTES):
+            self._pressed = not self._pressed
+            self._on_pressure(self._pressed)
+
+    def _run(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            while True:
+                descriptor, data = self._queue.get()
+                try:
+                    if descriptor not in self._broken:
+                        _write_all(descriptor, data)
+                except OSError as error:
+                    self._broken.add(descriptor)
+                    self._loop.call_soon_threadsafe(self._on_error, descriptor, error)
+                self._loop.call_soon_threadsafe(self._account, -len(data))
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:  # whoever shares the descriptor made it non-blocking
+            select.select([], [descriptor], [])

@@ -1,0 +1,1 @@
+"""This machine: ports, GPUs, memory, and the private folder of running jobs."""

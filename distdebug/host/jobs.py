@@ -1,0 +1,97 @@
+"""The private folder of this user's running jobs: one subfolder a job, named `PID-RUNID`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distdebug.model.errors import UsageError
+
+
+class RunningJob(NamedTuple):
+    pid: int
+    run_id: str
+    folder: str
+
+
+def folder_for(run_id: str) -> str:
+    return os.path.join(_root(), f"{os.getpid()}-{run_id}")
+
+
+def create_folder(run_id: str) -> str:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(_root(), 0o700)
+    _check_private()
+    running()  # clears away the folders of jobs that a power cut ended
+    os.mkdir(folder_for(run_id), 0o700)
+    return folder_for(run_id)
+
+
+def running() -> list[RunningJob]:
+    try:
+        _check_private()
+        names = sorted(os.listdir(_root()))
+    except OSError:
+        return []
+    jobs = []
+    for name in names:
+        pid, _, run_id = name.partition("-")
+        if pid.isascii() and pid.isdigit():
+            job = RunningJob(int(pid), run_id, os.path.join(_root(), name))
+            if _is_alive(job.pid):
+                jobs.append(job)
+            else:
+                shutil.rmtree(job.folder, ignore_errors=True)
+    return jobs
+
+
+def find(name: str | None) -> RunningJob:
+    """By the launcher's pid or the run id; with no name, the only job."""
+    jobs = running()
+    matches = [job for job in jobs if name in (None, str(job.pid), job.run_id)]
+    if len(matches) == 1:
+        return matches[0]
+    if not jobs:
+        raise UsageError("you have no running job; start one with `distdebug run`")
+    problem = "several jobs are running" if name is None else f"no running job is called {name!r}"
+    raise UsageError(f"{problem}; name one by its pid: {', '.join(str(job.pid) for job in jobs)}")
+
+
+@contextlib.contextmanager
+def control_address(folder: str) -> Iterator[str]:
+    """A socket's path holds about 100 bytes, which a deep folder would overflow."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield (
+            f"/proc/self/fd/{descriptor}/control"
+            if sys.platform == "linux"
+            else f"{folder}/control"
+        )
+    finally:
+        os.close(descriptor)
+
+
+def _root() -> str:
+    # Not TMPDIR: batch systems set it a job, and `attach` comes from another shell.
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    base = runtime if runtime and os.access(runtime, os.W_OK) else "/tmp"
+    return os.path.join(os.path.abspath(base), f"distdebug-{os.geteuid()}")
+
+
+def _check_private() -> None:
+    info = os.lstat(_root())
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & 0o077:
+        raise PermissionError(f"{_root()} is not a folder that only you can use")
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError):
+        return False
+    return True

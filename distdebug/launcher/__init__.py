@@ -1,0 +1,1 @@
+"""Joins the parts into one job. Owns the event loop and the listeners; never imports torch."""

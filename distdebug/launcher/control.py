@@ -1,0 +1,49 @@
+"""The control socket in a job's private folder, through which other commands reach the job."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from distdebug.host import jobs
+from distdebug.model import wire
+from distdebug.model.errors import UsageError
+
+_DEADLINE_SECONDS = 10.0
+
+
+async def serve(folder: str, answer: Callable[[wire.Message], wire.Message]) -> asyncio.Server:
+    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        faults = (OSError, ValueError, wire.WireError, asyncio.TimeoutError, asyncio.CancelledError)
+        with contextlib.suppress(*faults), contextlib.closing(writer):
+            line = await asyncio.wait_for(reader.readline(), _DEADLINE_SECONDS)
+            for message in wire.Decoder().feed(line):
+                try:
+                    writer.write(wire.encode("reply", **answer(message)))
+                except UsageError as error:
+                    writer.write(wire.encode("reply", error=str(error)))
+
+    listening = socket.socket(socket.AF_UNIX)
+    with jobs.control_address(folder) as address:
+        listening.bind(address)
+    return await asyncio.start_unix_server(converse, sock=listening)
+
+
+def ask(job: jobs.RunningJob, kind: str, **fields: Any) -> wire.Message:
+    try:
+        with (
+            socket.socket(socket.AF_UNIX) as connection,
+            jobs.control_address(job.folder) as address,
+        ):
+            connection.settimeout(_DEADLINE_SECONDS)
+            connection.connect(address)
+            connection.sendall(wire.encode(kind, **fields))
+            (reply,) = wire.Decoder().feed(connection.makefile("rb").readline())
+    except (OSError, ValueError, wire.WireError):
+        raise UsageError(f"job {job.pid} does not answer; it may be suspended, or ending") from None
+    if "error" in reply:
+        raise UsageError(reply["error"])
+    return reply

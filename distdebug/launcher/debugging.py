@@ -1,0 +1,297 @@
+"""Who is debugged and by whom: the editor port, the ranks' links, and ranks that wait for one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import Callable, Set
+
+from distdebug.dap.channel import Channel, is_request
+from distdebug.dap.framing import FramingError, Json
+from distdebug.display.screen import Screen
+from distdebug.host import ports
+from distdebug.launcher.listeners import Listener
+from distdebug.launcher.probes import Probes
+from distdebug.model.addresses import LOOPBACK
+from distdebug.model.errors import UsageError
+from distdebug.model.ranks import name_ranks
+from distdebug.model.snapshot import Snapshot
+from distdebug.model.spec import DEFAULT_PORT, JobSpec
+from distdebug.model.wire import Message
+from distdebug.mux.capabilities import CAPABILITIES
+from distdebug.mux.link import RankLink, Refusal, debugpy_file, token_for
+from distdebug.mux.session import Session
+from distdebug.mux.tasks import Tasks
+
+_GREETING_SECONDS = 30.0
+_RANKS_START_SECONDS = 30.0
+
+
+class Debugging:
+    def __init__(
+        self,
+        spec: JobSpec,
+        screen: Screen,
+        probes: Probes,
+        say_once: Callable[[str], None],
+        terminate: Callable[[], None],
+    ) -> None:
+        self._spec = spec
+        self._screen = screen
+        self._probes = probes
+        self._say_once = say_once
+        self._terminate = terminate
+        self._secret = secrets.token_bytes(32)
+        self._tasks = Tasks()
+        self._editor_port: Listener | None = None
+        self._rank_port: Listener | None = None
+        self._session: Session | None = None
+        self._wanted = set(spec.debug_ranks)
+        self._ordered: set[int] = set()
+        self._greeted: dict[int, RankLink] = {}
+        self._started: set[int] = set()
+        self._links: dict[int, RankLink] = {}
+        self._lost: dict[int, str] = {}  # ranks that cannot be debugged, with their state
+        self._at_gate: dict[int, Message] = {}
+        self._running: set[int] = set()
+        self._gate_is_open = not (spec.debug_ranks and spec.wait)
+        self._holds: list[tuple[int, Message]] = []
+        self._said_waiting = False
+        self._ranks_changed = asyncio.Event()
+
+    @property
+    def stopped_ranks(self) -> set[int]:
+        stopped = self._session.stopped_ranks if self._session else set()
+        return stopped | {rank for rank, _ in self._holds}
+
+    @property
+    def scripts_have_begun(self) -> bool:
+        return len(self._running) == self._spec.world_size
+
+    def open_port(self) -> str:
+        """Returns the address. Raises UsageError if there is no port to be had."""
+        if self._editor_port is None:
+            self.listen_on(ports.listen_for_editor(self._spec.debug_host, self._spec.port))
+        assert self._editor_port is not None
+        return self._editor_port.address
+
+    def listen_on(self, listening: socket.socket, chosen: bool = False) -> None:
+        port = self._editor_port = Listener(listening, self._greet_editor, self._say_once)
+        if not chosen and self._spec.port is None and port.port != DEFAULT_PORT:
+            self._screen.say(
+                f"NOTE: port {DEFAULT_PORT} is in use, so this job listens on port {port.port}; "
+                f"set your editor to {port.port}"
+            )
+        if not port.is_private:
+            self._screen.say(
+                f"warning: anyone who can reach {port.address} can run code as you; "
+                "use this only in a container or on a network that you trust"
+            )
+
+    def announce(self) -> None:
+        if self._editor_port is None:
+            return
+        if self._gate_is_open:
+            self._screen.say(f"a debugger can attach on {self._editor_port.address}")
+        else:
+            self._say_waiting()
+
+    def listen_for_all(self, port: int | None) -> str:
+        """`attach --listen`."""
+        if self._editor_port is None and port is not None:
+            self.listen_on(ports.listen_for_editor(self._spec.debug_host, port), chosen=True)
+        address = self.open_port()
+        if port and not address.endswith(f":{port}"):
+            raise UsageError(
+                f"the job already listens on {address}; attach there, or leave --port out"
+            )
+        self._screen.say(f"a debugger can attach on {address}")
+        return address
+
+    async def serve_editor(self, editor: Channel, launch: Json | None = None) -> None:
+        """With a `launch` request, the editor started the job, and the job ends with it."""
+        session = self._session = Session(editor, self, self._spec.world_size)
+        for rank, how in self._lost.items():
+            session.remove(rank, how)
+        try:
+            await session.serve(launch, ends_job=launch is not None)
+        finally:
+            self._session, self._said_waiting = None, False
+            self._screen.mirror(None)
+        if session.attached and not session.ends_job and len(self._lost) < self._spec.world_size:
+            if self._holds or not self._gate_is_open:
+                self._say_waiting()
+            else:
+                self._screen.say(
+                    f"the debugger detached; the job runs on, and listens on {self.open_port()}"
+                )
+
+    async def close(self, exit_code: int) -> None:
+        for listener in (self._editor_port, self._rank_port):
+            if listener is not None:
+                await listener.close()
+        if self._session is not None:
+            await self._session.finish(exit_code)
+
+    # What the ranks say
+
+    def hear(self, rank: int, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "debugger_started":
+            self._started.add(rank)
+            self._link_if_ready(rank)
+        elif kind == "debugger_failed":
+            self._screen.say(f"rank {rank} cannot be debugged, and runs on: {message['reason']}")
+            self._lose(rank, "cannot be debugged")
+        elif (kind == "hold" or rank in self._wanted) and rank not in self._ordered:
+            # Started on the asking thread, debugpy needs no way into a thread that is running.
+            self._wanted.add(rank)
+            self._probes.peers[rank].reply(message, debug=self._order(rank))
+        elif kind == "ready":
+            self._at_gate[rank] = message
+        elif kind == "hold":
+            self._hold(rank, message)
+        self._release()
+
+    def rank_exited(self, rank: int, how: str) -> None:
+        self._holds = [hold for hold in self._holds if hold[0] != rank]
+        self._lose(rank, how)
+
+    # What the session asks
+
+    async def snapshots(self) -> dict[int, Snapshot]:
+        return await self._probes.snapshots()
+
+    def terminate(self) -> None:
+        self._terminate()
+
+    def report_stop(self, text: str) -> None:
+        self._screen.say(text, mirrored=False)
+
+    def debug(self, ranks: Set[int]) -> None:
+        self._wanted |= ranks
+        for rank in sorted(ranks - self._ordered - self._lost.keys()):
+            if rank in self._at_gate:
+                self._probes.peers[rank].reply(self._at_gate.pop(rank), debug=self._order(rank))
+            elif rank in self._running:
+                self._probes.peers[rank].send("debug", debug=self._order(rank))
+
+    async def editor_attached(self, session: Session) -> None:
+        self._screen.mirror(session.write, session.wants_rank_output)
+        if not self._wanted and not session.ends_job:
+            self.debug(set(range(self._spec.world_size)))
+        for link in self._links.values():
+            self._tasks.start(self._add(session, link))
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._until_prepared(session), _RANKS_START_SECONDS)
+        if self._wanted:
+            self._screen.say(f"debugging {name_ranks(self._wanted)} of {self._spec.world_size}")
+            session.say("type `help distdebug` here for the console's commands")
+
+    def editor_configured(self) -> None:
+        self._release()
+
+    # Connections
+
+    async def _greet_editor(self, editor: Channel) -> None:
+        """A connection is an editor only once it has sent `initialize`, so probes harm nothing."""
+        try:
+            request = await asyncio.wait_for(editor.receive(), _GREETING_SECONDS)
+        except (FramingError, asyncio.TimeoutError):
+            return
+        if request is None or not is_request(request):
+            return
+        if request["command"] != "initialize":
+            editor.refuse(request, "send initialize first")
+        elif self._session is not None:
+            reason = "another editor is already attached to this job; detach that one first"
+            editor.refuse(request, reason, show_user=True)
+        else:
+            editor.respond(request, CAPABILITIES)
+            await self.serve_editor(editor)
+
+    async def _greet_rank(self, channel: Channel) -> None:
+        link = RankLink(channel)
+        try:
+            await link.authenticate(self._secret)
+            if link.rank in self._ordered and link.rank not in self._greeted:
+                self._greeted[link.rank] = link
+                self._link_if_ready(link.rank)
+                await asyncio.wait([link.reading])
+                self._lose(link.rank, "ending")
+        except Refusal:
+            pass
+        finally:
+            link.close()
+
+    def _order(self, rank: int) -> Json:
+        if self._rank_port is None:
+            listening = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+            self._rank_port = Listener(listening, self._greet_rank, self._say_once)
+        self._ordered.add(rank)
+        token = token_for(self._secret, rank)
+        return {"port": self._rank_port.port, "token": token, "debugpy": debugpy_file()}
+
+    def _link_if_ready(self, rank: int) -> None:
+        if rank in self._started and rank in self._greeted and rank not in self._lost:
+            link = self._links[rank] = self._greeted[rank]
+            if self._session is not None and self._session.attached:
+                self._tasks.start(self._add(self._session, link))
+
+    async def _add(self, session: Session, link: RankLink) -> None:
+        if link.rank in self._links:
+            await session.add(link)
+        self._release()
+
+    async def _until_prepared(self, session: Session) -> None:
+        while self._wanted - session.prepared - self._lost.keys():
+            self._ranks_changed.clear()
+            await self._ranks_changed.wait()
+
+    def _lose(self, rank: int, how: str) -> None:
+        if how == "ending" and rank in self._lost:
+            return
+        self._lost[rank] = how
+        if link := self._links.pop(rank, None):
+            link.close()
+        if self._session is not None:
+            self._session.remove(rank, how)
+        self._release()
+
+    # Ranks that wait
+
+    def _hold(self, rank: int, message: Message) -> None:
+        self._holds.append((rank, message))
+        if self._session is not None:
+            return
+        self._screen.say(f"rank {rank} {message['reason']}")
+        try:
+            self._say_waiting()
+        except UsageError as error:
+            self._screen.say(
+                f"{error}; rank {rank} waits for `distdebug attach --listen --port PORT`"
+            )
+
+    def _say_waiting(self) -> None:
+        if not self._said_waiting:
+            self._screen.say(f"waiting for a debugger on {self.open_port()} ...")
+            self._said_waiting = True
+
+    def _release(self) -> None:
+        self._ranks_changed.set()
+        session = self._session
+        prepared = session.prepared if session is not None and session.configured else None
+        if prepared is not None and not self._wanted - prepared - self._lost.keys():
+            self._gate_is_open = True
+        while self._gate_is_open and self._at_gate:
+            rank, message = self._at_gate.popitem()
+            self._running.add(rank)
+            self._probes.peers[rank].reply(message)
+        holds, self._holds = self._holds, []
+        for rank, message in holds:
+            if rank in self._lost or (prepared is not None and rank in prepared):
+                self._probes.peers[rank].reply(message, stop=rank not in self._lost)
+            else:
+                self._holds.append((rank, message))

@@ -1,0 +1,238 @@
+"""One job from start to finish."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import functools
+import os
+import shutil
+import signal
+from collections.abc import Awaitable
+from typing import Any
+
+from distdebug.display.screen import Screen
+from distdebug.host import jobs, memory, ports
+from distdebug.launcher import control, report
+from distdebug.launcher.debugging import Debugging
+from distdebug.launcher.outcome import Outcome
+from distdebug.launcher.probes import Probes
+from distdebug.model.errors import UsageError
+from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.spec import JobSpec
+from distdebug.model.wire import Message, RankSetup
+from distdebug.supervisor.blame import Ending, Verdict
+from distdebug.supervisor.guardian import GRACE_SECONDS
+from distdebug.supervisor.output import Output, open_logs
+from distdebug.supervisor.peer import Peer
+from distdebug.supervisor.plan import plan_ranks
+from distdebug.supervisor.processes import Processes
+
+CHILDREN_GRACE_SECONDS = 5.0
+_HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their parent
+_DEBUGGING_MESSAGES = ("ready", "hold", "debugger_started", "debugger_failed")
+
+
+def run(spec: JobSpec) -> int:
+    async def main() -> int:
+        return await Job(spec).run()
+
+    return asyncio.run(main())
+
+
+class Job:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self._screen = Screen(lambda full: self._output.set_reading(not full), self._cannot_write)
+        self._probes = Probes()
+        self._processes = Processes(spec.run_id, self._rank_exited, self._cannot_start)
+        self._debugging = Debugging(
+            spec, self._screen, self._probes, self._say_once, self._terminate
+        )
+        self._outcome = Outcome(
+            spec.world_size, self._probes, lambda: self._debugging.stopped_ranks, self._say_once
+        )
+        self._said: set[str] = set()
+        self._interrupted = asyncio.Event()
+        self._interruption: tuple[int, str | None] = (0, None)  # exit code, last line
+        self._ending = False
+
+    async def run(self) -> int:
+        """Raises UsageError, before anything has started, if the job cannot start."""
+        spec = self._spec
+        with contextlib.ExitStack() as cleanup:
+            master_port = cleanup.enter_context(ports.reserve_store_port(spec.master_port))
+            editor_socket = None
+            if spec.debug_ranks or spec.port is not None:
+                editor_socket = cleanup.enter_context(
+                    ports.listen_for_editor(spec.debug_host, spec.port)
+                )
+            logs = open_logs(spec.log_dir, spec.world_size) if spec.log_dir else []
+            self._output = Output(logs, spec.show_ranks, self._screen.show, self._screen.say)
+            self._handle_signals()
+            folder = await self._open_folder(cleanup)
+            kills_before = memory.out_of_memory_kills()
+            self._start_ranks(master_port, folder)
+            if editor_socket is not None:
+                self._debugging.listen_on(editor_socket)
+                self._debugging.announce()
+
+            verdict = await self._unless_interrupted(self._outcome.wait())
+            self._ending = True
+            await self._end_processes(succeeded=verdict is None and not self._interrupted.is_set())
+            exit_code = self._conclude(verdict, memory.out_of_memory_kills() > kills_before)
+            await self._debugging.close(exit_code)
+        await self._flush()
+        return exit_code or self._interruption[0]
+
+    def _handle_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
+
+    async def _open_folder(self, cleanup: contextlib.ExitStack) -> str | None:
+        try:
+            folder = jobs.create_folder(self._spec.run_id)
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            # A folder with distdebug and nothing else, for a --python that lacks it.
+            os.mkdir(os.path.join(folder, "path"))
+            os.symlink(PACKAGE_FOLDER, os.path.join(folder, "path", "distdebug"))
+            cleanup.callback((await control.serve(folder, self._answer_command)).close)
+        except OSError as error:
+            self._screen.say(f"warning: `distdebug attach` will not find this job: {error}")
+            return None
+        return folder
+
+    def _start_ranks(self, master_port: int, folder: str | None) -> None:
+        spec = self._spec
+        plans = plan_ranks(spec, master_port, folder, os.environ)
+        stdin_rank = min(spec.debug_ranks, default=0)
+        for rank, ends in enumerate(self._processes.start(plans, stdin_rank, folder)):
+            self._output.add(rank, ends)
+            peer = self._probes.peers[rank] = Peer(ends.probe, functools.partial(self._hear, rank))
+            setup = RankSetup(
+                rank=rank,
+                world_size=spec.world_size,
+                fault_fd=ends.fault_fd_in_rank,
+                import_folder=folder and os.path.join(folder, "path"),
+                lift_timeouts=not spec.keep_timeouts,
+                loopback_only=not spec.keep_network,
+                eager=bool(spec.debug_ranks) and not spec.keep_compile,
+                post_mortem=spec.post_mortem,
+            )
+            peer.send("setup", setup=setup)
+
+    async def _unless_interrupted(self, work: Awaitable[Any], timeout: float | None = None) -> Any:
+        task = asyncio.ensure_future(work)
+        stops = [self._interrupted.wait(), self._processes.gone.wait()]
+        waits = [task, *map(asyncio.ensure_future, stops)]
+        await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done() and self._processes.gone.is_set():
+            await asyncio.wait([task], timeout=_HELPERS_EXIT_SECONDS * 2)  # its last news is in
+            if not task.done():
+                self._interrupt(1, "the guardian process was killed, so the job is ended")
+        for wait in waits:
+            wait.cancel()
+        return task.result() if task.done() and not task.cancelled() else None
+
+    async def _end_processes(self, succeeded: bool) -> None:
+        gone = self._processes.gone
+        if succeeded:
+            await self._unless_interrupted(gone.wait(), _HELPERS_EXIT_SECONDS)
+            if not gone.is_set() and (children := self._processes.leftovers()):
+                self._output.drain()
+                names = ", ".join(children[:8]) + (
+                    f" and {len(children) - 8} more" if children[8:] else ""
+                )
+                if self._spec.keep_children:
+                    self._screen.say(f"the ranks have finished; leaving their children: {names}")
+                    self._output.hand_over()
+                    self._processes.release()
+                else:
+                    self._screen.say(
+                        f"the ranks have finished; their children get {CHILDREN_GRACE_SECONDS:g} s "
+                        f"to do so too (--keep-children leaves them alone): {names}"
+                    )
+                    await self._unless_interrupted(gone.wait(), CHILDREN_GRACE_SECONDS)
+        self._processes.signal(signal.SIGTERM)
+        if survivors := await self._processes.wait():
+            self._screen.say(f"warning: even SIGKILL has not yet ended {', '.join(survivors)}")
+        self._output.finish()
+
+    def _conclude(self, verdict: Verdict | None, killed_for_memory: bool) -> int:
+        if verdict is not None:
+            report.print_failure(verdict, self._output, self._screen, killed_for_memory)
+            return verdict.exit_code
+        exit_code, last_line = self._interruption
+        if last_line:
+            self._screen.say(last_line)
+        return exit_code
+
+    async def _flush(self) -> None:
+        """A slow reader is waited for, until a signal says that the user will not."""
+        flushed = asyncio.ensure_future(self._screen.flushed())
+        interrupted = asyncio.ensure_future(self._interrupted.wait())
+        await asyncio.wait([flushed, interrupted], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([flushed], timeout=GRACE_SECONDS / 2)
+
+    def _hear(self, rank: int, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "ended" and message.get("raised"):
+            self._output.drain()
+            self._output.log(rank, message["crash"][1].encode(errors="backslashreplace"))
+        if kind == "notice":
+            self._say_once(message["text"], message.get("topic"))
+        elif self._ending or self._interrupted.is_set():
+            if "id" in message and kind not in ("ready", "joining"):
+                self._probes.peers[rank].reply(message)  # what fails now is our doing
+        elif kind in _DEBUGGING_MESSAGES:
+            self._output.drain()
+            self._debugging.hear(rank, message)
+        else:
+            self._outcome.hear(rank, message)
+
+    def _rank_exited(self, rank: int, code: int) -> None:
+        self._probes.peers[rank].read_available()  # its last words come before its exit
+        self._probes.peers[rank].close()
+        ending = Ending(rank, code)
+        if not (self._ending or self._interrupted.is_set()):
+            ending = self._outcome.exited(rank, code)
+        self._debugging.rank_exited(rank, "finished" if ending.code == 0 else ending.headline)
+
+    def _answer_command(self, message: Message) -> Message:
+        if message["kind"] != "listen":
+            raise UsageError("this job was started by another version of distdebug")
+        return {"address": self._debugging.listen_for_all(message.get("port"))}
+
+    def _say_once(self, text: str, topic: str | None = None) -> None:
+        if (topic or text) not in self._said:
+            self._said.add(topic or text)
+            self._screen.say(text)
+
+    def _signalled(self, number: int) -> None:
+        if self._interrupted.is_set() and number == signal.SIGINT:
+            self._processes.signal(signal.SIGKILL, 0)
+        cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        # A script sees Ctrl-C as usual. An interpreter that is starting would print a traceback.
+        as_ctrl_c = number == signal.SIGINT and self._debugging.scripts_have_begun
+        self._interrupt(128 + number, f"stopped by {cause}", number if as_ctrl_c else None)
+
+    def _terminate(self) -> None:
+        if not self._ending:
+            self._interrupt(128 + signal.SIGTERM, "stopped by the debugger")
+
+    def _cannot_write(self, stream: int, error: OSError) -> None:
+        if error.errno == errno.EPIPE:
+            self._interrupt(128 + signal.SIGPIPE, None)
+        else:  # a full disk or a closed terminal is no reason to lose a running job
+            self._screen.say(f"cannot write the job's output ({error.strerror}); the job goes on")
+
+    def _cannot_start(self, reason: str) -> None:
+        self._interrupt(2, reason)
+
+    def _interrupt(self, exit_code: int, last_line: str | None, send: int | None = None) -> None:
+        if not self._interrupted.is_set():
+            self._interruption = (exit_code, last_line)
+            self._interrupted.set()
+            self._processes.signal(send or signal.SIGTERM)

@@ -1,0 +1,31 @@
+"""The last words of a failed job: the first cause once, the rest in a line each."""
+
+from __future__ import annotations
+
+import signal
+
+from distdebug.display.screen import Screen
+from distdebug.supervisor.blame import Verdict
+from distdebug.supervisor.faults import crashed_stack
+from distdebug.supervisor.output import Output
+
+
+def print_failure(
+    verdict: Verdict, output: Output, screen: Screen, killed_for_memory: bool
+) -> None:
+    rank = verdict.rank
+    evidence = verdict.traceback.splitlines() or crashed_stack(output.fault_dump(rank))
+    if not verdict.traceback:  # the reason may be in output that --show-ranks hid
+        evidence = [*output.hidden_errors(rank), *evidence]
+    if evidence:
+        screen.say("\n".join(evidence), rank)
+    for note in verdict.notes:
+        screen.say(note)
+    if verdict.signal == signal.SIGKILL:
+        screen.say(
+            "the kernel killed a process for lack of memory during this job; "
+            "use fewer ranks or workers, or smaller batches"
+            if killed_for_memory
+            else "distdebug did not send this SIGKILL; its usual sender is an out-of-memory killer"
+        )
+    screen.say(f"rank {rank} failed first: {verdict.headline}")

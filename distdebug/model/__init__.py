@@ -1,0 +1,1 @@
+"""Records that the launcher and the ranks share. Standard library only."""

@@ -1,0 +1,31 @@
+"""How a rank's script failed, and whether that was only the echo of a peer's failure."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+# What gloo, the store and NCCL say when the other side has gone.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer"
+    r"|Connection was likely closed"
+    r"|failed to recv, got 0 bytes"
+    r"|remote process exited"
+    r"|Socket (unexpectedly )?closed"
+    r"|gloo.*(Broken pipe|Connection refused)"
+    r"|^Broken pipe",
+    re.IGNORECASE,
+)
+# An OSError with the same words comes from the script's own sockets, and is a cause.
+_TORCH_ERROR = re.compile(r"(RuntimeError|Dist\w*Error)\b")
+
+
+class Crash(NamedTuple):
+    summary: str
+    traceback: str
+    lost_peer: bool = False
+    operation: str | None = None
+
+
+def is_lost_peer(type_name: str, text: str) -> bool:
+    return bool(_TORCH_ERROR.match(type_name) and _LOST_PEER.search(text[:4096]))

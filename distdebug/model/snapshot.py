@@ -1,0 +1,76 @@
+"""What a rank is doing at one moment."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from distdebug.model.failure import Crash
+
+JOINING = "init_process_group"
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    library: bool
+
+
+class Operation(NamedTuple):
+    """Communication that a thread cannot get past alone."""
+
+    name: str
+    # Ranks in the same collective share this key. It is empty for send, recv and the like.
+    group: str
+    # Global ranks that may be needed; None when that cannot be told.
+    peers: tuple[int, ...] | None
+
+
+class Snapshot(NamedTuple):
+    stack: tuple[Frame, ...] = ()  # the main thread's, innermost first
+    blocked_in: Operation | None = None  # the main thread's wait
+    other_waits: tuple[Operation, ...] = ()  # those of the script's other threads
+    entered: tuple[str, ...] = ()  # groups with a collective begun here and not finished
+    progress: int = 0  # changes whenever the rank starts to communicate
+    left_group: bool = False  # it had a process group, and has destroyed it
+    handling: Crash | None = None  # the exception that is unwinding, once it has left
+
+    @property
+    def where(self) -> str:
+        """The user's own line, such as `train.py:41`."""
+        frames = [frame for frame in self.stack if not frame.library] or self.stack
+        return short_place(frames[0].file, frames[0].line) if frames else ""
+
+    @classmethod
+    def from_wire(cls, fields: list[Any]) -> Snapshot:
+        stack, blocked_in, other_waits, entered, progress, left_group, handling = fields
+        return cls(
+            tuple(Frame(*frame) for frame in stack),
+            _operation(*blocked_in) if blocked_in else None,
+            tuple(_operation(*wait) for wait in other_waits),
+            tuple(entered),
+            progress,
+            left_group,
+            Crash(*handling) if handling else None,
+        )
+
+
+class Claim(NamedTuple):
+    """Who a process says that it is when it calls init_process_group."""
+
+    attempt: int  # how many times it has called before
+    rank: int
+    world_size: int
+    host: str
+    port: int
+    host_is_local: bool
+    has_children: bool
+
+
+def short_place(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}:{line}"
+
+
+def _operation(name: str, group: str, peers: list[int] | None) -> Operation:
+    return Operation(name, group, None if peers is None else tuple(peers))

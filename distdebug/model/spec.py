@@ -1,0 +1,33 @@
+"""What the user asked for, checked and complete."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 5678
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    python: str
+    target: str
+    is_module: bool
+    args: tuple[str, ...]
+    world_size: int
+    run_id: str
+    debug_ranks: frozenset[int] = frozenset()
+    wait: bool = True
+    debug_host: str = DEFAULT_HOST
+    port: int | None = None
+    post_mortem: bool = False
+    keep_timeouts: bool = False
+    keep_compile: bool = False
+    keep_children: bool = False
+    keep_network: bool = False
+    pass_local_rank: bool = False
+    show_ranks: frozenset[int] | None = None
+    log_dir: str | None = None
+    master_port: int | None = None
+    rdzv_id: str | None = None
+    role: str = "default"

@@ -1,0 +1,53 @@
+"""The private channels' format: one JSON object a line, each with a `kind`.
+
+A message with an `id` is a question, and gets a `reply` with that id.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+MAX_MESSAGE_BYTES = 16 * 1024 * 1024
+CHANNEL_VARIABLE = "_DISTDEBUG_CHANNEL"
+BREAKPOINT_HOOK = "distdebug.rank.stops.breakpoint_hook"
+
+
+class RankSetup(NamedTuple):
+    """The first message to a rank."""
+
+    rank: int
+    world_size: int
+    fault_fd: int
+    import_folder: str | None
+    lift_timeouts: bool
+    loopback_only: bool
+    eager: bool
+    post_mortem: bool
+
+
+class WireError(Exception):
+    pass
+
+
+def encode(kind: str, **fields: Any) -> bytes:
+    return json.dumps({"kind": kind, **fields}).encode() + b"\n"
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> list[Message]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        if len(self._partial) > MAX_MESSAGE_BYTES:
+            raise WireError(f"a message is over {MAX_MESSAGE_BYTES} bytes")
+        try:
+            messages = [json.loads(line) for line in lines]
+        except (ValueError, RecursionError) as error:
+            raise WireError("a message is not JSON") from error
+        if not all(isinstance(m, dict) and isinstance(m.get("kind"), str) for m in messages):
+            raise WireError("a message has no kind")
+        return messages

@@ -1,0 +1,1 @@
+"""One debug session over many ranks: ids, breakpoints and stops. Spawns nothing."""

@@ -1,0 +1,57 @@
+"""The words of the stepping rules: what they are told, and what they ask to have done."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+MAIN = 0
+Place = tuple[str, int]
+
+
+class ThreadKey(NamedTuple):
+    rank: int
+    id: int = MAIN  # debugpy's number for any other thread
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+    place: Place | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    # The thread is inside a collective: it has a stack to show, but debugpy has not stopped it.
+    in_collective: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Answer the editor's request. Always the first effect."""
+
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Move:
+    thread: ThreadKey
+    command: str
+
+
+@dataclass(frozen=True)
+class ShowStopped:
+    thread: ThreadKey
+    stop: Stop
+    focus: bool
+
+
+@dataclass(frozen=True)
+class ShowRunning:
+    thread: ThreadKey
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+Effect = Answer | Move | ShowStopped | ShowRunning | Say

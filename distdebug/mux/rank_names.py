@@ -1,0 +1,39 @@
+"""Lets expressions say RANK, LOCAL_RANK and WORLD_SIZE, without adding names to the program."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+_MENTION = re.compile(r"\b(RANK|LOCAL_RANK|WORLD_SIZE)\b")
+_LOG_FIELD = re.compile(r"\{([^{}]+)\}")
+
+
+class _Binder(ast.NodeTransformer):
+    def __init__(self, values: dict[str, int]) -> None:
+        self._values = values
+        self.changed = False
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id not in self._values or not isinstance(node.ctx, ast.Load):
+            return node
+        self.changed = True
+        # The script's own variable of that name wins.
+        name, value = node.id, self._values[node.id]
+        lookup = f"({name} if {name!r} in locals() or {name!r} in globals() else {value})"
+        return ast.parse(lookup, mode="eval").body
+
+
+def bind(code: str, rank: int, world_size: int) -> str:
+    if not _MENTION.search(code):
+        return code
+    binder = _Binder({"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size})
+    try:
+        tree = binder.visit(ast.parse(code.strip()))
+        return ast.unparse(tree) if binder.changed else code
+    except (SyntaxError, ValueError, RecursionError):
+        return code  # the rank will say what is wrong with it
+
+
+def bind_log_message(message: str, rank: int, world_size: int) -> str:
+    return _LOG_FIELD.sub(lambda field: f"{{{bind(field[1], rank, world_size)}}}", message)

@@ -1,0 +1,26 @@
+"""A rank's first file: `python boot.py (SCRIPT | -m MODULE) [ARGS]...`.
+
+It is run by path, and loads the package by path, so that it works in an interpreter that lacks
+distdebug without showing that interpreter any other package of ours.
+"""
+
+import sys
+
+if __name__ == "__main__":
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
+    import importlib.util
+    import os
+
+    if sys.version_info < (3, 10):  # noqa: UP036 (--python can name any interpreter)
+        sys.exit("distdebug needs Python 3.10 or later in the ranks; choose another --python")
+    installed = importlib.util.find_spec("distdebug") is not None
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    spec = importlib.util.spec_from_file_location("distdebug", os.path.join(package, "__init__.py"))
+    assert spec and spec.loader
+    sys.modules["distdebug"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["distdebug"])
+
+    from distdebug.rank.main import main
+
+    main(sys.argv[1:], installed)

@@ -1,0 +1,44 @@
+"""Tells the user's frames from libraries', and from ours, which never show."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from types import FrameType
+
+from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.snapshot import Frame
+
+_OURS = PACKAGE_FOLDER + os.sep
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
+_MAX_FRAMES = 200
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_debugger(file: str) -> bool:
+    return "/debugpy/" in file or "_pydevd_" in file
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) or any(f in file for f in _LIBRARY_FOLDERS)
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def visible_stack(top: FrameType | None) -> tuple[Frame, ...]:
+    stack: list[Frame] = []
+    for frame in outward(top):
+        file = frame.f_code.co_filename
+        if is_debugger(file):
+            stack.clear()  # whatever the debugger called is the debugger's too
+        elif not is_ours(file):
+            stack.append(Frame(file, frame.f_lineno or 0, frame.f_code.co_name, is_library(file)))
+    return tuple(stack[:_MAX_FRAMES])

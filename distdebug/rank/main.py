@@ -1,0 +1,83 @@
+"""A rank's life: hear from the launcher, prepare, run the script, say how it ended."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+
+from distdebug.model.wire import CHANNEL_VARIABLE, Message, RankSetup
+from distdebug.rank import (
+    channel,
+    communication,
+    debugger,
+    eager,
+    ending,
+    import_hook,
+    native_threads,
+    program,
+    rendezvous,
+    snapshots,
+    stops,
+    timeouts,
+    workers,
+)
+
+
+def main(argv: list[str], installed: bool) -> None:
+    descriptor = os.environ.pop(CHANNEL_VARIABLE, None)
+    if descriptor is None:  # a command line from --dry-run, started by hand
+        program.run(argv)
+        return
+    setup = channel.connect(int(descriptor))
+    _report_faults_to(setup.fault_fd)
+    if not installed and setup.import_folder:
+        sys.path.append(setup.import_folder)  # spawned workers import the script again
+    ending.silence_reported_errors()
+    import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
+
+    channel.serve(_answer)
+    while debug_order := (reply := channel.ask("ready")).get("debug"):
+        debugger.start(debug_order)
+    if not reply:
+        raise SystemExit(1)  # the launcher has gone
+    try:
+        program.run(argv)
+    except BaseException as error:
+        exit_request = ending.report(error)
+    else:
+        ending.report_success()
+        return
+    raise exit_request
+
+
+def _report_faults_to(descriptor: int) -> None:
+    """Send a segfault's stack to the launcher, which prints it only for the first cause."""
+    os.set_inheritable(descriptor, False)
+    faulthandler.enable(descriptor)
+    os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))
+
+
+def _adapt_torch(torch: object, setup: RankSetup) -> None:
+    steps = [
+        (setup.lift_timeouts, "lift timeouts", timeouts.lift),
+        (setup.loopback_only, "keep the store on loopback", rendezvous.keep_store_on_loopback),
+        (True, "check the ranks that init_process_group is given", rendezvous.report_claims),
+        (True, "follow communication", communication.follow),
+        (True, "take over torch.distributed.breakpoint", stops.replace_torch_breakpoint),
+        (True, "watch DataLoader workers", workers.warn_of_missed_breakpoints),
+        (True, "trace native threads", native_threads.trace_callbacks),
+        (setup.eager, "run torch.compile eagerly", eager.force),
+    ]
+    for wanted, purpose, step in steps:
+        if wanted:
+            with channel.degrading(purpose):
+                step(torch)
+
+
+def _answer(message: Message) -> Message:
+    if message["kind"] == "snapshot":
+        return {"snapshot": snapshots.take()}
+    if message["kind"] == "debug":
+        debugger.start_from_side_thread(message["debug"])
+    return {}

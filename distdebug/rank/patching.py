@@ -1,0 +1,49 @@
+"""Wraps torch's functions and methods in place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def wrap(owner: Any, name: str, around: Function) -> None:
+    """Make `owner.name(...)` call `around(original, ...)`."""
+    original = getattr(owner, name)
+    if isinstance(owner, type) and not isinstance(original, FunctionType):
+        original = _called_by_name(original, name)
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(original, self, *args, **kwargs)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    wrapper: Any = method if isinstance(owner, type) else function
+    setattr(owner, name, functools.wraps(original)(wrapper))
+
+
+def _called_by_name(native: Function, name: str) -> Function:
+    """pybind takes our wrapper for a subclass's override, and would call it back without end.
+
+    It refrains when its caller has the method's name and the object as its first argument.
+    """
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return native(self, *args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=name)
+    return functools.wraps(native)(call)
+
+
+def bind(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name. pybind functions have no signature to ask."""
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def c10d(torch: Any) -> Any:
+    """The C++ side of torch.distributed."""
+    return torch._C._distributed_c10d

@@ -1,0 +1,101 @@
+"""How ranks find each other: a store on loopback, and a word to the launcher on who joins."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.model.addresses import LOOPBACK, is_this_machine
+from distdebug.model.snapshot import Claim
+from distdebug.rank import channel
+from distdebug.rank.patching import Function, bind, c10d, wrap
+
+_STORE_ARGUMENTS = (
+    "host_name",
+    "port",
+    "world_size",
+    "is_master",
+    "timeout",
+    "wait_for_workers",
+    "multi_tenant",
+    "master_listen_fd",
+    "use_libuv",
+)
+_attempts = itertools.count()
+
+
+def keep_store_on_loopback(torch: Any) -> None:
+    """torch listens on every interface, unless it is handed a socket."""
+
+    def create(original: Function, store: Any, *args: Any, **kwargs: Any) -> None:
+        call = bind(_STORE_ARGUMENTS, args, kwargs)
+        host, port = call.get("host_name"), call.get("port")
+        if isinstance(host, str) and isinstance(port, int) and is_this_machine(host):
+            call["host_name"] = LOOPBACK
+            needs_socket = call.get("is_master") and call.get("master_listen_fd") is None
+            if needs_socket and (listener := _bind(port)):
+                call["port"] = listener.getsockname()[1]
+                call["master_listen_fd"] = listener.detach()
+        original(store, **call)
+
+    wrap(c10d(torch).TCPStore, "__init__", create)
+
+
+def _bind(port: int) -> socket.socket | None:
+    try:
+        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+    except (OSError, OverflowError):
+        return None  # torch shares a store that this process already hosts, or reports the error
+
+
+def report_claims(torch: Any) -> None:
+    """Only the launcher sees all ranks, so it judges whether their claims can work together."""
+
+    def rendezvous(original: Function, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        claim = _claim(bind(("url", "rank", "world_size"), args, kwargs))
+        if claim is not None:
+            # The answer comes before any connection is tried, so a wrong address is never dialled.
+            channel.ask("joining", claim=claim)
+        try:
+            yield from original(*args, **kwargs)
+        except Exception:
+            channel.send("joined")
+            raise
+
+    def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            channel.send("joined")
+
+    wrap(torch.distributed.distributed_c10d, "rendezvous", rendezvous)
+    wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+
+
+def _claim(call: dict[str, Any]) -> Claim | None:
+    from urllib.parse import parse_qsl, urlparse
+
+    try:
+        url = urlparse(call["url"])
+        query = dict(parse_qsl(url.query))
+        rank, world_size = (
+            int(call[name])
+            if call.get(name, -1) != -1
+            else int(query.get(name) or os.environ[name.upper()])
+            for name in ("rank", "world_size")
+        )
+        if url.scheme == "env":
+            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        elif url.scheme == "tcp" and url.hostname and url.port:
+            host, port = url.hostname, url.port
+        else:
+            return None
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return None  # torch has its own message for these
+    multiprocessing = sys.modules.get("multiprocessing")
+    has_children = bool(multiprocessing and multiprocessing.active_children())
+    return Claim(next(_attempts), rank, world_size, host, port, is_this_machine(host), has_children)

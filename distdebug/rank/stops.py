@@ -1,0 +1,104 @@
+"""Stops that the script asks for, or earns by failing. They start the debugger if need be."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+from distdebug.model.errors import UsageError
+from distdebug.model.failure import Crash
+from distdebug.model.ranks import parse_ranks
+from distdebug.model.snapshot import short_place
+from distdebug.model.wire import BREAKPOINT_HOOK
+from distdebug.rank import channel, debugger, frames
+
+_told_of_child = False
+
+
+def breakpoint_hook(*args: Any, **kwargs: Any) -> None:
+    """What PYTHONBREAKPOINT names, in the ranks and in the processes that they start."""
+    user_breakpoint(sys._getframe(1), kwargs.get("ranks"))
+
+
+def user_breakpoint(frame: FrameType, ranks: int | str | Iterable[int] | None) -> None:
+    setting = os.environ.get("PYTHONBREAKPOINT")
+    if setting == "0":
+        return
+    place = short_place(frame.f_code.co_filename, frame.f_lineno)
+    if channel.setup is None:
+        if setting == BREAKPOINT_HOOK:
+            _tell_of_child(place)
+        return
+    if _is_chosen(ranks, channel.setup.rank, channel.setup.world_size, place):
+        with channel.degrading("stop at a breakpoint() call"):
+            if not debugger.is_busy_here() and _wait_for_editor(f"reached a breakpoint at {place}"):
+                debugger.stop_in(frame)
+
+
+def after_failure(error: BaseException, crash: Crash | None) -> None:
+    assert channel.setup is not None
+    if not (channel.setup.post_mortem and crash and isinstance(error, Exception)):
+        if not (crash and crash.lost_peer):
+            debugger.stop_at_error(error, always=False)
+    elif crash.lost_peer:
+        channel.ask("parked")  # stays alive, and quiet, while the cause is looked at
+    elif places := list(traceback.walk_tb(error.__traceback__)):
+        own = [place for place in places if not frames.is_library(place[0].f_code.co_filename)]
+        own = [place for place in own if not frames.is_ours(place[0].f_code.co_filename)]
+        frame, line = (own or places)[-1]
+        if _wait_for_editor(
+            f"raised {crash.summary} at {short_place(frame.f_code.co_filename, line)}"
+        ):
+            debugger.stop_at_error(error, always=True)
+
+
+def replace_torch_breakpoint(torch: Any) -> None:
+    """torch's version starts pdb, and sets every group's timeout to an hour."""
+    passes: Counter[tuple[CodeType, int]] = Counter()
+
+    def breakpoint(rank: int = 0, skip: int = 0, timeout_s: float | None = None) -> None:
+        caller = sys._getframe(1)
+        passes[caller.f_code, caller.f_lineno] += 1
+        if passes[caller.f_code, caller.f_lineno] <= skip:
+            return
+        if torch.distributed.get_rank() == rank:
+            user_breakpoint(caller, None)
+        with torch._C._DisableTorchDispatch():  # as torch does: the barrier must be a real one
+            torch.distributed.barrier()
+
+    torch.distributed.breakpoint = breakpoint
+
+
+def _wait_for_editor(reason: str) -> bool:
+    while order := (reply := channel.ask("hold", reason=reason)).get("debug"):
+        debugger.start(order)
+    return bool(reply.get("stop"))
+
+
+def _is_chosen(
+    ranks: int | str | Iterable[int] | None, rank: int, world_size: int, place: str
+) -> bool:
+    if ranks is None:
+        return True
+    try:
+        text = str(ranks) if isinstance(ranks, (int, str)) else ",".join(map(str, ranks))
+        return bool(text) and rank in parse_ranks(text, world_size)
+    except (UsageError, TypeError) as error:
+        channel.notice(f"the breakpoint at {place} is skipped: {error}")
+        return False
+
+
+def _tell_of_child(place: str) -> None:
+    global _told_of_child
+    if not _told_of_child:
+        _told_of_child = True
+        print(
+            f"distdebug: the breakpoint at {place} is in a child process, and is skipped; "
+            "in a DataLoader, num_workers=0 makes it stop",
+            file=sys.stderr,
+        )

@@ -1,0 +1,1 @@
+"""The job's processes: environment, spawning, output, blame and teardown."""

@@ -1,0 +1,104 @@
+"""Decides which rank failed first: by cause, not by the order of exits. No I/O, no clock."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from distdebug.model.failure import Crash
+from distdebug.model.ranks import name_ranks
+from distdebug.model.snapshot import Snapshot
+
+
+@dataclass
+class Ending:
+    """How a rank's script ended. Its process may still be cleaning up."""
+
+    rank: int
+    code: int  # negative for a signal
+    crash: Crash | None = None
+    raised: bool = False  # False if the script caught the crash and exited by itself
+    exited: bool = False
+    held: bool = False  # for the debugger
+
+    @property
+    def lost_peer(self) -> bool:
+        return self.crash is not None and self.crash.lost_peer
+
+    @property
+    def headline(self) -> str:
+        if self.crash and self.raised:
+            return self.crash.summary
+        if self.code < 0:
+            return _signal_name(-self.code)
+        return f"exited with code {self.code}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rank: int
+    headline: str
+    exit_code: int
+    traceback: str = ""
+    signal: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Verdict | None:
+    """`endings` are in the order that they were heard; `snapshots` are of the other ranks."""
+    failures = [ending for ending in endings if ending.code != 0]
+    if not failures:
+        return None
+    causes = [ending for ending in failures if not ending.lost_peer]
+    echoes = [ending for ending in failures if ending.lost_peer]
+    if causes:
+        return _blame(causes[0], causes[1:], echoes)
+
+    left = {rank: snapshot for rank, snapshot in sorted(snapshots.items()) if snapshot.left_group}
+    for rank, snapshot in left.items():
+        if snapshot.handling and not snapshot.handling.lost_peer:
+            return _blame(Ending(rank, 1, snapshot.handling, raised=True), [], echoes)
+
+    operation = next((e.crash.operation for e in echoes if e.crash and e.crash.operation), None)
+    victims = {e.rank for e in echoes if e.crash and e.crash.operation in (operation, None)}
+    victims |= {r for r, s in snapshots.items() if s.blocked_in and s.blocked_in.name == operation}
+    if finished := [ending.rank for ending in endings if ending.code == 0]:
+        return abandoned(finished[0], victims, operation or "communication")
+    if leavers := [rank for rank, snapshot in left.items() if not snapshot.handling]:
+        action = "destroyed its process group"
+        return abandoned(leavers[0], victims, operation or "communication", action)
+    return _blame(echoes[0], [], echoes[1:])
+
+
+def abandoned(rank: int, victims: Set[int], operation: str, action: str = "exited") -> Verdict:
+    return Verdict(rank, f"{action} while {name_ranks(victims, 'was', 'were')} in {operation}", 1)
+
+
+def _blame(first: Ending, others: Sequence[Ending], echoes: Sequence[Ending]) -> Verdict:
+    by_headline: dict[str, list[int]] = {}
+    for other in others:
+        by_headline.setdefault(other.headline, []).append(other.rank)
+    notes = []
+    if same := by_headline.pop(first.headline, None):
+        how = "raised the same error" if first.raised else "ended the same way"
+        notes.append(f"{name_ranks([first.rank, *same])} {how}")
+    notes += [f"{name_ranks(ranks)} also failed: {text}" for text, ranks in by_headline.items()]
+    if echoes:
+        ranks = [echo.rank for echo in echoes]
+        notes.append(f"{name_ranks(ranks)} then lost a connection, as a consequence")
+    return Verdict(
+        first.rank,
+        first.headline,
+        128 - first.code if first.code < 0 else first.code,
+        first.crash.traceback if first.crash and first.raised else "",
+        -first.code if first.code < 0 else None,
+        tuple(notes),
+    )
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,168 @@
+"""The ranks' parent: a small process, in its own session, that outlives a killed launcher.
+
+It adopts every orphan of the job, so whatever the ranks start stays its descendant. It exits when
+it has none, and ends them all when told to or when the launcher's end of its socket closes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from distdebug.model import wire
+from distdebug.supervisor import process_tree
+
+if TYPE_CHECKING:
+    import psutil
+
+GRACE_SECONDS = 1.5
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Guardian:
+    def __init__(self, launcher: socket.socket) -> None:
+        self._launcher: socket.socket | None = launcher
+        self._decoder = wire.Decoder()
+        self._ranks: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+        self._adopts_orphans = _adopt_orphans()
+        self._run_id: str | None = None
+        self._folder: str | None = None
+        self._kill_at: float | None = None
+        self._released = False
+        self._wakeup, wakeup_writer = os.pipe()
+        os.set_blocking(wakeup_writer, False)
+        signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(launcher, selectors.EVENT_READ)
+        self._selector.register(self._wakeup, selectors.EVENT_READ)
+        # Handlers rather than SIG_IGN, which the ranks would inherit.
+        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> None:
+        try:
+            while self._run_id is None and self._kill_at is None:
+                self._listen(None)
+            while self._kill_at is None and not self._released and self._has_work():
+                self._listen(None if self._adopts_orphans or self._ranks else 0.1)
+            if self._kill_at is not None:
+                # The ranks go first, so that they do not see their workers die and complain.
+                while self._has_work() and self._ranks and self._time_left() > GRACE_SECONDS / 3:
+                    self._listen(0.02)
+        finally:
+            if not self._released and self._has_work():
+                self._end(signal.SIGTERM, GRACE_SECONDS)
+                process_tree.end_all(self._members, lambda: self._kill_at or 0.0)
+                self._reap()
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _listen(self, timeout: float | None) -> None:
+        ready = [key.fileobj for key, _ in self._selector.select(timeout)]
+        if self._wakeup in ready:
+            os.read(self._wakeup, 4096)
+        if self._launcher is None or self._launcher not in ready:
+            return
+        try:
+            data = self._launcher.recv(1 << 20)
+        except OSError:
+            data = b""
+        if not data:
+            self._selector.unregister(self._launcher)
+            self._launcher = None
+            self._end(signal.SIGTERM, GRACE_SECONDS)
+        for message in self._decoder.feed(data):
+            if message["kind"] == "start":
+                self._start(message)
+            elif message["kind"] == "end":
+                self._end(message["signal"], message["grace"])
+            elif message["kind"] == "release":
+                self._released = True
+
+    def _start(self, order: wire.Message) -> None:
+        self._run_id, self._folder = order["run_id"], order["folder"]
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        for rank, plan in enumerate(order["ranks"]):
+            stdout, stderr, *passed = plan["descriptors"]
+            try:
+                process = subprocess.Popen(
+                    plan["argv"],
+                    env={**order["env"], **plan["env"]},
+                    stdin=None if plan["reads_stdin"] else subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    pass_fds=passed,
+                    start_new_session=True,
+                    preexec_fn=lambda: resource.setrlimit(
+                        resource.RLIMIT_NOFILE, (order["open_files"], hard_limit)
+                    ),
+                )
+            except (OSError, ValueError) as error:
+                self._tell("failed", reason=f"cannot start {plan['argv'][0]}: {error}")
+                self._end(signal.SIGKILL, 0)
+                return
+            self._ranks[process.pid] = (rank, process)
+            for descriptor in plan["descriptors"]:
+                os.close(descriptor)
+
+    def _end(self, number: int, grace: float) -> None:
+        deadline = time.monotonic() + grace
+        if self._kill_at is None:
+            for pid in self._ranks:  # not yet reaped, so the pid is still theirs
+                os.kill(pid, number)
+        self._kill_at = min(deadline, self._kill_at or deadline)
+
+    def _time_left(self) -> float:
+        return (self._kill_at or 0.0) - time.monotonic()
+
+    def _has_work(self) -> bool:
+        has_children = self._reap()
+        return has_children or (not self._adopts_orphans and bool(self._members()))
+
+    def _members(self) -> list[psutil.Process]:
+        self._listen(0)
+        self._reap()
+        return process_tree.members(os.getpid(), None if self._adopts_orphans else self._run_id)
+
+    def _reap(self) -> bool:
+        """Report the ranks that have exited. Returns whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid in self._ranks:
+                rank, process = self._ranks.pop(pid)
+                process.returncode = os.waitstatus_to_exitcode(status)
+                self._tell("exited", rank=rank, code=process.returncode)
+
+    def _tell(self, kind: str, **fields: Any) -> None:
+        if self._launcher is not None:
+            with contextlib.suppress(OSError):
+                self._launcher.sendall(wire.encode(kind, **fields))
+
+
+def _adopt_orphans() -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        import ctypes
+
+        return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+    except (ImportError, OSError):
+        return False
+
+
+def main(descriptor: int) -> None:
+    Guardian(socket.socket(fileno=descriptor)).run()

@@ -1,0 +1,144 @@
+"""Reads the ranks' pipes, keeps their logs, and passes their lines on."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Set
+from typing import BinaryIO
+
+from distdebug.model.errors import UsageError
+from distdebug.model.streams import STDERR, STDOUT
+from distdebug.supervisor.lines import LineAssembler
+from distdebug.supervisor.processes import RankEnds
+
+_TAIL_LINES = 40
+_MAX_FAULT_BYTES = 1 << 20
+_CHUNK = 1 << 16
+_PIPE_CHUNKS = 32  # more than a pipe holds; a child that writes on cannot keep us here
+
+# rank, stream, finished lines, unfinished rows
+Show = Callable[[int, int, list[str], list[str]], None]
+
+
+def open_logs(folder: str, world_size: int) -> list[BinaryIO]:
+    """Earlier runs' logs are kept: a new run is added after a heading."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        logs: list[BinaryIO] = [
+            open(os.path.join(folder, f"rank{rank}.log"), "ab", buffering=0)  # noqa: SIM115
+            for rank in range(world_size)
+        ]
+        for log in logs:
+            if os.fstat(log.fileno()).st_size:
+                log.write(time.strftime("\n--- new run, %Y-%m-%d %H:%M:%S ---\n").encode())
+    except OSError as error:
+        raise UsageError(
+            f"cannot write logs in {folder} ({error.strerror}); choose another --log-dir"
+        ) from None
+    return logs
+
+
+class Output:
+    def __init__(
+        self, logs: list[BinaryIO], shown: Set[int] | None, show: Show, say: Callable[[str], None]
+    ) -> None:
+        self._logs = dict(enumerate(logs))
+        self._shown = shown
+        self._show = show
+        self._say = say
+        self._pipes: dict[int, tuple[int, int, LineAssembler]] = {}
+        self._fault_pipes: dict[int, int] = {}
+        self._hidden_errors: dict[int, deque[str]] = {}
+        self._loop = asyncio.get_running_loop()
+
+    def add(self, rank: int, ends: RankEnds) -> None:
+        for descriptor in (ends.stdout, ends.stderr, ends.faults):
+            os.set_blocking(descriptor, False)
+        self._fault_pipes[rank] = ends.faults
+        for descriptor, stream in ((ends.stdout, STDOUT), (ends.stderr, STDERR)):
+            self._pipes[descriptor] = (rank, stream, LineAssembler())
+            self._loop.add_reader(descriptor, self._read, descriptor)
+
+    def set_reading(self, reading: bool) -> None:
+        """Behind a slow reader the ranks wait, as under python, and memory stays flat."""
+        for descriptor in self._pipes:
+            if reading:
+                self._loop.add_reader(descriptor, self._read, descriptor)
+            else:
+                self._loop.remove_reader(descriptor)
+
+    def drain(self) -> None:
+        """Pass on what has been written so far. End of file may never come: children hold it."""
+        for descriptor in list(self._pipes):
+            for _ in range(_PIPE_CHUNKS):
+                if not self._read(descriptor):
+                    break
+
+    def finish(self) -> None:
+        self.drain()
+        for descriptor in list(self._pipes):
+            self._close(descriptor)
+
+    def hand_over(self) -> None:
+        """Leave a reader on each pipe that kept children hold, or their next print would fail."""
+        self.drain()
+        for descriptor, (rank, _, _) in list(self._pipes.items()):
+            os.set_blocking(descriptor, True)
+            with contextlib.suppress(OSError):
+                subprocess.Popen(
+                    ["cat"],
+                    stdin=descriptor,
+                    stdout=self._logs.get(rank, subprocess.DEVNULL),
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            self._close(descriptor)
+
+    def fault_dump(self, rank: int) -> str:
+        try:
+            dump = os.read(self._fault_pipes[rank], _MAX_FAULT_BYTES)
+        except BlockingIOError:
+            return ""
+        self.log(rank, dump)
+        return dump.decode(errors="replace")
+
+    def hidden_errors(self, rank: int) -> list[str]:
+        return list(self._hidden_errors.get(rank, ()))
+
+    def log(self, rank: int, data: bytes) -> None:
+        if log := self._logs.get(rank):
+            try:
+                log.write(data)
+            except OSError as error:
+                del self._logs[rank]
+                self._say(f"cannot write {log.name} ({error.strerror}); the job goes on without it")
+
+    def _read(self, descriptor: int) -> bool:
+        try:
+            data = os.read(descriptor, _CHUNK)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._close(descriptor)
+            return False
+        rank, stream, assembler = self._pipes[descriptor]
+        self.log(rank, data)
+        self._pass_on(rank, stream, assembler.feed(data), assembler.unfinished)
+        return True
+
+    def _close(self, descriptor: int) -> None:
+        rank, stream, assembler = self._pipes.pop(descriptor)
+        self._loop.remove_reader(descriptor)
+        os.close(descriptor)
+        self._pass_on(rank, stream, assembler.finish(), [])
+
+    def _pass_on(self, rank: int, stream: int, lines: list[str], unfinished: list[str]) -> None:
+        if self._shown is None or rank in self._shown:
+            self._show(rank, stream, lines, unfinished)
+        elif stream == STDERR:
+            self._hidden_errors.setdefault(rank, deque(maxlen=_TAIL_LINES)).extend(lines)

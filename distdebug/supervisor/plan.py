@@ -1,0 +1,76 @@
+"""Each rank's command line and environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from distdebug.model.addresses import LOOPBACK, LOOPBACK_INTERFACE
+from distdebug.model.limits import NCCL_WITHOUT_TIMEOUTS
+from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.spec import JobSpec
+from distdebug.model.wire import BREAKPOINT_HOOK
+from distdebug.supervisor.process_tree import MARKER
+
+BOOT_FILE = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
+
+# Left by an outer launcher. TORCHELASTIC_USE_AGENT_STORE would leave the store with no host.
+_STALE_PREFIXES = ("TORCHELASTIC_", "MASTER_", "NODE_RANK")
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    rank: int
+    argv: list[str]
+    env: dict[str, str]  # only what distdebug sets
+
+
+def plan_ranks(
+    spec: JobSpec, master_port: int, job_folder: str | None, inherited: Mapping[str, str]
+) -> list[RankPlan]:
+    shared = _shared_variables(spec, master_port, inherited)
+    plans = []
+    for rank in range(spec.world_size):
+        env = {"RANK": str(rank), "LOCAL_RANK": str(rank), "ROLE_RANK": str(rank), **shared}
+        if job_folder is not None:
+            env["TORCHELASTIC_ERROR_FILE"] = os.path.join(job_folder, f"error{rank}.json")
+        argv = [spec.python, BOOT_FILE, *(["-m"] if spec.is_module else []), spec.target]
+        if spec.pass_local_rank:
+            argv.append(f"--local-rank={rank}")
+        plans.append(RankPlan(rank, [*argv, *spec.args], env))
+    return plans
+
+
+def without_stale(inherited: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in inherited.items() if not k.startswith(_STALE_PREFIXES)}
+
+
+def _shared_variables(spec: JobSpec, port: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    size = str(spec.world_size)
+    env = {
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": size,
+        "ROLE_WORLD_SIZE": size,
+        "ROLE_NAME": spec.role,
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_RUN_ID": spec.rdzv_id or spec.run_id,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        "PYTHONUNBUFFERED": "1",
+        MARKER: spec.run_id,
+    }
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONBREAKPOINT": BREAKPOINT_HOOK}
+    if spec.world_size > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    env.update({name: value for name, value in defaults.items() if not inherited.get(name)})
+    if not spec.keep_network:
+        for library in ("GLOO", "NCCL", "TP"):
+            env[f"{library}_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+    if not spec.keep_timeouts:
+        env.update(NCCL_WITHOUT_TIMEOUTS)
+    return env

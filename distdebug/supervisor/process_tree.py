@@ -1,0 +1,75 @@
+"""Finds and ends the processes of a job, and no others."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
+
+MARKER = "DISTDEBUG_RUN_ID"
+_KILL_WAIT_SECONDS = 5.0  # a process stuck in a driver call outlives even SIGKILL
+
+
+def members(guardian: int | None, run_id: str | None) -> list[psutil.Process]:
+    """The guardian's descendants, and with a run id, whatever has it in its environment.
+
+    On Linux orphans go to the guardian, so descent is exact. The run id serves elsewhere, and
+    once the guardian itself has been killed.
+    """
+    import psutil
+
+    found: set[psutil.Process] = set()
+    if guardian is not None:
+        with contextlib.suppress(psutil.Error):
+            found.update(psutil.Process(guardian).children(recursive=True))
+    for process in psutil.process_iter() if run_id else ():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process not in found and process.environ().get(MARKER) == run_id:
+                found.update([process, *process.children(recursive=True)])
+    return [process for process in found if process.pid != os.getpid() and _is_alive(process)]
+
+
+def describe(process: psutil.Process) -> str:
+    import psutil
+
+    try:
+        words = process.cmdline() or [process.name()]
+    except psutil.Error:
+        words = ["ended"]
+    command = " ".join(" ".join([os.path.basename(words[0]), *words[1:]]).split())
+    return f"pid {process.pid} ({command[:80]})"
+
+
+def end_all(find: Callable[[], list[psutil.Process]], kill_at: Callable[[], float]) -> None:
+    """SIGTERM, then SIGKILL from `kill_at` on, until `find` finds nothing.
+
+    It looks again each round, since a process may fork while it is being ended.
+    """
+    import psutil
+
+    warned: set[psutil.Process] = set()
+    while (processes := find()) and time.monotonic() < kill_at() + _KILL_WAIT_SECONDS:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
+                if time.monotonic() >= kill_at():
+                    process.kill()
+                elif process not in warned:
+                    process.send_signal(signal.SIGTERM)
+                    warned.add(process)
+        time.sleep(0.02)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    import psutil
+
+    try:
+        # A process whose first thread has ended looks like a zombie while the others run.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False

@@ -1,0 +1,146 @@
+"""Starts the ranks through the guardian, hears of their exits, and ends them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import resource
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from distdebug.model import wire
+from distdebug.model.errors import UsageError
+from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.supervisor import process_tree
+from distdebug.supervisor.guardian import GRACE_SECONDS
+from distdebug.supervisor.peer import Peer
+from distdebug.supervisor.plan import RankPlan, without_stale
+
+_DESCRIPTORS_PER_RANK = 10
+_GUARDIAN_DEADLINE_SECONDS = 10.0
+# Isolated and without site: it starts fast, and no file of the user's can shadow a module.
+_GUARDIAN_CODE = (
+    "import sys; sys.path += sys.argv[2:]; "
+    "from distdebug.supervisor.guardian import main; main(int(sys.argv[1]))"
+)
+
+
+@dataclass(frozen=True)
+class RankEnds:
+    """The launcher's ends of one rank's pipes."""
+
+    stdout: int
+    stderr: int
+    faults: int
+    probe: socket.socket
+    fault_fd_in_rank: int
+
+
+class Processes:
+    def __init__(
+        self, run_id: str, on_exit: Callable[[int, int], None], on_error: Callable[[str], None]
+    ) -> None:
+        self._run_id = run_id
+        self._on_exit = on_exit
+        self._on_error = on_error
+
+    def start(
+        self, plans: list[RankPlan], stdin_rank: int | None, folder: str | None
+    ) -> list[RankEnds]:
+        open_files = _allow_open_files(len(plans))
+        ends, orders, passed = [], [], []
+        for plan in plans:
+            out, err, faults = os.pipe(), os.pipe(), os.pipe()
+            probe, rank_socket = socket.socketpair()
+            rank_probe = rank_socket.detach()
+            descriptors = [out[1], err[1], faults[1], rank_probe]
+            passed += descriptors
+            ends.append(RankEnds(out[0], err[0], faults[0], probe, faults[1]))
+            orders.append(
+                {
+                    "argv": plan.argv,
+                    "env": {**plan.env, wire.CHANNEL_VARIABLE: str(rank_probe)},
+                    "descriptors": descriptors,
+                    "reads_stdin": plan.rank == stdin_rank,
+                }
+            )
+        ours, theirs = socket.socketpair()
+        path = [os.path.dirname(PACKAGE_FOLDER), *filter(os.path.isabs, sys.path)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _GUARDIAN_CODE, str(theirs.fileno()), *path],
+            stdin=None if stdin_rank is not None else subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno(), *passed],
+            start_new_session=True,
+        )
+        theirs.close()
+        for descriptor in passed:
+            os.close(descriptor)
+        self._guardian = Peer(ours, self._hear)
+        self._guardian.send(
+            "start",
+            run_id=self._run_id,
+            folder=folder,
+            env=without_stale(os.environ),
+            open_files=open_files,
+            ranks=orders,
+        )
+        return ends
+
+    @property
+    def gone(self) -> asyncio.Event:
+        """Set when the guardian has exited, which it does once nothing of the job is left."""
+        return self._guardian.closed
+
+    def leftovers(self) -> list[str]:
+        return sorted(
+            map(process_tree.describe, process_tree.members(self._process.pid, self._run_id))
+        )
+
+    def signal(self, number: int, grace: float = GRACE_SECONDS) -> None:
+        """Send a signal to the ranks; after the grace period, kill all that is left."""
+        self._guardian.send("end", signal=number, grace=grace)
+
+    def release(self) -> None:
+        self._guardian.send("release")
+
+    async def wait(self) -> list[str]:
+        """Wait for the guardian after `signal` or `release`. Returns what could not be ended."""
+        started = time.monotonic()
+        try:
+            await asyncio.wait_for(self.gone.wait(), _GUARDIAN_DEADLINE_SECONDS)
+        except asyncio.TimeoutError:
+            self._process.kill()
+        if await asyncio.to_thread(self._process.wait) != 0:
+            kill_at = time.monotonic() + GRACE_SECONDS
+            await asyncio.to_thread(
+                process_tree.end_all,
+                lambda: process_tree.members(None, self._run_id),
+                lambda: kill_at,
+            )
+        if time.monotonic() - started < GRACE_SECONDS * 2:
+            return []
+        return list(map(process_tree.describe, process_tree.members(None, self._run_id)))
+
+    def _hear(self, message: wire.Message) -> None:
+        if message["kind"] == "exited":
+            self._on_exit(message["rank"], message["code"])
+        elif message["kind"] == "failed":
+            self._on_error(message["reason"])
+
+
+def _allow_open_files(ranks: int) -> int:
+    """Raise the launcher's own limit if need be. Returns the limit that ranks should have."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = ranks * _DESCRIPTORS_PER_RANK + 128
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        if hard != resource.RLIM_INFINITY and hard < needed:
+            raise UsageError(
+                f"{ranks} ranks need {needed} open files; raise `ulimit -n` from {hard}"
+            )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    return soft

@@ -1,0 +1,109 @@
+import contextlib
+import os
+import textwrap
+
+import pytest
+from hypothesis import settings
+
+from harness import Editor, Job, Script
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+GLOO = """\
+import os, sys, time
+import torch
+import torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+"""
+PLAIN = """\
+import os, sys, time
+rank = int(os.environ["RANK"])
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="train.py", header=""):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(header + textwrap.dedent(text).lstrip("\n"))
+        return Script(path)
+
+    return write
+
+
+@pytest.fixture
+def plain(write):
+    """A script without torch, which knows its `rank` and can `wait_for` a file."""
+    return lambda text, **options: write(text, header=PLAIN, **options)
+
+
+@pytest.fixture
+def gloo(write):
+    """A script that has joined a gloo group."""
+    return lambda text, **options: write(text, header=GLOO, **options)
+
+
+@pytest.fixture
+def start(tmp_path, cleanup):
+    """Start any distdebug command. The test fails if it leaves a process behind."""
+
+    def start(*args, **options):
+        job = Job(args, options.pop("cwd", tmp_path), **options)
+        cleanup.callback(job.close)
+        return job
+
+    return start
+
+
+@pytest.fixture
+def launch(start):
+    """Start `distdebug run`. TEST_RANK_PYTHON tries the ranks on another Python or torch."""
+
+    def launch(*args, env=None, **options):
+        python = {"DISTDEBUG_PYTHON": os.environ.get("TEST_RANK_PYTHON")}
+        return start("run", *args, env={**python, **(env or {})}, **options)
+
+    return launch
+
+
+@pytest.fixture
+def run(launch):
+    def run(*args, code=0, **options):
+        job = launch(*args, **options)
+        assert job.wait() == code
+        return job
+
+    return run
+
+
+@pytest.fixture
+def connect(cleanup):
+    def connect(port):
+        editor = Editor.connect(port)
+        cleanup.callback(editor.close)
+        return editor
+
+    return connect
+
+
+@pytest.fixture
+def debug(launch, connect):
+    """Start a job and attach to it, with breakpoints at the named markers."""
+
+    def debug(script, *points, n=2, ranks="0", options=(), env=None, **settings):
+        job = launch("-n", n, "--debug-rank", ranks, "--port", 0, *options, script, env=env)
+        return job, connect(job.port).attach(script, *points, **settings)
+
+    return debug

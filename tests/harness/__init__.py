@@ -1,0 +1,6 @@
+"""What the tests drive distdebug with: real processes, and a DAP client."""
+
+from harness.editor import Editor, Refused
+from harness.job import DEADLINE, EXAMPLES, Job, Script, wait_until
+
+__all__ = ["DEADLINE", "EXAMPLES", "Editor", "Job", "Refused", "Script", "wait_until"]

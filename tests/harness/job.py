@@ -1,0 +1,167 @@
+"""A running distdebug command, its output, and the check that it leaves nothing behind."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+DEADLINE = int(os.environ.get("TEST_DEADLINE", 90))
+EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
+DISTDEBUG = [sys.executable, "-m", "distdebug"]
+
+
+def wait_until(condition, what, deadline=DEADLINE):
+    """For what sends no event, such as the end of a process that is not our child."""
+    end = time.monotonic() + deadline
+    while not (result := condition()):
+        assert time.monotonic() < end, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Script:
+    """A program whose lines can be named with `# @name` comments."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def __fspath__(self):
+        return str(self.path)
+
+    def line(self, name):
+        marker = name if " " in name else f"@{name}"
+        lines = self.path.read_text().splitlines()
+        (number,) = [n for n, text in enumerate(lines, 1) if re.search(rf"# {marker}\b", text)]
+        return number
+
+    def place(self, name):
+        return f"{self.path.name}:{self.line(name)}"
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+class Job:
+    def __init__(self, args, cwd, env=None, program=DISTDEBUG, **options):
+        self.marker = str(uuid.uuid4())
+        self.runtime = Path(cwd) / "runtime"
+        self.runtime.mkdir(exist_ok=True)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("DISTDEBUG_")}
+        environment = {
+            **inherited,
+            "CUDA_VISIBLE_DEVICES": "",
+            "XDG_RUNTIME_DIR": str(self.runtime),
+            "TEST_JOB": self.marker,
+            **(env or {}),
+        }
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self.process = subprocess.Popen(
+            [*program, *(os.fspath(a) if isinstance(a, os.PathLike) else str(a) for a in args)],
+            cwd=cwd,
+            env={k: v for k, v in environment.items() if v is not None},
+            start_new_session=True,
+            **{**pipes, **options},
+        )
+        self.raw = {"stdout": b"", "stderr": b""}
+        self._known = set()
+        self._changed = threading.Condition()
+        self._readers = [
+            threading.Thread(target=self._read, args=(name,), daemon=True)
+            for name in self.raw
+            if name not in options
+        ]
+        self._open = len(self._readers)
+        for reader in self._readers:
+            reader.start()
+
+    @property
+    def out(self):
+        return self.raw["stdout"].decode(errors="replace")
+
+    @property
+    def err(self):
+        return self.raw["stderr"].decode(errors="replace")
+
+    @property
+    def last_line(self):
+        return self.err.splitlines()[-1]
+
+    @property
+    def port(self):
+        return int(self.expect(r"(?:debugger|attach) on \S+:(\d+)")[1])
+
+    def expect(self, pattern, count=1):
+        """Wait for output on either stream, and return the last match."""
+
+        def matches():
+            return list(re.finditer(pattern, self.out + self.err))
+
+        with self._changed:
+            self._changed.wait_for(lambda: len(matches()) >= count or not self._open, DEADLINE)
+        assert len(matches()) >= count, f"no {pattern!r} in the output"
+        return matches()[-1]
+
+    def wait(self):
+        code = self.process.wait(DEADLINE)
+        for reader in self._readers:
+            reader.join(DEADLINE)
+        return code
+
+    def processes(self):
+        """All that the job has started, also what has since left its tree or environment."""
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                self._known.update(psutil.Process(self.process.pid).children(recursive=True))
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.environ().get("TEST_JOB") == self.marker:
+                    self._known.add(process)
+        return [process for process in self._known if is_alive(process)]
+
+    def rank_process(self, rank):
+        def find():
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    is_rank = process.environ().get("RANK") == str(rank)
+                    if is_rank and "RANK" not in process.parent().environ():
+                        return process
+            return None
+
+        return wait_until(find, f"rank {rank}")
+
+    def assert_nothing_left(self, deadline=DEADLINE):
+        wait_until(lambda: not self.processes(), "the job's processes to end", deadline)
+
+    def close(self):
+        print(f"--- stdout\n{self.out[-6000:]}\n--- stderr\n{self.err[-6000:]}")
+        try:
+            if self.process.poll() is None:
+                self.processes()
+                self.process.terminate()
+                self.wait()
+            self.assert_nothing_left(10)
+            assert not re.search(r'File ".*/distdebug/\w+/\w+\.py"', self.err), "our frames show"
+        finally:
+            for process in self.processes():
+                process.kill()
+
+    def _read(self, name):
+        with getattr(self.process, name) as stream:
+            while data := stream.read1(1 << 20):
+                with self._changed:
+                    self.raw[name] += data
+                    self._changed.notify_all()
+        with self._changed:
+            self._open -= 1
+            self._changed.notify_all()

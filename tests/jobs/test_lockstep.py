@@ -1,0 +1,202 @@
+"""Four gloo ranks, stepped with one key."""
+
+import re
+
+from harness import EXAMPLES, Script
+
+ALL = range(4)
+
+
+def lines(editor, ranks=ALL):
+    return [editor.line(rank) for rank in ranks]
+
+
+def step_to(editor, rank, line, most=40):
+    for _ in range(most):
+        if editor.step(rank) == line:
+            return
+    raise AssertionError(f"rank {rank} never reached line {line}")
+
+
+def finish(job, editor, script, expected, count=4):
+    editor.set_breakpoints(script)
+    editor.resume()
+    assert job.wait() == 0
+    assert job.out.count(expected) == count
+
+
+def test_a_dtensor_tensor_parallel_model(debug):
+    script = Script(EXAMPLES / "dtensor_mlp.py")
+    job, editor = debug(script, "break here", n=4, ranks="all")
+    editor.stops(ALL)
+    assert editor.names() == [f"rank {rank}" for rank in ALL]
+    first = script.line("break here")
+    for line in range(first + 1, first + 5):  # forward, loss, backward and the optimizer
+        assert editor.step(2) == line
+        editor.stops([0, 1, 3])
+        assert lines(editor) == [line] * 4
+    assert re.fullmatch(r"ranks 0-3: [\d.]+", editor.evaluate(2, "all: loss.item()"))
+    finish(job, editor, script, "matches the unsharded model")
+
+
+def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(gloo, debug):
+    script = gloo("""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import DTensor, Partial
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+        part = DTensor.from_local(torch.ones(1), mesh["tensor"], [Partial()])
+        if rank == 0:  # @first
+            x = part.full_tensor() + 0  # @lead
+        else:
+            pause = 1  # @held
+            x = part.full_tensor() + 0
+        dist.all_reduce(x, group=mesh.get_group("data"))  # @columns
+        dist.all_reduce(x, group=mesh.get_group("tensor"))  # @rows
+        print("sum", x.item())  # @last
+    """)
+    job, editor = debug(script, "first", n=4, ranks="all")
+    editor.stops(ALL)
+    assert editor.step(0) == script.line("lead")
+    assert editor.step(0) == script.line("columns")
+    editor.expect_console("rank 0 waits in all_reduce: advancing rank 1 until")
+    assert lines(editor, [2, 3]) == [script.line("held")] * 2
+    assert editor.step(0) == script.line("rows")
+    editor.expect_console("advancing rank 2 until")
+    editor.expect_console("advancing rank 3 until")  # rank 2 needs it first
+    assert editor.step(0) == script.line("last")
+    finish(job, editor, script, "sum 8.0")
+
+
+def test_a_rank_0_branch_holds_the_others_until_they_rejoin(gloo, debug):
+    script = gloo("""
+        x = torch.ones(1)
+        if rank == 0:  # @branch
+            x += 1  # @inside
+            x += 1
+        dist.all_reduce(x)  # @reduce
+        print("sum", x.item())  # @last
+    """)
+    job, editor = debug(script, "branch", n=4, ranks="all")
+    editor.stops(ALL)
+    editor.step(0)
+    editor.stops([1, 2, 3])
+    assert lines(editor) == [script.line("inside")] + [script.line("reduce")] * 3
+    editor.step(0)
+    editor.step(0)
+    assert lines(editor) == [script.line("reduce")] * 4
+    editor.step(0)
+    editor.stops([1, 2, 3])
+    assert lines(editor) == [script.line("last")] * 4
+    assert "advancing" not in editor.console
+    finish(job, editor, script, "sum 6.0")
+
+
+def test_a_focus_that_is_ahead_brings_the_rank_behind_through_short_and_long_work(gloo, debug):
+    script = gloo("""
+        if rank == 0:  # @branch
+            a = 1
+            b = 2
+        dist.barrier()  # @barrier
+        if rank == 0:  # @again
+            for i in range(100000):
+                a += i
+        dist.barrier()
+        c = 3  # @last
+        print("done")
+    """)
+    job, editor = debug(script, "branch", n=4, ranks="all")
+    editor.stops(ALL)
+    assert editor.step(3) == script.line("barrier")
+    assert editor.step(3) == script.line("again")
+    editor.expect_console("rank 3 waits in barrier: advancing rank 0")
+    editor.stops([0, 1, 2])
+    assert lines(editor) == [script.line("again")] * 4
+    step_to(editor, 3, script.line("last"))
+    editor.stop(0)
+    assert editor.line(0) == script.line("last")
+    finish(job, editor, script, "done")
+
+
+def test_a_two_stage_pipeline(gloo, debug):
+    script = gloo("""
+        first_stage, peer = rank < 2, (rank + 2) % 4
+        x = torch.zeros(1)
+        for batch in range(2):  # @first
+            if first_stage:
+                x = x + 1
+                dist.send(x, peer)
+                dist.irecv(x, peer).wait()
+            else:
+                scale = 10
+                dist.recv(x, peer)
+                x = x * scale
+                dist.send(x, peer)
+        print("result", x.item())  # @last
+    """)
+    job, editor = debug(script, "first", n=4, ranks="all")
+    editor.stops(ALL)
+    step_to(editor, 2, script.line("last"))
+    assert editor.evaluate(2, "x.item()") == "110.0"
+    editor.expect_console("rank 2 waits in recv: advancing rank 0")
+    assert "advancing rank 1" not in editor.console
+    finish(job, editor, script, "result 110.0")
+
+
+def test_looking_at_ranks_in_and_around_a_collective(gloo, debug):
+    script = gloo("""
+        def reduce(x):
+            dist.all_reduce(x)  # @reduce
+        x = torch.tensor([float(rank)])
+        y = torch.ones(1)  # @first
+        reduce(y)  # @call
+        print("sum", y.item())  # @last
+    """)
+    job, editor = debug(script, "first", n=4, ranks="all")
+    editor.stops(ALL)
+    assert editor.evaluate(0, "all: (dist.all_reduce(x), x.item())[1]") == "ranks 0-3: 6.0"
+
+    editor.set_breakpoints(script, ("call", {"condition": "RANK == 2"}))
+    editor.resume()
+    assert not editor.stop(2)["preserveFocusHint"]
+    editor.wait_for_name(rf"rank 1 \(waiting in all_reduce, {script.place('reduce')}\)")
+    assert len(editor.events("stopped")) == 5
+    assert editor.evaluate(2, "0,2: rank").startswith("rank 0: not stopped (waiting in all_reduce")
+
+    editor.request("pause", threadId=editor.thread(1))
+    assert [stop["description"] for stop in editor.stops([0, 1, 3])] == [
+        "Waiting in all_reduce"
+    ] * 3
+    stack = editor.stack(1)
+    assert [(f["name"], f["line"]) for f in stack] == [
+        ("reduce", script.line("reduce")),
+        ("<module>", script.line("call")),
+    ]
+    assert editor.request("scopes", frameId=stack[0]["id"]) == {"scopes": []}
+
+    editor.step(1)  # from inside the collective: rank 2 is brought to it
+    editor.expect_console("rank 1 waits in all_reduce: advancing rank 2")
+    assert editor.evaluate(1, "y.item()") == "4.0"
+    finish(job, editor, script, "sum 4.0")
+
+
+def test_stepping_alone_says_when_it_needs_the_others(gloo, debug):
+    script = gloo("""
+        a = 1  # @first
+        b = 2
+        dist.barrier()  # @barrier
+        print("done")  # @last
+    """)
+    job, editor = debug(script, "first", ranks="all")
+    editor.stops([0, 1])
+    editor.step(0, singleThread=True)
+    assert "alone" in editor.evaluate(0, "lockstep off")
+    editor.step(0)
+    assert lines(editor, [0, 1]) == [script.line("barrier"), script.line("first")]
+
+    editor.request("next", threadId=editor.thread(0))
+    editor.expect_console("rank 0 waits in barrier for held rank 1; type `lockstep on`")
+    assert editor.line(1) == script.line("first")
+    editor.evaluate(1, "lockstep on")
+    editor.stop(0)
+    assert editor.line(0) == script.line("last")
+    finish(job, editor, script, "done", count=2)
