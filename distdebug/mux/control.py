@@ -16,6 +16,7 @@ from distdebug.model.snapshot import Snapshot, short_place
 from distdebug.mux.breakpoints import Breakpoints
 from distdebug.mux.effects import (
     MAIN,
+    STEP_INTO_TARGET,
     Answer,
     Effect,
     Move,
@@ -27,6 +28,7 @@ from distdebug.mux.effects import (
 )
 from distdebug.mux.inspection import Inspection
 from distdebug.mux.link import RankLink, Refusal
+from distdebug.mux.moves import Mover
 from distdebug.mux.stepping import Stepping
 from distdebug.mux.tasks import Tasks
 from distdebug.mux.threads import Threads
@@ -66,7 +68,7 @@ class Control:
         self._tasks = tasks
         self._say = say
         self._locating: dict[ThreadKey, Json] = {}  # stops whose line is being fetched
-        self._step_target: int | None = None
+        self._mover = Mover(links)
         self._changed = asyncio.Event()
 
     def handle(self, request: Json, arguments: Json) -> None:
@@ -82,9 +84,8 @@ class Control:
         elif command == "continue":
             effects = self._stepping.resume(key, alone, now)
         else:
-            self._step_target = arguments.get("targetId")
-            if command == "stepIn" and self._step_target is not None:
-                command = "stepInTarget"
+            if command == "stepIn" and arguments.get("targetId") is not None:
+                command, self._mover.step_target = STEP_INTO_TARGET, arguments["targetId"]
             effects = self._stepping.step(key, command, alone, now)
         if key not in self._stepping.stops:  # it may have been shown inside a collective
             self._inspection.expire(key)
@@ -110,9 +111,11 @@ class Control:
         key = link.key_of(body["threadId"])
         if event == "stopped":
             self._locating[key] = body
+            self._mover.stopped(key, None)
             self._tasks.start(self._locate(link, key, body))
         elif event == "continued":
             self._locating.pop(key, None)
+            self._mover.running(key)
             self._apply(self._stepping.ran_on(key))
         elif key.id != MAIN and body["reason"] == "started":
             self._editor.event("thread", reason="started", threadId=self._threads.id_of(key))
@@ -141,19 +144,20 @@ class Control:
             self._carry_out(self._stepping.observe(snapshots, time.monotonic()))
 
     async def _locate(self, link: RankLink, key: ThreadKey, body: Json) -> None:
-        place = None
+        place = top_frame = None
         with contextlib.suppress(Refusal):
             arguments = {"threadId": body["threadId"], "levels": 1}
             found = await link.call("stackTrace", arguments, _PLACE_DEADLINE_SECONDS)
             for frame in found["stackFrames"]:
-                place = (frame["source"]["path"], frame["line"])
+                place, top_frame = (frame["source"]["path"], frame["line"]), frame["id"]
         if self._locating.get(key) is not body or self._links.get(key.rank) is not link:
             return
         del self._locating[key]
+        self._mover.stopped(key, top_frame)
         if body["reason"] == "exception" and is_lost_peer(
             body.get("text", ""), body.get("description", "")
         ):
-            link.request("continue", {"threadId": body["threadId"], "singleThread": True})
+            self._mover.move(Move(key, "continue"))
             return
         details = {name: body[name] for name in ("description", "text") if body.get(name)}
         if hits := self._breakpoints.ids_of(key.rank, body.get("hitBreakpointIds") or []):
@@ -206,16 +210,10 @@ class Control:
         self._report_stops([effect for effect in effects if isinstance(effect, ShowStopped)])
 
     def _move(self, move: Move) -> None:
-        link = self._links[move.thread.rank]
-        arguments: Json = {"threadId": link.id_of(move.thread)}
         if move.command != "pause":
             self._inspection.expire(move.thread)
             self._locating.pop(move.thread, None)
-        if move.command == "continue":
-            arguments["singleThread"] = True
-        elif move.command == "stepInTarget":
-            arguments["targetId"] = self._step_target
-        link.request(move.command.removesuffix("Target"), arguments)
+        self._mover.move(move)
         self._changed.set()
 
     def _report_stops(self, shown: list[ShowStopped]) -> None:

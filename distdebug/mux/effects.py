@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 MAIN = 0
+# Moves beyond DAP's own commands.
+RUN_TO_COMMUNICATION = "runToCommunication"
+STEP_INTO_TARGET = "stepIntoTarget"
+
 Place = tuple[str, int]
 
 

@@ -15,6 +15,8 @@ from distdebug.diagnosis import waits
 from distdebug.model.ranks import name_ranks
 from distdebug.model.snapshot import Snapshot, short_place
 from distdebug.mux.effects import (
+    RUN_TO_COMMUNICATION,
+    STEP_INTO_TARGET,
     Answer,
     Effect,
     Move,
@@ -33,8 +35,8 @@ HOLD_BACK_SECONDS = 2.0
 # One rank leaves a collective a moment before another. That is not a wait for a held rank.
 SETTLE_SECONDS = 0.5
 EXPLAIN_AFTER_SECONDS = 3.0
-# A rank that needs more lines than this is in a long loop, and is let run instead.
-MAX_LINES_TO_ADVANCE = 50
+# A rank that needs more lines than this is in a long loop, and runs until it communicates.
+MAX_LINES_TO_ADVANCE = 30
 _MAX_TRAIL = 100
 _BREAKPOINTS = ("breakpoint", "function breakpoint")
 
@@ -101,7 +103,7 @@ class Stepping:
         place = leader.stop.place
         self._stepped_from.add(place)
         effects += self._move(key, command)
-        if alone or not self._lockstep or place is None or command == "stepInTarget":
+        if alone or not self._lockstep or place is None or command == STEP_INTO_TARGET:
             return effects
         for other, thread in sorted(self._threads.items()):
             if other.rank == key.rank:
@@ -265,7 +267,9 @@ class Stepping:
             step.lines_advanced[key] = lines + 1
             if key.rank in snapshots:
                 step.progress[key.rank] = snapshots[key.rank].progress
-            effects += self._move(key, "next" if lines < MAX_LINES_TO_ADVANCE else "continue")
+            effects += self._move(
+                key, "next" if lines < MAX_LINES_TO_ADVANCE else RUN_TO_COMMUNICATION
+            )
         return effects
 
     def _has_settled(self, key: ThreadKey, snapshots: Mapping[int, Snapshot], now: float) -> bool:
@@ -353,12 +357,11 @@ class Stepping:
     def _end_step(self) -> list[Effect]:
         step, self._step = self._step, None
         effects: list[Effect] = []
-        for key in step.lines_advanced if step else ():
+        for key, lines in step.lines_advanced.items() if step else ():
             thread = self._threads[key]
             if thread.stop is None:
                 self._expected.add(key)
-                if not thread.moving:  # it was let run
-                    thread.moving = True
+                if lines > MAX_LINES_TO_ADVANCE:  # it may not be the one that let the leader go
                     effects.append(Move(key, "pause"))
         return effects
 

@@ -150,6 +150,29 @@ def stop_in(frame: FrameType) -> None:
         _pydb.do_wait_suspend(thread, frame, "line", None)
 
 
+def stop_at_next_line(frame: FrameType) -> None:
+    constants = sys.modules["_pydevd_bundle.pydevd_comm_constants"]
+    with channel.degrading("stop an advanced rank"):
+        sys.modules["pydevd"].settrace(
+            stop_at_frame=frame, trace_only_current_thread=True, notify_stdin=False
+        )
+        _thread_info().pydev_original_step_cmd = constants.CMD_STEP_OVER  # not a breakpoint
+
+
+def resume_this_thread() -> None:
+    """From an expression that runs in a stop."""
+    thread_id = sys.modules["pydevd"].get_current_thread_id(threading.current_thread())
+    sys.modules["pydevd"].PyDevdAPI().request_resume_thread(thread_id)
+
+
+@contextlib.contextmanager
+def importing_library() -> Iterator[None]:
+    """Tracing doubles the time that torch takes to import, and under justMyCode finds nothing."""
+    skip = _pydb is not None and sys.gettrace() is not None and _pydb.get_use_libraries_filter()
+    with _untraced() if skip and not is_busy_here() else contextlib.nullcontext():
+        yield
+
+
 def stop_at_error(error: BaseException, always: bool) -> None:
     """Stop in the frame that raised: always, or if the editor breaks on uncaught exceptions."""
     if _pydb is None or error.__traceback__ is None:

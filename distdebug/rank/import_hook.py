@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from distdebug.rank import debugger
+
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
@@ -54,5 +56,6 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._real
-        self._real.exec_module(module)
-        self._loaded(module)
+        with debugger.importing_library():
+            self._real.exec_module(module)
+            self._loaded(module)

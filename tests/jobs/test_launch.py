@@ -220,7 +220,7 @@ def test_another_environment_needs_nothing_of_ours_and_sees_nothing_of_ours(writ
             child = multiprocessing.get_context("spawn").Process()
             child.start()
             child.join()
-            leaked = [name for name in ("click", "psutil", "torch") if importlib.util.find_spec(name)]
+            leaked = list(filter(importlib.util.find_spec, ["click", "psutil", "torch"]))
             print(sys.prefix, leaked, child.exitcode)  # @last
     """)
     job, editor = debug(script, "last", n=1, options=["--python", tmp_path / "other/bin/python"])
@@ -235,5 +235,5 @@ def test_the_launcher_never_imports_torch_or_debugpy(plain, start):
     job = start("run", "--debug-rank", 0, "--no-wait", "--port", 0, plain("pass"), program=program)
     assert job.wait() == 0
     imported = {line.rpartition("|")[2].strip() for line in job.err.splitlines()}
-    assert "distdebug.launcher.job" in imported or "distdebug.launcher.debugging" in imported
+    assert "distdebug.launcher.debugging" in imported
     assert not {"torch", "debugpy"} & imported

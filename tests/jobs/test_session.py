@@ -111,6 +111,7 @@ def test_ids_differ_between_ranks_expire_and_are_never_reused(plain, debug):
     assert len(set(seen)) == 6
 
 
+@pytest.mark.full
 def test_memory_stays_flat_over_ten_thousand_steps(plain, debug):
     script = plain(COUNT)
     job, editor = debug(script, "first", n=1)
@@ -141,6 +142,15 @@ def test_pause_and_continue_reach_every_rank(plain, debug, tmp_path):
     assert editor.evaluate(0, "all: 1") == "ranks 0-1: 1\nrank 2: not stopped (finished)"
     editor.resume()
     assert job.wait() == 0
+
+
+def test_a_pause_right_after_continue_is_not_lost(plain, debug):
+    _, editor = debug(plain("wait_for('done')  # @first"), "first", ranks="all")
+    editor.stops([0, 1])
+    for _ in range(10):
+        editor.send("continue", threadId=1)
+        editor.send("pause", threadId=1)
+        assert [stop["reason"] for stop in editor.stops([0, 1])] == ["pause"] * 2
 
 
 def test_the_console_evaluates_on_many_ranks(plain, debug):

@@ -1,0 +1,52 @@
+"""Turns the stepping rules' moves into requests to debugpy."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+from distdebug.mux.effects import RUN_TO_COMMUNICATION, STEP_INTO_TARGET, Move, ThreadKey
+from distdebug.mux.link import RankLink
+
+_ADVANCE = "__import__('importlib').import_module('distdebug.rank.advance')"
+_numbers = itertools.count()  # ranks outlive sessions, and remember what was cancelled
+
+
+class Mover:
+    def __init__(self, links: Mapping[int, RankLink]) -> None:
+        self._links = links
+        self._top_frames: dict[ThreadKey, int | None] = {}  # of threads that are still in a stop
+        self._pause_when_running: set[ThreadKey] = set()
+        self._advancing: dict[ThreadKey, int] = {}
+        self.step_target: int | None = None
+
+    def stopped(self, thread: ThreadKey, top_frame: int | None) -> None:
+        self._top_frames[thread] = top_frame
+        self._pause_when_running.discard(thread)
+
+    def running(self, thread: ThreadKey) -> None:
+        self._top_frames.pop(thread, None)
+        if thread in self._pause_when_running:
+            self.move(Move(thread, "pause"))
+
+    def move(self, move: Move) -> None:
+        thread, command = move.thread, move.command
+        link = self._links[thread.rank]
+        arguments = {"threadId": link.id_of(thread)}
+        self._pause_when_running.discard(thread)
+        if (number := self._advancing.pop(thread, None)) is not None:
+            link.request("evaluate", {"expression": f"{_ADVANCE}.cancel({number})"})
+        if command == "pause" and thread in self._top_frames:
+            # It has been told to go and has not yet gone: a pause would keep it there, unannounced.
+            self._pause_when_running.add(thread)
+        elif command == RUN_TO_COMMUNICATION and (frame := self._top_frames.get(thread)):
+            number = self._advancing[thread] = next(_numbers)
+            link.request(
+                "evaluate", {"expression": f"{_ADVANCE}.start({number})", "frameId": frame}
+            )
+        elif command in ("continue", RUN_TO_COMMUNICATION):
+            link.request("continue", {**arguments, "singleThread": True})
+        elif command == STEP_INTO_TARGET:
+            link.request("stepIn", {**arguments, "targetId": self.step_target})
+        else:
+            link.request(command, arguments)

@@ -1,0 +1,41 @@
+"""Runs a stopped thread until it has communicated, and stops it on the line after.
+
+The session calls this through debugpy for a rank that another needs, when going line by line
+would take too long. A profile function sees calls only, so plain loops run at full speed.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+from distdebug.rank import communication, debugger, frames
+
+_cancelled = -1
+
+
+def start(number: int) -> None:
+    before = communication.progress()
+
+    def on_event(frame: FrameType, event: str, argument: object) -> None:
+        caller = frame.f_back if event == "return" else frame if event == "c_return" else None
+        if number <= _cancelled:
+            sys.setprofile(None)
+        elif caller and _is_users(caller) and communication.progress() != before:
+            sys.setprofile(None)
+            debugger.stop_at_next_line(caller)
+
+    # Under the script's own profiler, the session's pause has to do.
+    if getattr(sys.getprofile(), "__code__", sys.getprofile()) in (None, on_event.__code__):
+        sys.setprofile(on_event)
+    debugger.resume_this_thread()
+
+
+def cancel(number: int) -> None:
+    global _cancelled
+    _cancelled = max(_cancelled, number)
+
+
+def _is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not (frames.is_library(file) or frames.is_ours(file) or frames.is_debugger(file))

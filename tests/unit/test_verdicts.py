@@ -1,0 +1,102 @@
+"""Blame, who waits for whom, and claims that cannot work."""
+
+import itertools
+import socket
+
+import pytest
+
+from distdebug.diagnosis import joining, waits
+from distdebug.host import peers
+from distdebug.model.failure import Crash
+from distdebug.model.snapshot import Claim, Operation, Snapshot
+from distdebug.supervisor.blame import Ending, judge
+
+BOOM = Crash("ValueError: boom", "traceback")
+LOST = Crash("RuntimeError: Connection closed by peer", "echo", lost_peer=True, operation="recv")
+
+
+def echo(rank):
+    return Ending(rank, 1, LOST, raised=True)
+
+
+@pytest.mark.parametrize(
+    ("cause", "headline", "code"),
+    [
+        (Ending(2, 1, BOOM, raised=True), "ValueError: boom", 1),
+        (Ending(2, 5, BOOM), "exited with code 5", 5),
+        (Ending(2, -9), "SIGKILL", 137),
+        (Ending(2, 0), "exited while ranks 0-1 were in recv", 1),
+    ],
+)
+def test_the_cause_is_found_in_every_order(cause, headline, code):
+    for endings in itertools.permutations([echo(0), echo(1), cause]):
+        verdict = judge(endings, {})
+        assert (verdict.rank, verdict.headline, verdict.exit_code) == (2, headline, code)
+
+
+def test_a_rank_that_left_the_group_and_runs_on_is_the_cause():
+    verdict = judge([echo(0)], {1: Snapshot(), 2: Snapshot(left_group=True)})
+    assert (verdict.rank, verdict.headline) == (
+        2,
+        "destroyed its process group while rank 0 was in recv",
+    )
+
+
+def test_with_no_other_evidence_the_first_echo_is_shown():
+    assert judge([echo(1), echo(0)], {2: Snapshot()}).traceback == "echo"
+
+
+def test_a_different_failure_is_not_folded_away():
+    verdict = judge([Ending(1, 1, BOOM, raised=True), Ending(0, 7)], {})
+    assert verdict.notes == ("rank 0 also failed: exited with code 7",)
+
+
+def waiting(name, group, *ranks):
+    return Snapshot(blocked_in=Operation(name, group, ranks))
+
+
+def test_waits_are_followed_through_other_ranks_and_round_cycles():
+    snapshots = {
+        0: waiting("recv", "", 1),
+        1: waiting("all_reduce", "g", 1, 2, 3),
+        2: waiting("send", "", 0),
+    }
+    assert waits.needed_among(0, {3, 4}, snapshots, 5) == {3}
+
+
+def test_a_rank_is_stranded_only_when_no_living_rank_is_missing():
+    reduce = waiting("reduce", "g", 0, 1, 2)
+    assert waits.stranded({2}, {0: reduce, 1: Snapshot()}, 3) == {}
+    assert waits.stranded({2}, {0: reduce, 1: reduce}, 3) == {0: {2}, 1: {2}}
+
+
+def claim(rank, size, port=1, attempt=0):
+    return Claim(attempt, rank, size, "127.0.0.1", port, True, False)
+
+
+@pytest.mark.parametrize(
+    ("claims", "problem"),
+    [
+        ([claim(1, 2), claim(0, 2)], None),
+        ([claim(0, 1, port=1), claim(0, 1, port=2)], None),
+        ([claim(0, 2, port=1), claim(1, 2, port=2, attempt=1)], None),
+        ([claim(0, 2, port=1), claim(1, 2, port=2)], "different MASTER_PORT"),
+        ([claim(0, 1), claim(1, 1)], "joins as RANK 1 with WORLD_SIZE 1"),
+        ([claim(0, 1), claim(1, 2)], "WORLD_SIZE to 2 here and to 1 on rank 0"),
+    ],
+)
+def test_claims(claims, problem):
+    found = joining.conflict(1, dict(enumerate(claims)), 2)
+    assert problem in found if problem else found is None
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_a_peer_has_an_owner_only_while_it_is_connected(monkeypatch, platform):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        client = socket.create_connection(server.getsockname())
+        accepted, remote = server.accept()
+        with accepted, monkeypatch.context() as patch:
+            patch.setattr(peers, "sys", type("sys", (), {"platform": platform}))
+            assert peers.is_trusted(peers.owner(server.getsockname(), remote))
+            client.close()
+            assert peers.owner(server.getsockname(), remote) is None
