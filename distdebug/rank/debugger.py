@@ -146,7 +146,7 @@ def stop_in(frame: FrameType) -> None:
     constants = sys.modules["_pydevd_bundle.pydevd_comm_constants"]
     with _untraced():
         thread = threading.current_thread()
-        _pydb.set_suspend(thread, constants.CMD_SET_BREAK)
+        _pydb.set_suspend(thread, constants.CMD_SET_BREAK, suspend_requested=True)
         _pydb.do_wait_suspend(thread, frame, "line", None)
 
 

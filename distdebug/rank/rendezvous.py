@@ -40,6 +40,8 @@ def keep_store_on_loopback(torch: Any) -> None:
             if needs_socket and (listener := _bind(port)):
                 call["port"] = listener.getsockname()[1]
                 call["master_listen_fd"] = listener.detach()
+                if torch.__version__ < (2, 8):  # its libuv server cannot take a socket
+                    call["use_libuv"] = False
         original(store, **call)
 
     wrap(c10d(torch).TCPStore, "__init__", create)

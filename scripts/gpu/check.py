@@ -1,0 +1,132 @@
+"""Runs what only a GPU can show, and prints a table.
+
+--rehearse runs the same steps on the CPU. That tests this script, and says nothing about a GPU.
+"""
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from harness import Editor, Job, Script, wait_until
+
+PROGRAMS = Script(Path(__file__).resolve().parent / "programs.py")
+BUDGET_SECONDS = 220  # no row starts after this, so the check ends within five minutes
+REHEARSAL = sys.argv[1:] == ["--rehearse"]
+DESCRIBE_GPUS = """
+import torch
+print("torch", torch.__version__)
+for index in range(torch.cuda.device_count()):
+    print(torch.cuda.get_device_name(index))
+"""
+
+
+@contextlib.contextmanager
+def debugged(program, world_size, ranks, *breakpoints):
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = ["run", "-n", world_size, "--debug-rank", ranks, "--port", 0, PROGRAMS]
+        arguments += [program, "cpu" if REHEARSAL else "cuda"]
+        env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        with (
+            contextlib.closing(Job(arguments, folder, env)) as job,
+            contextlib.closing(Editor.connect(job.port)) as editor,
+        ):
+            yield job, editor.attach(PROGRAMS, *breakpoints)
+
+
+def breakpoints_in_autograd():
+    markers = ("forward", "backward", "hook")
+    with debugged("autograd", 1, "0", *markers) as (job, editor):
+        for marker in markers:
+            thread = editor.event("stopped")["threadId"]
+            frame = editor.request("stackTrace", threadId=thread)["stackFrames"][0]
+            assert frame["line"] == PROGRAMS.line(marker)
+            editor.request("continue", threadId=thread)
+        assert job.wait() == 0
+        assert "gradient 6.0" in job.out
+
+
+def pause_past_a_timeout():
+    with debugged("pause", 2, "0", "paused") as (job, editor):
+        editor.stop(0)
+        job.expect("waited past the timeout")
+        editor.resume()
+        assert job.wait() == 0
+        assert job.out.count("sum 2.0") == 2
+
+
+def step_with_a_rank_behind():
+    with debugged("branch", 2, "all", "branch") as (job, editor):
+        editor.stops([0, 1])
+        assert PROGRAMS.line("rejoined") in (editor.step(1) for _ in range(3))
+        assert editor.evaluate(1, "total") == "3.0"
+        editor.resume()
+        assert job.wait() == 0
+
+
+def used_mebibytes():
+    if REHEARSAL:
+        import psutil
+
+        return psutil.virtual_memory().used >> 20
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query, timeout=20).split()))
+
+
+def memory_after_a_kill():
+    with debugged("memory", 1, "0", "holding") as (job, editor):
+        editor.stop(0)
+        holding = used_mebibytes()
+        job.process.kill()
+        job.assert_nothing_left(deadline=3)
+        wait_until(lambda: used_mebibytes() < holding - 900, "the memory to be freed", 10)
+
+
+ROWS = [
+    ("breakpoints in CUDA forward, backward and a hook", 1, breakpoints_in_autograd),
+    ("GPU memory is freed after the launcher is killed", 1, memory_after_a_kill),
+    ("a pause past an NCCL timeout", 2, pause_past_a_timeout),
+    ("a step over an NCCL all_reduce advances a held rank", 2, step_with_a_rank_behind),
+]
+
+
+def run_row(check):
+    transcript = io.StringIO()
+    started = time.monotonic()
+    try:
+        with contextlib.redirect_stdout(transcript):
+            check()
+    except Exception:
+        print(transcript.getvalue(), traceback.format_exc(), file=sys.stderr)
+        return "FAILED"
+    return f"passed in {time.monotonic() - started:.0f} s"
+
+
+def main():
+    started = time.monotonic()
+    version, *gpus = subprocess.check_output(
+        [sys.executable, "-c", DESCRIBE_GPUS], text=True
+    ).splitlines()
+    if not gpus and not REHEARSAL:
+        sys.exit(f"gpu-check: {version} sees no GPU, so nothing was checked")
+    print("REHEARSAL on the CPU and gloo" if REHEARSAL else ", ".join(gpus), f"({version})")
+    failed = False
+    for title, needed, check in ROWS:
+        if needed > len(gpus) and not REHEARSAL:
+            result = f"not run: needs {needed} GPUs, and there is {len(gpus)}"
+        elif time.monotonic() - started > BUDGET_SECONDS:
+            result = "FAILED: out of time"
+        else:
+            result = run_row(check)
+        failed |= result.startswith("FAILED")
+        print(f"{title:56}{result}", flush=True)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The jobs that the GPU check debugs: `programs.py NAME DEVICE_TYPE`."""
+
+import os
+import sys
+import threading
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+RANK = int(os.environ["RANK"])
+TIMEOUT_SECONDS = 5
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x  # @forward
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return 2 * x * grad  # @backward
+
+
+def hook(grad):
+    return grad  # @hook
+
+
+def autograd(device):
+    x = torch.full((1,), 3.0, device=device, requires_grad=True)
+    x.register_hook(hook)
+    Square.apply(x).sum().backward()
+    print("gradient", x.grad.item())
+
+
+def join(device):
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=TIMEOUT_SECONDS))
+    dist.all_reduce(torch.ones(1, device=device))  # NCCL connects at the first call
+
+
+def pause(device):
+    join(device)
+    x = torch.ones(1, device=device)
+    if RANK == 1:
+        threading.Timer(3 * TIMEOUT_SECONDS, print, ["waited past the timeout"]).start()
+    dist.all_reduce(x)  # @paused
+    print("sum", x.item())
+    dist.destroy_process_group()
+
+
+def branch(device):
+    join(device)
+    x = torch.ones(1, device=device)
+    if RANK == 0:  # @branch
+        x += 1
+    dist.all_reduce(x)
+    total = x.item()
+    print("sum", total)  # @rejoined
+    dist.destroy_process_group()
+
+
+def memory(device):
+    block = torch.ones(1 << 28, device=device)  # 1 GiB
+    print("holding", block.numel())  # @holding
+
+
+if __name__ == "__main__":
+    device = torch.device(sys.argv[2])
+    if device.type == "cuda":
+        device = torch.device("cuda", RANK % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    globals()[sys.argv[1]](device)
