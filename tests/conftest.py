@@ -1,5 +1,6 @@
 import contextlib
 import os
+import subprocess
 import textwrap
 
 import pytest
@@ -96,6 +97,19 @@ def connect(cleanup):
         return editor
 
     return connect
+
+
+@pytest.fixture
+def start_adapter(start, cleanup):
+    """Start a program that speaks DAP on stdio. Returns it, and the editor on its other end."""
+
+    def start_adapter(*args, **options):
+        job = start(*args, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+        editor = Editor(job.process.stdout, job.process.stdin)
+        cleanup.callback(editor.close)
+        return job, editor
+
+    return start_adapter
 
 
 @pytest.fixture

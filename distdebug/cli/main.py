@@ -8,7 +8,9 @@ import sys
 import click
 
 import distdebug
+from distdebug.cli.adapter import adapter
 from distdebug.cli.attach import attach
+from distdebug.cli.init import init
 from distdebug.cli.run import run
 from distdebug.model.errors import UsageError
 
@@ -19,8 +21,8 @@ def commands() -> None:
     """Debug a multi-GPU PyTorch job like one program."""
 
 
-commands.add_command(run)
-commands.add_command(attach)
+for command in (run, attach, init, adapter):
+    commands.add_command(command)
 
 
 def main() -> None:
@@ -31,17 +33,19 @@ def main() -> None:
         sys.exit(commands.main(sys.argv[1:] or ["--help"], "distdebug", standalone_mode=False))
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
-        command = context.command_path if context else "distdebug"
-        _refuse(f"{error.format_message().rstrip('.')}; see `{command} --help`")
+        name = context.command_path if context else "distdebug"
+        _refuse(f"{error.format_message().rstrip('.')}; see `{name} --help`")
     except UsageError as error:
-        _refuse(str(error))
+        _refuse(str(error), error.details)
     except click.Abort:
         sys.exit(130)
 
 
-def _refuse(message: str) -> None:
+def _refuse(message: str, details: str = "") -> None:
     line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
     click.echo(f"distdebug: {line}", err=True)
+    if details:
+        click.echo(details)
     sys.exit(2)
 
 

@@ -66,7 +66,8 @@ def _hidden(flag: str, **settings: Any) -> click.Option:
 
 
 OPTIONS = [
-    *(_hidden(flag) for flag in (*_LIMITED, *_WITHOUT_EFFECT, *_HONOURED)),
+    *(_hidden(flag, envvar=f"DISTDEBUG_{flag.upper().replace('-', '_')}") for flag in _HONOURED),
+    *(_hidden(flag) for flag in (*_LIMITED, *_WITHOUT_EFFECT)),
     *(_hidden(flag, is_flag=True) for flag in (*_REFUSED_SWITCHES, *_SWITCHES_WITHOUT_EFFECT)),
     click.Option(["--nproc", "short_nproc"], hidden=True),  # torchrun takes abbreviations
 ]

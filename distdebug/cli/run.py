@@ -34,20 +34,22 @@ def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -
     DISTDEBUG_DEBUG_RANK. The one-machine flags of torchrun and `colossalai run` work too.
     """
     from distdebug.cli.spec import build_spec
+    from distdebug.launcher import job, outer_debugger
     from distdebug.model.errors import UsageError
 
     if as_json and not dry_run:
         raise UsageError("--json goes with --dry-run; add that, or leave --json out")
+    outer = outer_debugger.take_over()
+    if outer is not None:
+        values["debug_rank"] = values["debug_rank"] or "0"
     spec = build_spec(command, values)
     if dry_run:
-        _print_plan(spec, as_json)
+        click.echo(os.fsencode(describe_plan(spec, as_json)))
         return 0
-    from distdebug.launcher import job
-
-    return job.run(spec)
+    return job.run(spec, outer)
 
 
-def _print_plan(spec: JobSpec, as_json: bool) -> None:
+def describe_plan(spec: JobSpec, as_json: bool) -> str:
     from distdebug.host import gpus, jobs, ports
     from distdebug.supervisor.plan import plan_ranks
 
@@ -58,8 +60,7 @@ def _print_plan(spec: JobSpec, as_json: bool) -> None:
         ranks = [
             {"rank": p.rank, "argv": p.argv, "env": p.env, "gpu": gpu_of.get(p.rank)} for p in plans
         ]
-        click.echo(json.dumps({"schema": 1, "ranks": ranks}, indent=2))
-        return
+        return json.dumps({"schema": 1, "ranks": ranks}, indent=2)
     shared = {k: v for k, v in plans[0].env.items() if all(p.env[k] == v for p in plans)}
     lines = ["on every rank:", *(f"  {k}={shlex.quote(v)}" for k, v in shared.items())]
     for plan in plans:
@@ -68,4 +69,4 @@ def _print_plan(spec: JobSpec, as_json: bool) -> None:
         lines.append(f"rank {plan.rank} ({', '.join(notes)}):")
         lines += [f"  {k}={shlex.quote(v)}" for k, v in plan.env.items() if k not in shared]
         lines.append(f"  {shlex.join(plan.argv)}")
-    click.echo(os.fsencode("\n".join(lines)))
+    return "\n".join(lines)

@@ -68,6 +68,20 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
     )
 
 
+def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
+    """Check options that are stored for another day, when there may be more GPUs than now."""
+    other_launchers.check(values)
+    other_launchers.store_port(values)
+    counted_later = values["nproc"] in ("auto", "gpu", "cpu")
+    world_size = MAX_RANKS if counted_later else _world_size(values["nproc"])
+    _rank_set("--debug-rank", values["debug_rank"], world_size)
+    _rank_set("--show-ranks", values["show_ranks"], world_size)
+    if values["is_module"] and not command:
+        raise UsageError("name the module after -m")
+    if command and not values["is_module"]:
+        _check_script(command[0])
+
+
 def _world_size(text: str) -> int:
     if text == "cpu":
         count = os.cpu_count() or 1

@@ -16,12 +16,17 @@ _PATIENCE_TICKS = 3
 
 class Screen:
     def __init__(
-        self, on_pressure: Callable[[bool], None], on_error: Callable[[int, OSError], None]
+        self,
+        on_pressure: Callable[[bool], None],
+        on_error: Callable[[int, OSError], None],
+        mirror_only: bool,
     ) -> None:
         self._writer = Writer(on_pressure, on_error)
         self._layouts = {stream: self._layout_for(stream) for stream in (STDOUT, STDERR)}
         if os.path.sameopenfile(STDOUT, STDERR):
             self._layouts[STDOUT] = self._layouts[STDERR]
+        if mirror_only:  # an editor need not read an adapter's stderr, and a full pipe blocks
+            self._layouts = dict.fromkeys(self._layouts, PlainLayout(lambda stream, text: None))
         self._mirror: PlainLayout | None = None
         self._mirrors_ranks = False
         self._tick()

@@ -45,6 +45,7 @@ class Debugging:
         self._terminate = terminate
         self._secret = secrets.token_bytes(32)
         self._tasks = Tasks()
+        self._reserved: socket.socket | None = None
         self._editor_port: Listener | None = None
         self._rank_port: Listener | None = None
         self._session: Session | None = None
@@ -73,11 +74,11 @@ class Debugging:
     def open_port(self) -> str:
         """Returns the address. Raises UsageError if there is no port to be had."""
         if self._editor_port is None:
-            self.listen_on(ports.listen_for_editor(self._spec.debug_host, self._spec.port))
+            self._listen_on(ports.listen_for_editor(self._spec.debug_host, self._spec.port))
         assert self._editor_port is not None
         return self._editor_port.address
 
-    def listen_on(self, listening: socket.socket, chosen: bool = False) -> None:
+    def _listen_on(self, listening: socket.socket, chosen: bool = False) -> None:
         port = self._editor_port = Listener(listening, self._greet_editor, self._say_once)
         if not chosen and self._spec.port is None and port.port != DEFAULT_PORT:
             self._screen.say(
@@ -90,18 +91,25 @@ class Debugging:
                 "use this only in a container or on a network that you trust"
             )
 
+    def reserve_port(self, cleanup: contextlib.ExitStack) -> None:
+        """Before any rank starts, so that a taken --port starts nothing."""
+        if self._spec.debug_ranks or self._spec.port is not None:
+            listening = ports.listen_for_editor(self._spec.debug_host, self._spec.port)
+            self._reserved = cleanup.enter_context(listening)
+
     def announce(self) -> None:
-        if self._editor_port is None:
+        if self._reserved is None:
             return
+        self._listen_on(self._reserved)
         if self._gate_is_open:
-            self._screen.say(f"a debugger can attach on {self._editor_port.address}")
+            self._screen.say(f"a debugger can attach on {self.open_port()}")
         else:
             self._say_waiting()
 
     def listen_for_all(self, port: int | None) -> str:
         """`attach --listen`."""
         if self._editor_port is None and port is not None:
-            self.listen_on(ports.listen_for_editor(self._spec.debug_host, port), chosen=True)
+            self._listen_on(ports.listen_for_editor(self._spec.debug_host, port), chosen=True)
         address = self.open_port()
         if port and not address.endswith(f":{port}"):
             raise UsageError(
@@ -110,7 +118,10 @@ class Debugging:
         self._screen.say(f"a debugger can attach on {address}")
         return address
 
-    async def serve_editor(self, editor: Channel, launch: Json | None = None) -> None:
+    def serve_owner(self, editor: Channel, launch: Json) -> None:
+        self._tasks.start(self._serve_editor(editor, launch))
+
+    async def _serve_editor(self, editor: Channel, launch: Json | None = None) -> None:
         """With a `launch` request, the editor started the job, and the job ends with it."""
         session = self._session = Session(editor, self, self._spec.world_size)
         for rank, how in self._lost.items():
@@ -210,7 +221,7 @@ class Debugging:
             editor.refuse(request, reason, show_user=True)
         else:
             editor.respond(request, CAPABILITIES)
-            await self.serve_editor(editor)
+            await self._serve_editor(editor)
 
     async def _greet_rank(self, channel: Channel) -> None:
         link = RankLink(channel)
@@ -232,7 +243,12 @@ class Debugging:
             self._rank_port = Listener(listening, self._greet_rank, self._say_once)
         self._ordered.add(rank)
         token = token_for(self._secret, rank)
-        return {"port": self._rank_port.port, "token": token, "debugpy": debugpy_file()}
+        return {
+            "host": LOOPBACK,
+            "port": self._rank_port.port,
+            "token": token,
+            "debugpy": debugpy_file(),
+        }
 
     def _link_if_ready(self, rank: int) -> None:
         if rank in self._started and rank in self._greeted and rank not in self._lost:

@@ -12,11 +12,14 @@ import signal
 from collections.abc import Awaitable
 from typing import Any
 
+from distdebug.dap.channel import Channel
+from distdebug.dap.framing import Json
 from distdebug.display.screen import Screen
 from distdebug.host import jobs, memory, ports
 from distdebug.launcher import control, report
 from distdebug.launcher.debugging import Debugging
 from distdebug.launcher.outcome import Outcome
+from distdebug.launcher.outer_debugger import Following, OuterDebugger
 from distdebug.launcher.probes import Probes
 from distdebug.model.errors import UsageError
 from distdebug.model.paths import PACKAGE_FOLDER
@@ -31,24 +34,39 @@ from distdebug.supervisor.processes import Processes
 
 CHILDREN_GRACE_SECONDS = 5.0
 _HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their parent
+_GRACE_UNDER_DEBUGGER_SECONDS = 0.5  # PyCharm kills the whole tree 1 s after Stop
 _DEBUGGING_MESSAGES = ("ready", "hold", "debugger_started", "debugger_failed")
 
 
-def run(spec: JobSpec) -> int:
+def run(spec: JobSpec, outer: OuterDebugger | None) -> int:
     async def main() -> int:
-        return await Job(spec).run()
+        return await Job(spec, outer).run()
 
     return asyncio.run(main())
 
 
 class Job:
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        outer: OuterDebugger | None = None,
+        owner: tuple[Channel, Json] | None = None,
+    ) -> None:
+        """`owner` is an editor that starts the job itself, with its launch request."""
         self._spec = spec
-        self._screen = Screen(lambda full: self._output.set_reading(not full), self._cannot_write)
+        self._owner = owner
+        self._screen = Screen(
+            lambda full: self._output.set_reading(not full),
+            self._cannot_write,
+            mirror_only=bool(owner),
+        )
         self._probes = Probes()
-        self._processes = Processes(spec.run_id, self._rank_exited, self._cannot_start)
-        self._debugging = Debugging(
-            spec, self._screen, self._probes, self._say_once, self._terminate
+        grace = _GRACE_UNDER_DEBUGGER_SECONDS if outer else GRACE_SECONDS
+        self._processes = Processes(spec.run_id, grace, self._rank_exited, self._cannot_start)
+        self._debugging = (
+            Following(outer, spec, self._screen, self._probes)
+            if outer
+            else Debugging(spec, self._screen, self._probes, self._say_once, self._terminate)
         )
         self._outcome = Outcome(
             spec.world_size, self._probes, lambda: self._debugging.stopped_ranks, self._say_once
@@ -63,20 +81,17 @@ class Job:
         spec = self._spec
         with contextlib.ExitStack() as cleanup:
             master_port = cleanup.enter_context(ports.reserve_store_port(spec.master_port))
-            editor_socket = None
-            if spec.debug_ranks or spec.port is not None:
-                editor_socket = cleanup.enter_context(
-                    ports.listen_for_editor(spec.debug_host, spec.port)
-                )
+            if isinstance(self._debugging, Debugging) and self._owner is None:
+                self._debugging.reserve_port(cleanup)
             logs = open_logs(spec.log_dir, spec.world_size) if spec.log_dir else []
             self._output = Output(logs, spec.show_ranks, self._screen.show, self._screen.say)
             self._handle_signals()
             folder = await self._open_folder(cleanup)
             kills_before = memory.out_of_memory_kills()
             self._start_ranks(master_port, folder)
-            if editor_socket is not None:
-                self._debugging.listen_on(editor_socket)
-                self._debugging.announce()
+            if isinstance(self._debugging, Debugging) and self._owner is not None:
+                self._debugging.serve_owner(*self._owner)
+            self._debugging.announce()
 
             verdict = await self._unless_interrupted(self._outcome.wait())
             self._ending = True
@@ -120,6 +135,7 @@ class Job:
                 loopback_only=not spec.keep_network,
                 eager=bool(spec.debug_ranks) and not spec.keep_compile,
                 post_mortem=spec.post_mortem,
+                stop_on_entry=spec.stop_on_entry,
             )
             peer.send("setup", setup=setup)
 
@@ -161,7 +177,8 @@ class Job:
         self._output.finish()
 
     def _conclude(self, verdict: Verdict | None, killed_for_memory: bool) -> int:
-        if verdict is not None:
+        # PyCharm's Stop signals the ranks before the launcher: that is no failure of theirs.
+        if verdict is not None and verdict.exit_code != self._interruption[0]:
             report.print_failure(verdict, self._output, self._screen, killed_for_memory)
             return verdict.exit_code
         exit_code, last_line = self._interruption
@@ -212,7 +229,7 @@ class Job:
 
     def _signalled(self, number: int) -> None:
         if self._interrupted.is_set() and number == signal.SIGINT:
-            self._processes.signal(signal.SIGKILL, 0)
+            self._processes.signal(signal.SIGKILL)
         cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         # A script sees Ctrl-C as usual. An interpreter that is starting would print a traceback.
         as_ctrl_c = number == signal.SIGINT and self._debugging.scripts_have_begun

@@ -21,6 +21,7 @@ class JobSpec:
     debug_host: str = DEFAULT_HOST
     port: int | None = None
     post_mortem: bool = False
+    stop_on_entry: bool = False
     keep_timeouts: bool = False
     keep_compile: bool = False
     keep_children: bool = False

@@ -26,6 +26,7 @@ class RankSetup(NamedTuple):
     loopback_only: bool
     eager: bool
     post_mortem: bool
+    stop_on_entry: bool
 
 
 class WireError(Exception):

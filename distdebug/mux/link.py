@@ -7,12 +7,10 @@ import contextlib
 import hashlib
 import hmac
 import importlib.util
-import os
 from collections.abc import Callable
 
 from distdebug.dap.channel import Channel
 from distdebug.dap.framing import FramingError, Json
-from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.mux.effects import MAIN, ThreadKey
 
 DEADLINE_SECONDS = 30.0
@@ -68,20 +66,8 @@ class RankLink:
     def begin(self, settings: Json, on_event: Callable[[RankLink, str, Json], None]) -> Reply:
         """Open an editor's session. Breakpoints can follow at once: debugpy answers in order."""
         self._on_event = on_event
-        hidden = [PACKAGE_FOLDER, os.path.dirname(debugpy_file())]
-        self.request(
-            "setDebuggerProperty",
-            {
-                "dontTraceStartPatterns": [
-                    os.path.join(form(folder), "")
-                    for folder in hidden
-                    for form in (str, os.path.realpath)
-                ],
-                "dontTraceEndPatterns": [],
-                # A stop is one thread's. Otherwise debugpy suspends others without a word.
-                "multiThreadsSingleNotification": False,
-            },
-        )
+        # A stop is one thread's. Otherwise debugpy suspends the others without a word.
+        self.request("setDebuggerProperty", {"multiThreadsSingleNotification": False})
         reply = self._greet(settings)
         self.request("configurationDone", {})
         return reply

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
-from distdebug.rank import communication, debugger, frames
+from distdebug.rank import channel, communication, debugger, frames
 
 _cancelled = -1
 
@@ -23,12 +23,13 @@ def start(number: int) -> None:
             sys.setprofile(None)
         elif caller and _is_users(caller) and communication.progress() != before:
             sys.setprofile(None)
-            debugger.stop_at_next_line(caller)
+            with channel.degrading("stop an advanced rank"):
+                debugger.of_session().stop_at_next_line(caller)
 
     # Under the script's own profiler, the session's pause has to do.
     if getattr(sys.getprofile(), "__code__", sys.getprofile()) in (None, on_event.__code__):
         sys.setprofile(on_event)
-    debugger.resume_this_thread()
+    debugger.of_session().resume_this_thread()
 
 
 def cancel(number: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from types import FrameType
 
@@ -20,7 +21,10 @@ def is_ours(file: str) -> bool:
 
 
 def is_debugger(file: str) -> bool:
-    return "/debugpy/" in file or "_pydevd_" in file
+    module = sys.modules.get("debugpy") or sys.modules.get("pydevd")
+    home = getattr(module, "__file__", None)
+    # Its compiled parts have relative names.
+    return bool(home and file.startswith((os.path.dirname(home) + os.sep, "_pydevd_")))
 
 
 def is_library(file: str) -> bool:

@@ -27,7 +27,7 @@ from distdebug.rank import (
 def main(argv: list[str], installed: bool) -> None:
     descriptor = os.environ.pop(CHANNEL_VARIABLE, None)
     if descriptor is None:  # a command line from --dry-run, started by hand
-        program.run(argv)
+        exec(*program.load(argv))
         return
     setup = channel.connect(int(descriptor))
     _report_faults_to(setup.fault_fd)
@@ -42,9 +42,15 @@ def main(argv: list[str], installed: bool) -> None:
     if not reply:
         raise SystemExit(1)  # the launcher has gone
     try:
-        program.run(argv)
+        code, namespace = program.load(argv)
+        if setup.stop_on_entry and debugger.is_running():
+            debugger.of_session().stop_on_entry()
+        exec(code, namespace)
     except BaseException as error:
-        exit_request = ending.report(error)
+        try:
+            exit_request = ending.report(error)
+        except KeyboardInterrupt:
+            exit_request = SystemExit(130)
     else:
         ending.report_success()
         return

@@ -1,4 +1,4 @@
-"""Runs a script or module as `python` would: same argv, sys.path[0] and `__main__`.
+"""Prepares a script or module as `python` would: same argv, sys.path[0] and `__main__`.
 
 runpy's public functions would differ: they restore `__main__` when the script's last line has
 run, which breaks pickling in exit handlers and threads, and their frames show in the debugger.
@@ -23,7 +23,8 @@ class _NotFound(Exception):
     pass
 
 
-def run(argv: list[str]) -> None:
+def load(argv: list[str]) -> tuple[types.CodeType, dict[str, Any]]:
+    """Returns what to hand to exec()."""
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     _replaced_main.append(sys.modules["__main__"])
@@ -33,7 +34,7 @@ def run(argv: list[str]) -> None:
         code = _load_module(main, argv) if argv[0] == "-m" else _load_path(main, argv)
     except _NotFound as error:
         raise SystemExit(f"{sys.executable}: {error}") from None
-    exec(code, vars(main))
+    return code, vars(main)
 
 
 def _load_module(main: types.ModuleType, argv: list[str]) -> types.CodeType:

@@ -37,7 +37,9 @@ class Guardian:
         self._run_id: str | None = None
         self._folder: str | None = None
         self._kill_at: float | None = None
+        self._others_at = 0.0  # when the ranks' descendants get SIGTERM
         self._released = False
+        self._tree_was_interrupted = False
         self._wakeup, wakeup_writer = os.pipe()
         os.set_blocking(wakeup_writer, False)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
@@ -56,7 +58,7 @@ class Guardian:
                 self._listen(None if self._adopts_orphans or self._ranks else 0.1)
             if self._kill_at is not None:
                 # The ranks go first, so that they do not see their workers die and complain.
-                while self._has_work() and self._ranks and self._time_left() > GRACE_SECONDS / 3:
+                while self._has_work() and self._ranks and time.monotonic() < self._others_at:
                     self._listen(0.02)
         finally:
             if not self._released and self._has_work():
@@ -69,7 +71,7 @@ class Guardian:
     def _listen(self, timeout: float | None) -> None:
         ready = [key.fileobj for key, _ in self._selector.select(timeout)]
         if self._wakeup in ready:
-            os.read(self._wakeup, 4096)
+            self._tree_was_interrupted |= signal.SIGINT in os.read(self._wakeup, 4096)
         if self._launcher is None or self._launcher not in ready:
             return
         try:
@@ -116,13 +118,13 @@ class Guardian:
 
     def _end(self, number: int, grace: float) -> None:
         deadline = time.monotonic() + grace
-        if self._kill_at is None:
+        # PyCharm's Stop signals every process, us too. A second SIGINT would cut `finally` short.
+        is_repeat = number == signal.SIGINT and self._tree_was_interrupted
+        if self._kill_at is None and not is_repeat:
             for pid in self._ranks:  # not yet reaped, so the pid is still theirs
                 os.kill(pid, number)
+        self._others_at = min(deadline - grace / 3, self._others_at or deadline)
         self._kill_at = min(deadline, self._kill_at or deadline)
-
-    def _time_left(self) -> float:
-        return (self._kill_at or 0.0) - time.monotonic()
 
     def _has_work(self) -> bool:
         has_children = self._reap()

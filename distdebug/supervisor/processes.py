@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from signal import SIGKILL
 
 from distdebug.model import wire
 from distdebug.model.errors import UsageError
@@ -42,9 +43,14 @@ class RankEnds:
 
 class Processes:
     def __init__(
-        self, run_id: str, on_exit: Callable[[int, int], None], on_error: Callable[[str], None]
+        self,
+        run_id: str,
+        grace: float,
+        on_exit: Callable[[int, int], None],
+        on_error: Callable[[str], None],
     ) -> None:
         self._run_id = run_id
+        self._grace = grace
         self._on_exit = on_exit
         self._on_error = on_error
 
@@ -101,9 +107,9 @@ class Processes:
             map(process_tree.describe, process_tree.members(self._process.pid, self._run_id))
         )
 
-    def signal(self, number: int, grace: float = GRACE_SECONDS) -> None:
+    def signal(self, number: int) -> None:
         """Send a signal to the ranks; after the grace period, kill all that is left."""
-        self._guardian.send("end", signal=number, grace=grace)
+        self._guardian.send("end", signal=number, grace=0 if number == SIGKILL else self._grace)
 
     def release(self) -> None:
         self._guardian.send("release")

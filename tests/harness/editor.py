@@ -53,7 +53,9 @@ class Editor:
 
     def event(self, name, test=lambda body: True):
         """The oldest such event that has not been taken yet."""
-        return self.take(lambda m: m.get("event") == name and test(m["body"]), name)["body"]
+        return self.take(lambda m: m.get("event") == name and test(m.get("body")), name).get(
+            "body", {}
+        )
 
     def events(self, name):
         return [m["body"] for m in list(self.received) if m.get("event") == name]

@@ -14,6 +14,7 @@ import psutil
 
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 90))
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
+EDITOR_TOOLS = Path(__file__).parents[2] / ".venv" / "editors"  # from scripts/setup-editors
 DISTDEBUG = [sys.executable, "-m", "distdebug"]
 
 

@@ -1,0 +1,123 @@
+"""`distdebug adapter`: an editor's launch request is read as a `run` command line."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from distdebug.cli.run import describe_plan, run
+from distdebug.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from distdebug.model.spec import JobSpec
+
+_PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
+
+
+@click.command(short_help="Speak DAP on stdio, and launch what an editor asks for.")
+@click.option("--log-dir", hidden=True)  # VS Code adds it for "logToFile"
+def adapter(log_dir: str | None) -> int:
+    """Speak the Debug Adapter Protocol on stdio, and launch what the editor asks for.
+
+    Editors start this; `distdebug init vscode` sets that up.
+    """
+    import asyncio
+
+    from distdebug.launcher.adapter import serve
+
+    if os.isatty(0):
+        raise UsageError("`adapter` is for an editor to start; run `distdebug init vscode`")
+    return asyncio.run(serve(_prepare))
+
+
+def _prepare(launch: dict[str, Any]) -> JobSpec | str:
+    import dataclasses
+
+    from distdebug.cli.spec import build_spec
+
+    _enter(_setting(launch, "cwd", str), _setting(launch, "env", dict) or {})
+    try:
+        values = run.make_context("run", _command_line(launch)).params
+    except click.ClickException as error:
+        problem = error.format_message().rstrip(".")
+        raise UsageError(f'{problem}; correct its DISTDEBUG_ variable in "env"') from None
+    values["python"] = values["python"] or _interpreter(launch)
+    values["debug_rank"] = values["debug_rank"] or "all"
+    if launch.get("noDebug"):
+        values.update(debug_rank=None, post_mortem=False)
+        os.environ["PYTHONBREAKPOINT"] = "0"
+    spec = dataclasses.replace(
+        build_spec(values["command"], values), stop_on_entry=launch.get("stopOnEntry") is True
+    )
+    return describe_plan(spec, values["as_json"]) if values["dry_run"] else spec
+
+
+def _setting(launch: dict[str, Any], name: str, *kinds: type) -> Any:
+    value = launch.get(name)
+    if value is not None and not isinstance(value, kinds):
+        names: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
+        raise UsageError(f'"{name}" in launch.json must be {" or ".join(names[k] for k in kinds)}')
+    return value
+
+
+def _enter(folder: str | None, env: dict[str, Any]) -> None:
+    try:
+        os.chdir(folder or ".")
+    except (OSError, ValueError):
+        raise UsageError(f'there is no folder {folder}; correct "cwd" in launch.json') from None
+    os.environ["PWD"] = os.getcwd()
+    for name, value in env.items():
+        try:
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = str(value)
+        except (ValueError, OSError):
+            raise UsageError(f'{name!r} cannot be set; correct "env" in launch.json') from None
+
+
+def _command_line(launch: dict[str, Any]) -> list[str]:
+    program, module = _setting(launch, "program", str), _setting(launch, "module", str)
+    if bool(program) == bool(module):
+        raise UsageError('give either "program" or "module" in launch.json')
+    if program and os.path.isfile(program) and not _is_python(program):
+        raise UsageError(
+            f"{os.path.basename(program)} is not a Python file; open your script and press F5 "
+            'again, or name it as "program" in launch.json'
+        )
+    if launch.get("pythonArgs"):
+        raise UsageError(
+            '"pythonArgs" is not supported; use variables such as PYTHONWARNINGS in "env"'
+        )
+    args = _setting(launch, "args", list, str) or []
+    try:
+        words = shlex.split(args) if isinstance(args, str) else [str(arg) for arg in args]
+    except ValueError as error:
+        raise UsageError(
+            f'"args" in launch.json cannot be split ({error}); make it a list'
+        ) from None
+    return [*(["-m", "--", module] if module else ["--", program]), *words]
+
+
+def _is_python(path: str) -> bool:
+    if path.endswith(_PYTHON_SUFFIXES):
+        return True
+    try:
+        with open(path, "rb") as file:
+            first_line = file.readline(256)
+    except OSError:
+        return True  # a later check says that it cannot be read
+    return first_line.startswith(b"#!") and b"python" in first_line
+
+
+def _interpreter(launch: dict[str, Any]) -> str | None:
+    python = _setting(launch, "python", str, list) or _setting(launch, "pythonPath", str)
+    if isinstance(python, list):
+        if len(python) > 1:
+            raise UsageError('"python" in launch.json must be one path, with no arguments')
+        python = str(python[0])
+    return None if python == sys.executable else python

@@ -1,0 +1,99 @@
+"""`distdebug init`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from distdebug.cli import options, other_launchers
+
+if TYPE_CHECKING:
+    from distdebug.editors.setup import RunSetup
+
+_STORED = [
+    option
+    for option in (*options.RUN_OPTIONS, *other_launchers.OPTIONS)
+    if option.name not in ("dry_run", "as_json")
+]
+_PATHS = ("python", "log_dir")
+
+
+@click.group(short_help="Write an editor's configuration in this folder.", no_args_is_help=False)
+def init() -> None:
+    """Write an editor's configuration in the current folder."""
+
+
+def _editor_command(summary: str) -> Callable[[Callable[..., int]], click.Command]:
+    return init.command(
+        short_help=summary,
+        context_settings={"allow_interspersed_args": False},
+        params=[
+            click.Option(
+                ["--force"], is_flag=True, help="Overwrite generated files that were changed."
+            ),
+            *_STORED,
+            click.Argument(
+                ["command"], nargs=-1, type=click.UNPROCESSED, metavar="[SCRIPT [ARGS]...]"
+            ),
+        ],
+    )
+
+
+@_editor_command("Add entries to .vscode/launch.json.")
+def vscode(force: bool, command: tuple[str, ...], **values: Any) -> int:
+    """Add a launch entry and an attach entry to .vscode/launch.json.
+
+    With no script, F5 debugs the open file. With no --debug-rank, it debugs all ranks.
+    """
+    from distdebug.editors import vscode
+
+    return _report(vscode.write(_setup(command, values), force))
+
+
+@_editor_command("Write run configurations in .run/.")
+def pycharm(force: bool, command: tuple[str, ...], **values: Any) -> int:
+    """Write a Python configuration and an Attach to DAP one in .run/.
+
+    With no script, the configuration runs the open file.
+    """
+    from distdebug.editors import pycharm
+
+    return _report(pycharm.write(_setup(command, values), force))
+
+
+def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
+    """Only what was typed is stored, not what this shell's DISTDEBUG_ variables happen to say."""
+    from distdebug.cli.spec import check_for_later
+    from distdebug.editors.setup import RunSetup, StoredOption
+
+    values["nproc"] = values["short_nproc"] or values["nproc"]
+    check_for_later(command, values)
+    source_of = click.get_current_context().get_parameter_source
+    typed = {name for name in values if source_of(name) is click.core.ParameterSource.COMMANDLINE}
+    typed |= {"nproc"} if "short_nproc" in typed else set()
+    stored = []
+    for option in _STORED:
+        # A flag with no variable is one of another launcher's that changes nothing here.
+        if option.name in typed and isinstance(option.envvar, str):
+            value = None if option.is_flag else str(values[option.name])
+            if value and option.name in _PATHS:
+                value = _relative(value)
+            stored.append(StoredOption(option.opts[0], option.envvar, value))
+    target = command[0] if command else None
+    if target and not values["is_module"]:
+        target = os.path.relpath(target)
+    return RunSetup(target, values["is_module"], command[1:], tuple(stored))
+
+
+def _relative(path: str) -> str:
+    """The files are for a team to commit, so they hold no absolute path."""
+    return os.path.join(".", os.path.relpath(path)) if os.path.isabs(path) else path
+
+
+def _report(lines: list[str]) -> int:
+    for line in lines:
+        click.echo(f"distdebug: {line}", err=True)
+    return 0

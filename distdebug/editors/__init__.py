@@ -1,0 +1,1 @@
+"""Writes VS Code's and PyCharm's configurations."""

@@ -1,0 +1,1 @@
+"""The debuggers that a rank can run. Their private names are used nowhere else."""

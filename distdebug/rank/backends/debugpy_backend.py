@@ -1,0 +1,106 @@
+"""debugpy, dialling the launcher, or the editor's own adapter when that runs the launcher."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import socket
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.wire import Message
+from distdebug.rank.backends.pydevd_core import Pydevd, frames_of, part
+
+_VALIDATION = "PYDEVD_DISABLE_FILE_VALIDATION"
+
+
+class Debugpy(Pydevd):
+    def __init__(self, order: Message) -> None:
+        was_unset = _VALIDATION not in os.environ
+        os.environ.setdefault(_VALIDATION, "1")  # else four lines a rank on frozen modules
+        try:
+            self._debugpy = _import_by_path(order["debugpy"])
+            self._debugpy.configure(subProcess=False)  # else a worker waits for its own session
+        finally:
+            if was_unset:
+                del os.environ[_VALIDATION]
+        if order.get("parent"):  # an adapter shows only children of a process that it debugs
+            sys.modules["pydevd"].SetupHolder.setup = {"ppid": order["parent"]}
+        self._debugpy.connect((order["host"], order["port"]), access_token=order["token"])
+        super().__init__()
+        self._api = part("pydevd_api").PyDevdAPI()
+        self._files: Any = sys.modules["pydevd_file_utils"]
+
+    @property
+    def uses_monitoring(self) -> bool:
+        return bool(self.constants.PYDEVD_USE_SYS_MONITORING)
+
+    def adjust(self) -> None:
+        folders = (PACKAGE_FOLDER, os.path.dirname(self._debugpy.__file__))
+        hidden = [form(folder) + os.sep for folder in folders for form in (str, os.path.realpath)]
+        self._api.set_dont_trace_start_end_patterns(self.pydb, hidden, [])
+        # pydevd writes a header and a body apart, which costs 40 ms a message under Nagle's rule.
+        self.pydb.writer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        on_disconnect = self.pydb.on_disconnect
+
+        def forget_path_mappings() -> None:
+            on_disconnect()
+            self._files.setup_client_server_paths([])
+
+        self.pydb.on_disconnect = forget_path_mappings
+
+    def skips_libraries(self) -> bool:
+        return bool(self.pydb.get_use_libraries_filter())
+
+    def stop_in(self, frame: FrameType) -> None:
+        thread = threading.current_thread()
+        self.pydb.set_suspend(thread, self.commands.CMD_SET_BREAK, suspend_requested=True)
+        self.pydb.do_wait_suspend(thread, frame, "line", None)
+
+    def stop_at_error(self, error: BaseException, always: bool) -> None:
+        thread = threading.current_thread()
+        details = (type(error), error, error.__traceback__)
+        if not always:
+            self.pydb.stop_on_unhandled_exception(self.pydb, thread, self.thread_info(), details)
+            return
+        stack = frames_of(error)
+        own = [f for f in stack if not self.skips_libraries() or self.pydb.in_project_scope(f)]
+        by_id = {id(frame): frame for frame in stack}
+        self.pydb.do_stop_on_unhandled_exception(thread, (own or stack)[-1], by_id, details)
+
+    def breakpoint_lines(self, file: str) -> set[int]:
+        return set(self.pydb.breakpoints.get(self._files.canonical_normalized_path(file), ()))
+
+    def end_step(self) -> None:
+        super().end_step()
+        self.thread_info().pydev_original_step_cmd = -1
+        self.thread_info().update_stepping_info()
+
+    # Only distdebug's own session asks for the rest.
+
+    def stop_at_next_line(self, frame: FrameType) -> None:
+        self.pydevd.settrace(
+            stop_at_frame=frame, trace_only_current_thread=True, notify_stdin=False
+        )
+        self.thread_info().pydev_original_step_cmd = self.commands.CMD_STEP_OVER  # no breakpoint
+
+    def stop_on_entry(self) -> None:
+        self._api.stop_on_entry()
+
+    def resume_this_thread(self) -> None:
+        self._api.request_resume_thread(
+            self.constants.get_current_thread_id(threading.current_thread())
+        )
+
+
+def _import_by_path(init_file: str) -> Any:
+    """The launcher's copy: this interpreter may have none."""
+    if "debugpy" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("debugpy", init_file)
+        assert spec and spec.loader
+        sys.modules["debugpy"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["debugpy"])
+    return sys.modules["debugpy"]

@@ -1,0 +1,73 @@
+"""PyCharm's own pydevd, when that runs the launcher. debugpy cannot start beside it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.wire import Message
+from distdebug.rank import frames
+from distdebug.rank.backends.pydevd_core import Pydevd, frames_of, part
+
+
+class PyCharm(Pydevd):
+    def __init__(self, order: Message) -> None:
+        sys.path.append(order["pydevd"])
+        hook = sys.excepthook
+        # Not patch_multiprocessing: each DataLoader worker would join the session.
+        importlib.import_module("pydevd").settrace(order["host"], port=order["port"], suspend=False)
+        sys.excepthook = hook
+        super().__init__()
+        self._files: Any = sys.modules["pydevd_file_utils"]
+        self._breakpoints = part("pydevd_breakpoints")
+        # Its hook, set again whenever tracing starts, would stop and print a second time.
+        self.pydevd.set_fallback_excepthook = lambda: None
+
+    @property
+    def uses_monitoring(self) -> bool:
+        return bool(getattr(self.constants, "USE_LOW_IMPACT_MONITORING", False))
+
+    def adjust(self) -> None:
+        """It hides files by base name alone, so ours are filed under one of its own."""
+        for file in map(str, Path(PACKAGE_FOLDER).rglob("*.py")):
+            self._files.NORM_PATHS_AND_BASE_CONTAINER[file] = (
+                file,
+                os.path.realpath(file),
+                "pydevd_comm.py",
+            )
+
+    def stop_in(self, frame: FrameType) -> None:
+        thread = threading.current_thread()
+        self.pydb.set_suspend(thread, self.commands.CMD_SET_BREAK)
+        self.pydb.do_wait_suspend(thread, frame, "line", None)
+
+    def stop_at_error(self, error: BaseException, always: bool) -> None:
+        wanted = self._breakpoints.get_exception_breakpoint(
+            type(error), self.pydb.break_on_uncaught_exceptions
+        )
+        if not isinstance(error, Exception) or not (always or wanted):
+            return
+        stack = frames_of(error)
+        own = [frame for frame in stack if not frames.is_library(frame.f_code.co_filename)]
+        self.thread_info().pydev_message = f"python-{wanted.qname if wanted else 'BaseException'}"
+        hook = sys.excepthook
+        self._breakpoints.disable_excepthook()  # the launcher prints the traceback
+        try:
+            self.pydb.stop_on_unhandled_exception(
+                threading.current_thread(),
+                (own or stack)[-1],
+                {id(frame): frame for frame in stack},
+                (type(error), error, error.__traceback__),
+            )
+        finally:
+            sys.excepthook = hook
+
+    def breakpoint_lines(self, file: str) -> set[int]:
+        real_path = self._files.get_abs_path_real_path_and_base_from_file(file)[1]
+        return set(self.pydb.breakpoints.get(real_path, ()))

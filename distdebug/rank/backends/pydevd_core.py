@@ -1,0 +1,92 @@
+"""What debugpy and PyCharm's debugger share: both are built on pydevd."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import importlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from distdebug.rank import frames
+
+
+def part(name: str) -> Any:
+    return importlib.import_module(f"_pydevd_bundle.{name}")
+
+
+class Pydevd(abc.ABC):
+    def __init__(self) -> None:
+        """Subclasses connect first."""
+        self.pydevd: Any = sys.modules["pydevd"]
+        self.pydb = self.pydevd.get_global_debugger()
+        # Looked up now: an import later on would be stepped into.
+        self.commands = part("pydevd_comm_constants")
+        self.constants = part("pydevd_constants")
+        self._thread_info = part("pydevd_additional_thread_info").set_additional_thread_info
+
+    @property
+    @abc.abstractmethod
+    def uses_monitoring(self) -> bool:
+        """Whether it traces through sys.monitoring, which sys.gettrace() does not show."""
+
+    @abc.abstractmethod
+    def adjust(self) -> None:
+        """Hide our frames, and whatever else this debugger needs."""
+
+    @abc.abstractmethod
+    def stop_in(self, frame: FrameType) -> None:
+        """Stop at once. pydevd's own call stops at the next line, which may be in the caller."""
+
+    @abc.abstractmethod
+    def stop_at_error(self, error: BaseException, always: bool) -> None: ...
+
+    @abc.abstractmethod
+    def breakpoint_lines(self, file: str) -> set[int]: ...
+
+    def skips_libraries(self) -> bool:
+        return False
+
+    def thread_info(self) -> Any:
+        return self._thread_info(threading.current_thread())
+
+    def is_tracing(self) -> bool:
+        return self.uses_monitoring or sys.gettrace() is not None
+
+    def stop_tracing(self) -> None:
+        self.pydb.disable_tracing()
+
+    def start_tracing(self) -> None:
+        self.pydb.enable_tracing()
+
+    @contextlib.contextmanager
+    def untraced(self) -> Iterator[None]:
+        """As inside a trace function: expressions that the editor runs hit no breakpoint."""
+        self.stop_tracing()
+        try:
+            yield
+        finally:
+            self.start_tracing()
+
+    def trace_native_thread(self) -> None:
+        self.thread_info()  # pydevd ignores a thread that `threading` has not met
+        self.start_tracing()
+
+    def end_step(self) -> None:
+        info = self.thread_info()
+        info.suspended_at_unhandled = True
+        info.pydev_step_cmd, info.pydev_step_stop = -1, None
+
+    def drop_in_child(self) -> None:
+        # With no debugger to dispose of, stoptrace leaves the parent's connection alone.
+        self.constants.set_global_debugger(None)
+        self.pydevd.stoptrace()
+
+
+def frames_of(error: BaseException) -> list[FrameType]:
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [frame for frame in stack if not frames.is_ours(frame.f_code.co_filename)] or stack
