@@ -39,9 +39,8 @@ def stranded(
     """Ranks that wait only for ranks that have exited, each with those that it waits for."""
     found = {}
     for rank, snapshot in snapshots.items():
-        # A store wait names no peer: anything may yet set the key.
         wait = snapshot.blocked_in
-        if wait is not None and (wait.group or wait.peers):
+        if wait is not None and wait.names_peers:
             missing = awaited(rank, {**snapshots, rank: Snapshot(blocked_in=wait)}, world_size)
             if missing and missing <= exited:
                 found[rank] = missing

@@ -59,6 +59,8 @@ class Debugging:
         self._running: set[int] = set()
         self._gate_is_open = not (spec.debug_ranks and spec.wait)
         self._holds: list[tuple[int, Message]] = []
+        self._first_failure: int | None = None
+        self._first_failure_is_shown = False
         self._said_waiting = False
         self._ranks_changed = asyncio.Event()
 
@@ -150,6 +152,8 @@ class Debugging:
 
     def hear(self, rank: int, message: Message) -> None:
         kind = message["kind"]
+        if message.get("failure") and self._first_failure is None:
+            self._first_failure = rank
         if kind == "debugger_started":
             self._started.add(rank)
             self._link_if_ready(rank)
@@ -180,6 +184,9 @@ class Debugging:
 
     def report_stop(self, text: str) -> None:
         self._screen.say(text, mirrored=False)
+        if self._session is not None and self._first_failure in self._session.stopped_ranks:
+            self._first_failure_is_shown = True
+            self._release()
 
     def debug(self, ranks: Set[int]) -> None:
         self._wanted |= ranks
@@ -280,7 +287,7 @@ class Debugging:
 
     def _hold(self, rank: int, message: Message) -> None:
         self._holds.append((rank, message))
-        if self._session is not None:
+        if self._session is not None and self._session.attached:
             return
         self._screen.say(f"rank {rank} {message['reason']}")
         try:
@@ -306,8 +313,11 @@ class Debugging:
             self._running.add(rank)
             self._probes.peers[rank].reply(message)
         holds, self._holds = self._holds, []
+        # The first failure is shown first, so that it gets the focus.
+        first_is_done = self._first_failure_is_shown or self._first_failure in self._lost
         for rank, message in holds:
-            if rank in self._lost or (prepared is not None and rank in prepared):
+            has_turn = first_is_done or rank == self._first_failure or not message["failure"]
+            if rank in self._lost or (prepared is not None and rank in prepared and has_turn):
                 self._probes.peers[rank].reply(message, stop=rank not in self._lost)
             else:
                 self._holds.append((rank, message))

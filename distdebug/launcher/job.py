@@ -69,7 +69,7 @@ class Job:
             else Debugging(spec, self._screen, self._probes, self._say_once, self._terminate)
         )
         self._outcome = Outcome(
-            spec.world_size, self._probes, lambda: self._debugging.stopped_ranks, self._say_once
+            spec, self._probes, lambda: self._debugging.stopped_ranks, self._say_once
         )
         self._said: set[str] = set()
         self._interrupted = asyncio.Event()
@@ -105,6 +105,14 @@ class Job:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
+        if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
+
+    def _suspend(self) -> None:
+        """Ctrl-Z. The ranks have sessions of their own, so the terminal does not reach them."""
+        self._processes.pass_on(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._processes.pass_on(signal.SIGCONT)
 
     async def _open_folder(self, cleanup: contextlib.ExitStack) -> str | None:
         try:
@@ -177,11 +185,12 @@ class Job:
         self._output.finish()
 
     def _conclude(self, verdict: Verdict | None, killed_for_memory: bool) -> int:
-        # PyCharm's Stop signals the ranks before the launcher: that is no failure of theirs.
-        if verdict is not None and verdict.exit_code != self._interruption[0]:
-            report.print_failure(verdict, self._output, self._screen, killed_for_memory)
-            return verdict.exit_code
         exit_code, last_line = self._interruption
+        verdict = verdict or self._outcome.known_failure()
+        # PyCharm's Stop signals the ranks before the launcher: that is no failure of theirs.
+        if verdict is not None and verdict.exit_code != exit_code:
+            report.print_failure(verdict, self._output, self._screen, killed_for_memory)
+            return exit_code if exit_code == 128 + signal.SIGINT else verdict.exit_code
         if last_line:
             self._screen.say(last_line)
         return exit_code
@@ -208,6 +217,8 @@ class Job:
             self._debugging.hear(rank, message)
         else:
             self._outcome.hear(rank, message)
+            if kind == "linger":
+                self._debugging.rank_exited(rank, "ending")
 
     def _rank_exited(self, rank: int, code: int) -> None:
         self._probes.peers[rank].read_available()  # its last words come before its exit

@@ -7,10 +7,13 @@ import contextlib
 import time
 from collections.abc import Callable, Set
 
-from distdebug.diagnosis import joining, waits
+from distdebug.diagnosis import waits
+from distdebug.launcher.meeting import Meeting
 from distdebug.launcher.probes import Probes
 from distdebug.model.failure import Crash
-from distdebug.model.snapshot import Claim, Snapshot
+from distdebug.model.ranks import name_ranks
+from distdebug.model.snapshot import Snapshot
+from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message
 from distdebug.supervisor import blame
 from distdebug.supervisor.blame import Ending, Verdict
@@ -21,44 +24,43 @@ SETTLE_SECONDS = 1.0
 CLEAN_UP_SECONDS = 5.0
 # A rank that exits first may have done its part in a collective that is just finishing.
 STRANDED_SECONDS = 5.0
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = {"failed": 0.25, "ending": 0.5, "running": 3.0}
 
 
 class Outcome:
     def __init__(
         self,
-        world_size: int,
+        spec: JobSpec,
         probes: Probes,
         stopped: Callable[[], Set[int]],
         say: Callable[[str], None],
     ) -> None:
-        self._world_size = world_size
+        self._spec = spec
         self._probes = probes
         self._stopped = stopped
         self._say = say
+        self._meeting = Meeting(spec.world_size, probes)
         self._endings: dict[int, Ending] = {}  # in the order heard
-        self._claims: dict[int, Claim] = {}
         self._conflict: Verdict | None = None
         self._stranded_since: dict[tuple[int, int], float] = {}
+        self._unwinding_since: dict[tuple[int, int], float] = {}
         self._changed = asyncio.Event()
 
     def hear(self, rank: int, message: Message) -> None:
         kind = message["kind"]
         if kind == "ended":
-            crash = Crash(*message["crash"]) if message.get("crash") else None
+            crash = Crash.from_wire(message["crash"]) if message.get("crash") else None
             raised, held = message.get("raised", False), message.get("held", False)
             self._endings[rank] = Ending(rank, message["code"], crash, raised, held=held)
         elif kind in ("released", "parked"):
             self._endings[rank].held = False
+        elif kind == "linger":
+            self._meeting.linger(rank, message)
         elif kind == "joined":
-            self._claims.pop(rank, None)
-        elif kind == "joining":
-            self._claims[rank] = Claim(*message["claim"])
-            if problem := joining.conflict(rank, self._claims, self._world_size):
-                headline = f"init_process_group cannot work: {problem}"
-                self._conflict = self._conflict or Verdict(rank, headline, 1)
-            else:
-                self._probes.peers[rank].reply(message)
+            self._meeting.joined(rank)
+        elif kind == "joining" and (problem := self._meeting.join(rank, message)):
+            headline = f"init_process_group cannot work: {problem}"
+            self._conflict = self._conflict or Verdict(rank, headline, 1)
         self._changed.set()
 
     def exited(self, rank: int, code: int) -> Ending:
@@ -67,30 +69,50 @@ class Outcome:
             self._endings.pop(rank, None)
             ending = self._endings[rank] = Ending(rank, code)
         ending.exited, ending.held = True, False
-        self._claims.pop(rank, None)
+        self._meeting.joined(rank)
         self._changed.set()
         return ending
+
+    def known_failure(self) -> Verdict | None:
+        """For a job that is stopped before the verdict is in, as from a post-mortem."""
+        if any(ending.code != 0 and not ending.lost_peer for ending in self._endings.values()):
+            return blame.judge(list(self._endings.values()), {})
+        return None
 
     async def wait(self) -> Verdict | None:
         """None if every rank succeeded."""
         failed_at: float | None = None
         while self._conflict is None:
             self._changed.clear()
-            exited = {rank for rank, ending in self._endings.items() if ending.exited}
-            if len(exited) == self._world_size:
-                return blame.judge(list(self._endings.values()), {})
-            has_failed = any(ending.code != 0 for ending in self._endings.values())
-            if any(ending.held for ending in self._endings.values()):
+            endings = list(self._endings.values())
+            if sum(ending.exited for ending in endings) == self._spec.world_size:
+                return blame.judge(endings, {})
+            phase = (
+                "failed"
+                if any(e.code != 0 for e in endings)
+                else "ending"
+                if endings
+                else "running"
+            )
+            if phase == "failed" or len(endings) == self._spec.world_size:
+                self._meeting.release_hosts()
+            verdict = None
+            if any(ending.held for ending in endings):
                 failed_at = None
-            elif has_failed:
+            elif phase == "failed":
                 failed_at = failed_at or time.monotonic()
-                if verdict := await self._judge(time.monotonic() - failed_at):
-                    return verdict
-            elif exited and (verdict := self._abandonment(exited, await self._snapshots())):
+                verdict = await self._judge(time.monotonic() - failed_at)
+            elif phase == "ending":
+                snapshots = await self._snapshots()
+                self._meeting.release_if_missed(snapshots)
+                self._tell_of_unwinding(snapshots)
+                verdict = self._abandonment(snapshots)
+            if verdict is not None:
                 return verdict
             with contextlib.suppress(asyncio.TimeoutError):
-                timeout = _POLL_SECONDS * (1 if has_failed else 4) if self._endings else None
-                await asyncio.wait_for(self._changed.wait(), timeout)
+                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS[phase])
+            if phase == "running" and not self._changed.is_set():
+                self._tell_of_unwinding(await self._probes.snapshots_if_unwinding())
         return self._conflict
 
     async def _judge(self, waited: float) -> Verdict | None:
@@ -105,6 +127,11 @@ class Outcome:
         # Peers that lose a rank while the user steps through its clean-up must not end the look.
         if verdict.rank in self._stopped() or any(e.held for e in self._endings.values()):
             return None
+        if self._spec.post_mortem and culprit is None and verdict.traceback:
+            self._say(
+                f"rank {verdict.rank} raised {verdict.headline}; it is held once it has cleaned up"
+            )
+            return None
         if waited < CLEAN_UP_SECONDS:
             self._say(
                 f"the job has failed; rank {verdict.rank} gets {CLEAN_UP_SECONDS:g} s to clean up"
@@ -112,19 +139,39 @@ class Outcome:
             return None
         return verdict
 
-    def _abandonment(self, exited: Set[int], snapshots: dict[int, Snapshot]) -> Verdict | None:
+    def _abandonment(self, snapshots: dict[int, Snapshot]) -> Verdict | None:
         """No connection breaks before the ranks have met, and NCCL may never notice one."""
         now = time.monotonic()
-        found = waits.stranded(exited, snapshots, self._world_size)
+        found = waits.stranded(self._endings.keys(), snapshots, self._spec.world_size)
         waiting = [(rank, snapshots[rank].progress) for rank in found]
         self._stranded_since = {key: self._stranded_since.get(key, now) for key in waiting}
         for (rank, _), since in self._stranded_since.items():
             wait = snapshots[rank].blocked_in
-            if wait is not None and now - since >= STRANDED_SECONDS:
-                first = next(gone for gone in self._endings if gone in found[rank])
-                victims = {other for other in found if snapshots[other].blocked_in == wait}
-                return blame.abandoned(first, victims, wait.name)
+            if wait is None or now - since < STRANDED_SECONDS:
+                continue
+            missing = [ending for ending in self._endings.values() if ending.rank in found[rank]]
+            victims = {other for other in found if snapshots[other].blocked_in == wait}
+            if gone := [ending.rank for ending in missing if ending.exited]:
+                return blame.abandoned(gone[0], victims, wait.name)
+            self._say(
+                f"{name_ranks(victims, 'waits', 'wait')} in {wait.name} "
+                f"for rank {missing[0].rank}, whose script has ended; "
+                "a thread or an exit handler keeps its process alive"
+            )
         return None
+
+    def _tell_of_unwinding(self, snapshots: dict[int, Snapshot]) -> None:
+        """`finally: dist.barrier()` can hang a job before anyone has seen the error."""
+        now = time.monotonic()
+        stuck = [(r, s.progress) for r, s in snapshots.items() if s.blocked_in and s.handling]
+        self._unwinding_since = {key: self._unwinding_since.get(key, now) for key in stuck}
+        for (rank, _), since in self._unwinding_since.items():
+            wait, crash = snapshots[rank].blocked_in, snapshots[rank].handling
+            if wait and crash and now - since >= STRANDED_SECONDS and not self._stopped():
+                self._say(
+                    f"rank {rank} has waited {STRANDED_SECONDS:g} s in {wait.name} at "
+                    f"{snapshots[rank].where} while handling {crash.summary}{crash.at}"
+                )
 
     async def _snapshots(self) -> dict[int, Snapshot]:
         snapshots = await self._probes.snapshots()

@@ -15,15 +15,22 @@ _DEADLINE_SECONDS = 0.5
 class Probes:
     def __init__(self) -> None:
         self.peers: dict[int, Peer] = {}
-        self._asked: dict[int, tuple[asyncio.Future[Message], float]] = {}
+        self._asked: dict[str, dict[int, tuple[asyncio.Future[Message], float]]] = {}
 
     async def snapshots(self) -> dict[int, Snapshot]:
-        now = time.monotonic()
+        return await self._collect("snapshot")
+
+    async def snapshots_if_unwinding(self) -> dict[int, Snapshot]:
+        """Only of ranks that are handling an exception. It costs the others next to nothing."""
+        return await self._collect("snapshot_if_unwinding")
+
+    async def _collect(self, question: str) -> dict[int, Snapshot]:
+        now, asked = time.monotonic(), self._asked.setdefault(question, {})
         for rank, peer in self.peers.items():
             # One question at a time, so that a frozen rank collects no backlog and costs one wait.
-            if rank not in self._asked or self._asked[rank][0].done():
-                self._asked[rank] = (peer.ask("snapshot"), now)
-        fresh = {r: reply for r, (reply, at) in self._asked.items() if now - at < _DEADLINE_SECONDS}
+            if rank not in asked or asked[rank][0].done():
+                asked[rank] = (peer.ask(question), now)
+        fresh = {rank: reply for rank, (reply, at) in asked.items() if now - at < _DEADLINE_SECONDS}
         if fresh:
             await asyncio.wait(fresh.values(), timeout=_DEADLINE_SECONDS)
         return {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # What gloo, the store and NCCL say when the other side has gone.
 _LOST_PEER = re.compile(
@@ -24,7 +24,16 @@ class Crash(NamedTuple):
     summary: str
     traceback: str
     lost_peer: bool = False
-    operation: str | None = None
+    operation: str | None = None  # where the peer was lost
+    peers: tuple[int, ...] | None = None  # ... and who was in it
+    # An older error, which was being handled then: the true cause, or a StopIteration.
+    handling: str | None = None
+    at: str = ""  # " (raised at train.py:41)", for the oldest error
+
+    @classmethod
+    def from_wire(cls, fields: list[Any]) -> Crash:
+        crash = cls(*fields)
+        return crash._replace(peers=None if crash.peers is None else tuple(crash.peers))
 
 
 def is_lost_peer(type_name: str, text: str) -> bool:

@@ -26,6 +26,11 @@ class Operation(NamedTuple):
     # Global ranks that may be needed; None when that cannot be told.
     peers: tuple[int, ...] | None
 
+    @property
+    def names_peers(self) -> bool:
+        """False for a wait on a store: anyone may yet set the key."""
+        return bool(self.group or self.peers)
+
 
 class Snapshot(NamedTuple):
     stack: tuple[Frame, ...] = ()  # the main thread's, innermost first
@@ -34,7 +39,7 @@ class Snapshot(NamedTuple):
     entered: tuple[str, ...] = ()  # groups with a collective begun here and not finished
     progress: int = 0  # changes whenever the rank starts to communicate
     left_group: bool = False  # it had a process group, and has destroyed it
-    handling: Crash | None = None  # the exception that is unwinding, once it has left
+    handling: Crash | None = None  # the exception that is unwinding, if it has left or waits
 
     @property
     def where(self) -> str:
@@ -52,7 +57,7 @@ class Snapshot(NamedTuple):
             tuple(entered),
             progress,
             left_group,
-            Crash(*handling) if handling else None,
+            Crash.from_wire(handling) if handling else None,
         )
 
 

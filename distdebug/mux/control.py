@@ -91,6 +91,9 @@ class Control:
             self._inspection.expire(key)
         self._apply(effects, request)
 
+    def close(self) -> None:
+        self._mover.close()
+
     def rank_joined(self, rank: int) -> None:
         self._apply(self._stepping.joined(rank))
         self.rename(rank)

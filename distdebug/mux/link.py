@@ -59,7 +59,8 @@ class RankLink:
         self.rank = int(rank)
         self._channel.allow_frames_up_to(_MAX_RANK_FRAME_BYTES)
         self._greet({})
-        self._main_thread = (await self.call("threads", {}))["threads"][0]["id"]
+        for first in (await self.call("threads", {}))["threads"][:1]:
+            self._main_thread = first["id"]
         self.request("configurationDone", {})
         await self.result(self.end())
 

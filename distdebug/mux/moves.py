@@ -34,8 +34,7 @@ class Mover:
         link = self._links[thread.rank]
         arguments = {"threadId": link.id_of(thread)}
         self._pause_when_running.discard(thread)
-        if (number := self._advancing.pop(thread, None)) is not None:
-            link.request("evaluate", {"expression": f"{_ADVANCE}.cancel({number})"})
+        self._cancel_advance(thread)
         if command == "pause" and thread in self._top_frames:
             # It has been told to go and has not yet gone: a pause would keep it there, unannounced.
             self._pause_when_running.add(thread)
@@ -50,3 +49,13 @@ class Mover:
             link.request("stepIn", {**arguments, "targetId": self.step_target})
         else:
             link.request(command, arguments)
+
+    def close(self) -> None:
+        """Else the next editor would get a stop that nobody asked for."""
+        for thread in list(self._advancing):
+            self._cancel_advance(thread)
+
+    def _cancel_advance(self, thread: ThreadKey) -> None:
+        number, link = self._advancing.pop(thread, None), self._links.get(thread.rank)
+        if number is not None and link is not None:
+            link.request("evaluate", {"expression": f"{_ADVANCE}.cancel({number})"})

@@ -133,6 +133,7 @@ class Session:
             if self.ends_job:
                 self._job.terminate()
             else:
+                self._control.close()
                 for link in self._links.values():
                     link.end()
 

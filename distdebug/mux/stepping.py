@@ -9,13 +9,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from distdebug.diagnosis import waits
-from distdebug.model.ranks import name_ranks
-from distdebug.model.snapshot import Snapshot, short_place
+from distdebug.model.snapshot import Snapshot
+from distdebug.mux.advancing import SETTLE_SECONDS, Held, Step
 from distdebug.mux.effects import (
-    RUN_TO_COMMUNICATION,
     STEP_INTO_TARGET,
     Answer,
     Effect,
@@ -32,13 +30,7 @@ from distdebug.mux.effects import (
 GATHER_SECONDS = 1.0
 # ... and this long for the focused rank's step to end.
 HOLD_BACK_SECONDS = 2.0
-# One rank leaves a collective a moment before another. That is not a wait for a held rank.
-SETTLE_SECONDS = 0.5
-EXPLAIN_AFTER_SECONDS = 3.0
-# A rank that needs more lines than this is in a long loop, and runs until it communicates.
-MAX_LINES_TO_ADVANCE = 30
 _MAX_TRAIL = 100
-_BREAKPOINTS = ("breakpoint", "function breakpoint")
 
 
 @dataclass
@@ -48,18 +40,9 @@ class _Thread:
     untold: bool = False  # the editor has not heard of this stop
     shown: bool = False  # the editor takes it for stopped
     moving: bool = False  # a step or a pause is under way
+    pause_at: float | None = None
     # While it is late from a joint step: the steps that the others have taken since.
     trail: list[tuple[Place, str]] | None = None
-
-
-@dataclass
-class _Step:
-    leader: ThreadKey
-    alone: bool
-    started: float
-    lines_advanced: dict[ThreadKey, int] = field(default_factory=dict)
-    progress: dict[int, int] = field(default_factory=dict)  # of each rank when last advanced
-    said: set[str] = field(default_factory=set)
 
 
 class Stepping:
@@ -69,7 +52,7 @@ class Stepping:
         self._debugged: set[int] = set()
         self._chosen: ThreadKey | None = None
         self._focus_is_due = True
-        self._step: _Step | None = None
+        self._step: Step | None = None
         self._expected: set[ThreadKey] = set()  # likely to stop along with the next stop
         self._stepped_from: set[Place | None] = set()
         self._paused_at: float | None = None
@@ -93,9 +76,10 @@ class Stepping:
             return [Answer(f"rank {key.rank} is not debugged; type `debug {key.rank}` to add it")]
         if leader.stop is None and not leader.shown:
             return [Answer(f"rank {key.rank} is running; pause it first")]
-        effects: list[Effect] = [Answer(), *self._end_step()]
+        effects: list[Effect] = [Answer()]
+        self._end_step(now)
         self._choose(key)
-        self._step = _Step(key, alone, now)
+        self._step = Step(key, alone, now, self._world_size, self._stepped_from)
         self._expected = set()
         leader.shown = False
         if leader.stop is None:  # inside a collective: its pause will end the step
@@ -117,8 +101,8 @@ class Stepping:
         return effects
 
     def resume(self, key: ThreadKey, alone: bool, now: float) -> list[Effect]:
-        effects: list[Effect] = [Answer(), *(self._end_step() if alone else [])]
-        self._step = None
+        effects: list[Effect] = [Answer()]
+        self._end_step(now)
         self._choose(key)
         self._threads[key].shown = False
         for other in [key] if alone else sorted(self._threads):
@@ -160,7 +144,7 @@ class Stepping:
     def stopped(self, key: ThreadKey, stop: Stop, now: float) -> list[Effect]:
         thread = self._threads[key]
         thread.stop, thread.stopped_at, thread.untold, thread.moving = stop, now, True, False
-        trail, thread.trail = thread.trail or [], None
+        trail, thread.trail, thread.pause_at = thread.trail or [], None, None
         places = [place for place, _ in trail]
         if stop.place in places and stop.reason != "exception":
             index = places.index(stop.place)
@@ -168,14 +152,13 @@ class Stepping:
             thread.trail = trail[index + 1 :]
             return effects
         self._expected.discard(key)
-        effects = []
         if stop.reason == "exception" and not self._failure_has_focus:
             self._failure_has_focus = True
             self._expected.clear()
-            effects = self._hand_focus_to(key)
+            self._hand_focus_to(key, now)
         elif self._step is not None and key == self._step.leader:
-            effects = self._end_step()
-        return effects + self._announce(now)
+            self._end_step(now)
+        return self._announce(now)
 
     def ran_on(self, key: ThreadKey) -> list[Effect]:
         """A stopped thread has left its stop unasked: a jump, or a request from before."""
@@ -196,24 +179,21 @@ class Stepping:
         if thread_id is None:
             self._debugged.discard(rank)
             self._expected.discard(ThreadKey(rank))
-        if self._step is not None:
-            for key in gone:
-                self._step.lines_advanced.pop(key, None)
         if self._chosen in gone:
-            effects += self._end_step()
+            self._end_step(now)
             self._chosen = None
             # The user was looking at a thread that is no more: show one that is still held.
             if held := list(self.stops):
-                effects += self._hand_focus_to(held[0])
+                self._hand_focus_to(held[0], now)
         return effects + self._announce(now)
 
     def tick(self, now: float) -> list[Effect]:
-        return self._announce(now)
+        return self._rein_in(now) + self._announce(now)
 
     def observe(self, snapshots: Mapping[int, Snapshot], now: float) -> list[Effect]:
         """The snapshots must have been taken after the last event."""
         blocked = {rank for rank, snapshot in snapshots.items() if snapshot.blocked_in}
-        effects: list[Effect] = []
+        effects = self._rein_in(now)
         for key, thread in sorted(self._threads.items()):
             if key.rank not in self._debugged and key.rank not in blocked and thread.shown:
                 effects += self._show_running(key)
@@ -227,67 +207,16 @@ class Stepping:
     # The rules
 
     def _help_leader(
-        self, step: _Step, snapshots: Mapping[int, Snapshot], now: float
+        self, step: Step, snapshots: Mapping[int, Snapshot], now: float
     ) -> list[Effect]:
-        rank = step.leader.rank
-        held = {key: stop for key, stop in self.stops.items() if key != step.leader}
-        held_ranks = {key.rank for key in held} - {rank}
-        needed = waits.needed_among(rank, held_ranks, snapshots, self._world_size)
-        if not needed:
-            if now - step.started < EXPLAIN_AFTER_SECONDS or not held_ranks or step.said:
-                return []
-            if rank in snapshots and waits.waits_of(snapshots[rank]):
-                return []
-            where = f" at {snapshots[rank].where}" if rank in snapshots else ""
-            return _once(
-                step,
-                f"rank {rank} is still running{where}; "
-                f"{name_ranks(held_ranks, 'is', 'are')} held until you continue",
-            )
-        wait = f"rank {rank} waits in {waits.waits_of(snapshots[rank])[0].name}"
-        ready = [
-            key for key in held if key.rank in needed and self._has_settled(key, snapshots, now)
-        ]
-        if not ready:
-            return []
-        if step.alone or not self._lockstep:
-            way_out = "continue" if step.alone else "type `lockstep on`, continue"
-            return _once(step, f"{wait} for held {name_ranks(needed)}; {way_out}, or step there")
-        for key in ready:
-            if self._deserves_focus(key, held[key], step):
-                text = f"{wait} for rank {key.rank}, which has stopped on {_cause(held[key])}"
-                return [Say(text), *self._hand_focus_to(key)]
-        effects: list[Effect] = []
-        if newly := {key.rank for key in ready if key not in step.lines_advanced}:
-            effects += _once(step, f"{wait}: advancing {name_ranks(newly)} until it gets through")
-        for key in ready:
-            lines = step.lines_advanced.get(key, 0)
-            if lines and held[key].reason in _BREAKPOINTS:
-                effects += _once(step, f"rank {key.rank} passed {_cause(held[key])} on the way")
-            step.lines_advanced[key] = lines + 1
-            if key.rank in snapshots:
-                step.progress[key.rank] = snapshots[key.rank].progress
-            effects += self._move(
-                key, "next" if lines < MAX_LINES_TO_ADVANCE else RUN_TO_COMMUNICATION
-            )
+        held = {key: Held(stop, self._threads[key].stopped_at) for key, stop in self.stops.items()}
+        wanted = step.help(held, snapshots, self._lockstep, now)
+        effects: list[Effect] = [*wanted.say]
+        for move in wanted.moves:
+            effects += self._move(move.thread, move.command)
+        if wanted.new_focus is not None:
+            self._hand_focus_to(wanted.new_focus, now)
         return effects
-
-    def _has_settled(self, key: ThreadKey, snapshots: Mapping[int, Snapshot], now: float) -> bool:
-        """Whether the leader would have woken by now, had this thread just done its part."""
-        assert self._step is not None
-        stopped_at = self._threads[key].stopped_at
-        before = self._step.progress.get(key.rank)
-        was_silent = key.rank in snapshots and snapshots[key.rank].progress == before
-        return stopped_at < self._step.started or was_silent or now - stopped_at >= SETTLE_SECONDS
-
-    def _deserves_focus(self, key: ThreadKey, stop: Stop, step: _Step) -> bool:
-        """A failure, or a breakpoint that is news: advancing would hide it from the user."""
-        is_news = (
-            key not in step.lines_advanced
-            and self._threads[key].stopped_at >= step.started
-            and stop.place not in self._stepped_from
-        )
-        return stop.reason == "exception" or (stop.reason in _BREAKPOINTS and is_news)
 
     def _announce(self, now: float, blocked: set[int] | None = None) -> list[Effect]:
         untold = {key: t for key, t in sorted(self._threads.items()) if t.untold}
@@ -348,27 +277,33 @@ class Stepping:
     def _choose(self, key: ThreadKey) -> None:
         self._chosen, self._focus_is_due, self._paused_at = key, True, None
 
-    def _hand_focus_to(self, key: ThreadKey) -> list[Effect]:
-        effects = self._end_step()
+    def _hand_focus_to(self, key: ThreadKey, now: float) -> None:
+        self._end_step(now)
         self._chosen, self._focus_is_due = key, True
         self._threads[key].untold = True
-        return effects
 
-    def _end_step(self) -> list[Effect]:
+    def _end_step(self, now: float) -> None:
         step, self._step = self._step, None
-        effects: list[Effect] = []
-        for key, lines in step.lines_advanced.items() if step else ():
-            thread = self._threads[key]
-            if thread.stop is None:
+        for key in step.advances if step else ():
+            if key in self._threads and self._threads[key].stop is None:
                 self._expected.add(key)
-                if lines > MAX_LINES_TO_ADVANCE:  # it may not be the one that let the leader go
-                    effects.append(Move(key, "pause"))
-        return effects
+                self._threads[key].pause_at = now + SETTLE_SECONDS
+
+    def _rein_in(self, now: float) -> list[Effect]:
+        """An advanced thread stops itself once it communicates; it may not have had to."""
+        due = [
+            k
+            for k, t in sorted(self._threads.items())
+            if t.pause_at is not None and now >= t.pause_at
+        ]
+        for key in due:
+            self._threads[key].pause_at = None
+        return [Move(key, "pause") for key in due]
 
     def _move(self, key: ThreadKey, command: str) -> list[Effect]:
         thread = self._threads[key]
         thread.stop, thread.untold, thread.trail = None, False, None
-        thread.moving = command != "continue"
+        thread.moving, thread.pause_at = command != "continue", None
         return [Move(key, command), *self._show_running(key)]
 
     def _show_running(self, key: ThreadKey) -> list[Effect]:
@@ -380,14 +315,3 @@ class Stepping:
         assert thread.stop is not None
         thread.untold, thread.shown = False, True
         return ShowStopped(key, thread.stop, focus)
-
-
-def _once(step: _Step, text: str) -> list[Effect]:
-    is_new = text not in step.said
-    step.said.add(text)
-    return [Say(text)] if is_new else []
-
-
-def _cause(stop: Stop) -> str:
-    what = "an exception" if stop.reason == "exception" else "a breakpoint"
-    return f"{what} at {short_place(*stop.place)}" if stop.place else what

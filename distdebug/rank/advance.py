@@ -1,30 +1,36 @@
 """Runs a stopped thread until it has communicated, and stops it on the line after.
 
-The session calls this through debugpy for a rank that another needs, when going line by line
-would take too long. A profile function sees calls only, so plain loops run at full speed.
+The session calls this through debugpy, for a rank that another needs. A profile function sees
+calls only, so plain loops run at full speed.
 """
 
 from __future__ import annotations
 
 import sys
+from collections import deque
 from types import FrameType
 
 from distdebug.rank import channel, communication, debugger, frames
 
-_cancelled = -1
+_cancelled: deque[int] = deque(maxlen=64)  # more than a rank has threads being advanced
 
 
 def start(number: int) -> None:
     before = communication.progress()
 
     def on_event(frame: FrameType, event: str, argument: object) -> None:
-        caller = frame.f_back if event == "return" else frame if event == "c_return" else None
-        if number <= _cancelled:
+        running = frame.f_back if event == "return" else frame
+        if number in _cancelled:
             sys.setprofile(None)
-        elif caller and _is_users(caller) and communication.progress() != before:
+        elif (
+            event != "c_call"
+            and running
+            and _is_users(running)
+            and communication.progress() != before
+        ):
             sys.setprofile(None)
             with channel.degrading("stop an advanced rank"):
-                debugger.of_session().stop_at_next_line(caller)
+                debugger.of_session().stop_at_next_line(running)
 
     # Under the script's own profiler, the session's pause has to do.
     if getattr(sys.getprofile(), "__code__", sys.getprofile()) in (None, on_event.__code__):
@@ -33,8 +39,7 @@ def start(number: int) -> None:
 
 
 def cancel(number: int) -> None:
-    global _cancelled
-    _cancelled = max(_cancelled, number)
+    _cancelled.append(number)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -37,7 +37,8 @@ _ever_joined = False
 _transfers_started = 0
 _transfers: weakref.WeakKeyDictionary[Any, tuple[str, weakref.ref[Any], int | None]]
 _transfers = weakref.WeakKeyDictionary()
-_recorded: dict[str, tuple[Any, list[tuple[str, str]]]] = {}
+_destroyed: dict[int, tuple[int, ...] | None] = {}  # a `finally` destroys them before we report
+_recorded: dict[str, tuple[Any, list[Operation]]] = {}
 
 
 def follow(torch: Any) -> None:
@@ -48,7 +49,12 @@ def follow(torch: Any) -> None:
         _ever_joined = _ever_joined or any(group is not None for group in args)
         return original(*args, **kwargs)
 
+    def destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
+        _destroyed.update({id(group): _members(group) for group in _world().pg_group_ranks})
+        return original(*args, **kwargs)
+
     wrap(torch.distributed.distributed_c10d, "_update_default_pg", joined)
+    wrap(torch.distributed, "destroy_process_group", destroy)
     for method in ("send", "recv", "recv_anysource"):
         wrap(c10d(torch).ProcessGroup, method, _noting_peer(method))
     wrap(c10d(torch).Work, "wait", _wait_for_work)
@@ -86,69 +92,80 @@ def has_left_group() -> bool:
 def progress() -> int:
     if _torch is None:
         return 0
-    started = sum(
-        int(group["last_enqueued_collective"]) + 1
-        for recorder in _RECORDERS
-        for group in _dump(recorder, entries=False).get("pg_status", {}).values()
-    )
-    return started + _transfers_started + len(_world().pg_names)
+    groups = list(_world().pg_names)
+    return sum(map(_sequence_number, groups)) + len(groups) + _transfers_started
+
+
+def _sequence_number(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):  # not every backend counts
+        return 0
 
 
 def unfinished() -> list[Operation]:
     """Collectives that this rank has started and that have not finished, oldest first."""
     if _torch is None:
         return []
-    groups = {name: group for group, name in list(_world().pg_names.items())}
-    return [
-        Operation(operation, group_name, _members(groups.get(group_name)))
-        for recorder in _RECORDERS
-        for operation, group_name in _unretired(recorder)
-    ]
+    return [operation for recorder in _RECORDERS for operation in _unretired(recorder)]
 
 
-def waiting_in(top: FrameType, pending: list[Operation]) -> Operation | None:
-    """What a thread that stands still at `top` waits for."""
+def waiting_in(top: FrameType, pending: list[Operation], is_idle: bool) -> Operation | None:
+    """What a thread that stands still at `top` waits for. An idle one is using no CPU."""
     if _torch is None:
         return None
     stack = list(frames.outward(top))
+    if operation := _operation_on(stack):
+        return operation
+    # Any line that reads a GPU result can block, and spins while it does.
+    if not (_torch.cuda.is_initialized() or (is_idle and _could_be_waiting(top))):
+        return None
+    if pending:
+        return pending[0]
+    # Before the recorder covered gloo, only the stack shows these waits.
+    waits = (_wait_for_work.__name__, "wait_tensor", "_engine_run_backward")
+    is_unrecorded = is_idle and not hasattr(c10d(_torch), _RECORDERS[0])
+    if is_unrecorded and _world().pg_names and any(f.f_code.co_name in waits for f in stack):
+        return Operation("a collective", "", _members(_world().default_pg))
+    return None
+
+
+def failed_operation(stack: list[FrameType]) -> Operation | None:
+    """The communication that raised, from a traceback's frames, innermost first."""
+    if _torch is None:
+        return None
+    with channel.degrading("tell which collective failed"):
+        if operation := _operation_on(stack):
+            return operation
+        for recorder in _RECORDERS:
+            if entries := _dump(recorder, entries=True).get("entries"):
+                return _recorded_operation(entries[-1])
+    return None
+
+
+def _operation_on(stack: list[FrameType]) -> Operation | None:
     call = _outermost_call(stack)
     name = call.f_code.co_name if call else ""
-    if name in _GROUP_MAKERS:
-        return Operation(name, name, None)
+    if call is not None and name in _GROUP_MAKERS:
+        makers = [
+            frame
+            for frame in stack
+            if frame.f_code.co_name == "new_group" and "ranks" in frame.f_locals
+        ]
+        ranks = makers[0].f_locals["ranks"] if makers else None
+        return Operation(name, name, None if ranks is None else tuple(map(int, ranks)))
     for frame in stack:
         if frame.f_code is _wait_for_store.__code__:
             return Operation(name or "a store wait", "", None)
-        if (
-            frame.f_code is _wait_for_work.__code__
-            and (work := frame.f_locals["work"]) in _transfers
-        ):
-            direction, group, peer = _transfers[work]
+        if frame.f_code is _wait_for_work.__code__ and frame.f_locals["work"] in _transfers:
+            direction, group, peer = _transfers[frame.f_locals["work"]]
             members = _members(group())
             peers = (members[peer],) if members and peer is not None else members
             return Operation(name or direction, "", peers)
-    if call is not None:
-        group = call.f_locals.get("group") or _world().default_pg
-        return Operation(name, _world().pg_names.get(group, ""), _members(group))
-    if pending and _could_be_waiting(top):
-        return pending[0]
-    # Before the recorder covered gloo, only the stack shows these waits.
-    waits = (_wait_for_work.__name__, "wait_tensor")
-    if not hasattr(c10d(_torch), _RECORDERS[0]) and any(f.f_code.co_name in waits for f in stack):
-        return Operation("a collective", "", None)
-    return None
-
-
-def failed_operation(stack: Iterable[FrameType]) -> str | None:
-    """The name of the communication that raised, from a traceback's frames, innermost first."""
-    if _torch is None:
+    if call is None:
         return None
-    if call := _outermost_call(stack):
-        return call.f_code.co_name
-    with channel.degrading("read the flight recorder"):
-        for recorder in _RECORDERS:
-            if entries := _dump(recorder, entries=True).get("entries"):
-                return _operation_name(entries[-1])
-    return None
+    group = call.f_locals.get("group") or _world().default_pg
+    return Operation(name, _world().pg_names.get(group, ""), _members(group))
 
 
 def _outermost_call(stack: Iterable[FrameType]) -> FrameType | None:
@@ -164,17 +181,16 @@ def _outermost_call(stack: Iterable[FrameType]) -> FrameType | None:
 
 
 def _could_be_waiting(top: FrameType) -> bool:
-    """A script may sleep or compute while an asynchronous collective is under way."""
+    """A script may sleep while an asynchronous collective is under way."""
     file = top.f_code.co_filename
     return (
-        _torch.cuda.is_initialized()  # any line that reads a GPU result blocks
-        or frames.is_ours(file)
+        frames.is_ours(file)
         or file.startswith(_torch.__path__[0])
         or "wait" in linecache.getline(file, top.f_lineno or 0)
     )
 
 
-def _unretired(recorder: str) -> list[tuple[str, str]]:
+def _unretired(recorder: str) -> list[Operation]:
     # A full dump takes tens of milliseconds, so it is made only when the cheap summary changes.
     status = _dump(recorder, entries=False).get("pg_status", {})
     if all(
@@ -186,7 +202,7 @@ def _unretired(recorder: str) -> list[tuple[str, str]]:
         entries = _dump(recorder, entries=True).get("entries", [])
         _recorded[recorder] = (
             status,
-            [(_operation_name(e), e["process_group"][0]) for e in entries if not e["retired"]],
+            [_recorded_operation(e) for e in entries if not e["retired"]],
         )
     return _recorded[recorder][1]
 
@@ -196,13 +212,17 @@ def _dump(recorder: str, entries: bool) -> Any:
     return json.loads(dump(entries, False)) if dump else {}
 
 
-def _operation_name(entry: dict[str, Any]) -> str:
-    return str(entry["profiling_name"]).partition(":")[2] or "a collective"
+def _recorded_operation(entry: dict[str, Any]) -> Operation:
+    name = str(entry["profiling_name"]).partition(":")[2] or "a collective"
+    group_name = entry["process_group"][0]  # its pg_id differs between ranks
+    groups = {known_as: group for group, known_as in list(_world().pg_names.items())}
+    return Operation(name, group_name, _members(groups.get(group_name)))
 
 
 def _members(group: Any) -> tuple[int, ...] | None:
-    ranks = _world().pg_group_ranks.get(group)
-    return tuple(sorted(ranks, key=ranks.get)) if ranks else None
+    if ranks := _world().pg_group_ranks.get(group):
+        return tuple(sorted(ranks, key=ranks.get))
+    return _destroyed.get(id(group))
 
 
 def _world() -> Any:

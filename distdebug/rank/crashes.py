@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 
 from distdebug.model.failure import Crash, is_lost_peer
+from distdebug.model.snapshot import short_place
 from distdebug.rank import communication, frames
 
 _MAX_SUMMARY = 300
@@ -13,16 +14,31 @@ _MAX_TRACEBACK = 256 * 1024
 
 
 def describe(error: BaseException) -> Crash:
-    # The oldest error decides: clean-up after a real failure often loses a connection too.
     errors = [e for e in chain(error) if isinstance(e, Exception)]
-    causes = [e for e in errors if not is_lost_peer(type(e).__name__, _text(e))]
-    lost_peer = bool(errors) and errors[-1] not in causes
-    operation = None
-    if lost_peer:
-        error_frames = [frame for frame, _ in traceback.walk_tb(errors[-1].__traceback__)]
-        operation = communication.failed_operation(reversed(error_frames))
-    shown = causes[0] if causes and not lost_peer else error
-    return Crash(_summary(shown), _traceback(error), lost_peer, operation)
+    losses = [e for e in errors if is_lost_peer(type(e).__name__, _text(e))]
+    oldest = errors[-1] if errors else error
+    at = f" (raised at {place})" if (place := raised_at(oldest)) else ""
+    if not losses:
+        return Crash(_summary(error), _traceback(error), at=at)
+    stack = [frame for frame, _ in traceback.walk_tb(losses[-1].__traceback__)]
+    operation = communication.failed_operation(stack[::-1])
+    return Crash(
+        _summary(error),
+        _traceback(error),
+        lost_peer=True,
+        operation=operation.name if operation else None,
+        peers=operation.peers if operation else None,
+        handling=None if oldest is losses[-1] else _summary(oldest),
+        at=at,
+    )
+
+
+def raised_at(error: BaseException) -> str:
+    """The innermost line of the user's own, such as `train.py:41`."""
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    places = [place for place in places if not frames.is_ours(place[0])]
+    own = [place for place in places if not frames.is_library(place[0])] or places
+    return short_place(*own[-1]) if own else ""
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import os
 import sys
@@ -34,6 +35,7 @@ def main(argv: list[str], installed: bool) -> None:
     if not installed and setup.import_folder:
         sys.path.append(setup.import_folder)  # spawned workers import the script again
     ending.silence_reported_errors()
+    atexit.register(rendezvous.linger_as_host)  # first in, so it runs last
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
 
     channel.serve(_answer)
@@ -82,8 +84,11 @@ def _adapt_torch(torch: object, setup: RankSetup) -> None:
 
 
 def _answer(message: Message) -> Message:
-    if message["kind"] == "snapshot":
+    kind = message["kind"]
+    if kind == "snapshot" or (kind == "snapshot_if_unwinding" and snapshots.unwinding()):
         return {"snapshot": snapshots.take()}
-    if message["kind"] == "debug":
+    if kind == "drop_store":
+        rendezvous.drop_store()
+    if kind == "debug":
         debugger.start_from_side_thread(message["debug"])
     return {}

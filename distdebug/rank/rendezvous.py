@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import socket
@@ -26,6 +27,7 @@ _STORE_ARGUMENTS = (
     "use_libuv",
 )
 _attempts = itertools.count()
+_hosted: list[Any] = []  # a slower rank may need it after this one has destroyed its group
 
 
 def keep_store_on_loopback(torch: Any) -> None:
@@ -37,6 +39,8 @@ def keep_store_on_loopback(torch: Any) -> None:
         if isinstance(host, str) and isinstance(port, int) and is_this_machine(host):
             call["host_name"] = LOOPBACK
             needs_socket = call.get("is_master") and call.get("master_listen_fd") is None
+            if needs_socket and _hosted and _hosted[0].port == port:
+                drop_store()
             if needs_socket and (listener := _bind(port)):
                 call["port"] = listener.getsockname()[1]
                 call["master_listen_fd"] = listener.detach()
@@ -63,7 +67,10 @@ def report_claims(torch: Any) -> None:
             # The answer comes before any connection is tried, so a wrong address is never dialled.
             channel.ask("joining", claim=claim)
         try:
-            yield from original(*args, **kwargs)
+            for store, rank, world_size in original(*args, **kwargs):
+                if claim is not None and rank == 0 and world_size > 1:
+                    _hosted[:] = [store]
+                yield store, rank, world_size
         except Exception:
             channel.send("joined")
             raise
@@ -76,6 +83,16 @@ def report_claims(torch: Any) -> None:
 
     wrap(torch.distributed.distributed_c10d, "rendezvous", rendezvous)
     wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+
+
+def drop_store() -> None:
+    _hosted.clear()
+
+
+def linger_as_host() -> None:
+    if _hosted:
+        with contextlib.suppress(KeyboardInterrupt):
+            channel.ask("linger")
 
 
 def _claim(call: dict[str, Any]) -> Claim | None:

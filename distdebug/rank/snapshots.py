@@ -12,40 +12,55 @@ from distdebug.rank import communication, crashes, frames
 
 # A thread that is passing through a call is not waiting in it.
 _STANDSTILL_SECONDS = 0.02
+_IDLE_SHARE_OF_CPU = 0.05
 
 _last_positions: dict[int, tuple[int, int, int]] = {}
+_last_clocks = (0.0, 0.0)
 
 
 def take() -> Snapshot:
-    global _last_positions
-    main = threading.main_thread().ident
-    earlier = _last_positions
+    global _last_positions, _last_clocks
+    main = threading.main_thread().ident or 0
+    earlier, earlier_clocks = _last_positions, _last_clocks
     tops, positions = _sample()
-    if positions.get(main or 0) != earlier.get(main or 0) and not _in_debugger(tops.get(main or 0)):
+    is_stopped = _in_debugger(tops.get(main))
+    if positions.get(main) != earlier.get(main) and not is_stopped:
+        earlier, earlier_clocks = positions, _clocks(main)
         time.sleep(_STANDSTILL_SECONDS)
-        earlier = positions
         tops, positions = _sample()
-    _last_positions = positions
+    _last_positions, _last_clocks = positions, _clocks(main)
+    passed, worked = (now - then for now, then in zip(_last_clocks, earlier_clocks, strict=True))
+    is_idle = worked < passed * _IDLE_SHARE_OF_CPU
 
-    still = [ident for ident in tops if positions[ident] == earlier.get(ident)]
-    must_know_entered = main in still or _in_debugger(tops.get(main or 0))
-    pending = communication.unfinished() if must_know_entered else []
-    waits = {
-        ident: communication.waiting_in(tops[ident], pending if ident == main else [])
-        for ident in still
-        if not _in_debugger(tops[ident])
-    }
+    still = [i for i in tops if positions[i] == earlier.get(i) and not _in_debugger(tops[i])]
+    pending = communication.unfinished() if is_stopped or main in still else []
+    blocked_in = communication.waiting_in(tops[main], pending, is_idle) if main in still else None
+    others = (communication.waiting_in(tops[i], [], is_idle=False) for i in still if i != main)
     left_group = communication.has_left_group()
-    unwinding = _exception_in_thread(main) if left_group else None
+    error = unwinding() if left_group or blocked_in else None
     return Snapshot(
-        stack=frames.visible_stack(tops.get(main or 0)),
-        blocked_in=waits.pop(main or 0, None),
-        other_waits=tuple(wait for wait in waits.values() if wait),
+        stack=frames.visible_stack(tops.get(main)),
+        blocked_in=blocked_in,
+        other_waits=tuple(filter(None, others)),
         entered=tuple({operation.group for operation in pending}),
         progress=communication.progress(),
         left_group=left_group,
-        handling=crashes.describe(unwinding) if isinstance(unwinding, Exception) else None,
+        handling=crashes.describe(error) if error else None,
     )
+
+
+def unwinding() -> Exception | None:
+    """The exception whose `except` or `finally` block the main thread is in."""
+    found: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    return error if isinstance(error, Exception) else None
+
+
+def _clocks(thread: int) -> tuple[float, float]:
+    """The time, and the thread's CPU time; macOS has only the whole process's."""
+    if sys.platform == "linux":
+        return time.monotonic(), time.clock_gettime(time.pthread_getcpuclockid(thread))
+    return time.monotonic(), time.process_time() - time.thread_time()
 
 
 def _sample() -> tuple[dict[int, FrameType], dict[int, tuple[int, int, int]]]:
@@ -59,8 +74,3 @@ def _in_debugger(top: FrameType | None) -> bool:
     # The debugger wraps every new thread, so its frames at the very bottom say nothing.
     stack = list(frames.outward(top))[:-1]
     return any(frames.is_debugger(frame.f_code.co_filename) for frame in stack)
-
-
-def _exception_in_thread(ident: int | None) -> object:
-    found: object = sys._current_exceptions().get(ident or 0)
-    return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from types import CodeType, FrameType
@@ -15,7 +15,7 @@ from distdebug.model.failure import Crash
 from distdebug.model.ranks import parse_ranks
 from distdebug.model.snapshot import short_place
 from distdebug.model.wire import BREAKPOINT_HOOK
-from distdebug.rank import channel, debugger, frames
+from distdebug.rank import channel, crashes, debugger
 
 _told_of_child = False
 
@@ -34,7 +34,9 @@ def user_breakpoint(frame: FrameType, ranks: int | str | Iterable[int] | None) -
         if setting == BREAKPOINT_HOOK:
             _tell_of_child(place)
         return
-    if _is_chosen(ranks, channel.setup.rank, channel.setup.world_size, place):
+    if not threading.current_thread().is_alive():
+        channel.notice(f"the breakpoint at {place} is skipped: debuggers end before exit handlers")
+    elif _is_chosen(ranks, channel.setup.rank, channel.setup.world_size, place):
         with channel.degrading("stop at a breakpoint() call"):
             if not debugger.is_busy_here() and _wait_for_editor(f"reached a breakpoint at {place}"):
                 debugger.stop_in(frame)
@@ -47,14 +49,10 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
             debugger.stop_at_error(error, always=False)
     elif crash.lost_peer:
         channel.ask("parked")  # stays alive, and quiet, while the cause is looked at
-    elif places := list(traceback.walk_tb(error.__traceback__)):
-        own = [place for place in places if not frames.is_library(place[0].f_code.co_filename)]
-        own = [place for place in own if not frames.is_ours(place[0].f_code.co_filename)]
-        frame, line = (own or places)[-1]
-        if _wait_for_editor(
-            f"raised {crash.summary} at {short_place(frame.f_code.co_filename, line)}"
-        ):
-            debugger.stop_at_error(error, always=True)
+    elif (place := crashes.raised_at(error)) and _wait_for_editor(
+        f"raised {crash.summary} at {place}", failure=True
+    ):
+        debugger.stop_at_error(error, always=True)
 
 
 def replace_torch_breakpoint(torch: Any) -> None:
@@ -74,8 +72,8 @@ def replace_torch_breakpoint(torch: Any) -> None:
     torch.distributed.breakpoint = breakpoint
 
 
-def _wait_for_editor(reason: str) -> bool:
-    while order := (reply := channel.ask("hold", reason=reason)).get("debug"):
+def _wait_for_editor(reason: str, failure: bool = False) -> bool:
+    while order := (reply := channel.ask("hold", reason=reason, failure=failure)).get("debug"):
         debugger.start(order)
     return bool(reply.get("stop"))
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distdebug.model.failure import Crash
 from distdebug.model.ranks import name_ranks
 from distdebug.model.snapshot import Snapshot
+
+_MAX_NOTES = 4
 
 
 @dataclass
@@ -60,15 +62,29 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Verdi
         if snapshot.handling and not snapshot.handling.lost_peer:
             return _blame(Ending(rank, 1, snapshot.handling, raised=True), [], echoes)
 
-    operation = next((e.crash.operation for e in echoes if e.crash and e.crash.operation), None)
-    victims = {e.rank for e in echoes if e.crash and e.crash.operation in (operation, None)}
-    victims |= {r for r, s in snapshots.items() if s.blocked_in and s.blocked_in.name == operation}
-    if finished := [ending.rank for ending in endings if ending.code == 0]:
-        return abandoned(finished[0], victims, operation or "communication")
-    if leavers := [rank for rank, snapshot in left.items() if not snapshot.handling]:
-        action = "destroyed its process group"
-        return abandoned(leavers[0], victims, operation or "communication", action)
-    return _blame(echoes[0], [], echoes[1:])
+    lost = {echo.rank: echo.crash for echo in echoes if echo.crash}
+    handling = {rank: crash for rank, crash in lost.items() if crash.handling}
+    notes = tuple(f"rank {r} was then handling {c.handling}{c.at}" for r, c in handling.items())
+    # With no word on who was in the operation, the last to leave is likelier than the first.
+    first_echo = endings.index(echoes[0])
+    finished = [e.rank for e in (*endings[:first_echo][::-1], *endings[first_echo:]) if e.code == 0]
+    leavers = [rank for rank, snapshot in left.items() if not snapshot.handling]
+    for suspects, action in ((finished, "exited"), (leavers, "destroyed its process group")):
+        for crash in lost.values():
+            if involved := [r for r in suspects if crash.peers is None or r in crash.peers]:
+                victims = {r for r, c in lost.items() if c.operation in (crash.operation, None)}
+                victims |= {
+                    r
+                    for r, s in snapshots.items()
+                    if s.blocked_in and s.blocked_in.name == crash.operation
+                }
+                verdict = abandoned(
+                    involved[0], victims, crash.operation or "communication", action
+                )
+                return replace(verdict, notes=notes[:_MAX_NOTES])
+    first = next((echo for echo in echoes if echo.rank in handling), echoes[0])
+    verdict = _blame(first, [], [echo for echo in echoes if echo is not first])
+    return replace(verdict, headline=lost[first.rank].handling or verdict.headline)
 
 
 def abandoned(rank: int, victims: Set[int], operation: str, action: str = "exited") -> Verdict:

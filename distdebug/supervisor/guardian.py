@@ -87,6 +87,10 @@ class Guardian:
                 self._start(message)
             elif message["kind"] == "end":
                 self._end(message["signal"], message["grace"])
+            elif message["kind"] == "pass_on":
+                for pid in self._ranks:
+                    with contextlib.suppress(OSError):
+                        os.killpg(pid, message["signal"])
             elif message["kind"] == "release":
                 self._released = True
 

@@ -111,6 +111,10 @@ class Processes:
         """Send a signal to the ranks; after the grace period, kill all that is left."""
         self._guardian.send("end", signal=number, grace=0 if number == SIGKILL else self._grace)
 
+    def pass_on(self, number: int) -> None:
+        """Send a signal to each rank's process group, and do no more."""
+        self._guardian.send("pass_on", signal=number)
+
     def release(self) -> None:
         self._guardian.send("release")
 

@@ -186,3 +186,14 @@ def test_nohup_is_respected(plain, start, tmp_path):
     job.process.send_signal(signal.SIGHUP)
     go(tmp_path, "")
     assert job.wait() == 0
+
+
+def test_ctrl_z_suspends_the_ranks_too(plain, launch, tmp_path):
+    job = launch(plain("print('up'); wait_for('go')"))
+    job.expect("up", 2)
+    processes = [psutil.Process(job.process.pid), job.rank_process(0), job.rank_process(1)]
+    job.process.send_signal(signal.SIGTSTP)
+    wait_until(lambda: {p.status() for p in processes} == {psutil.STATUS_STOPPED}, "all to stop")
+    go(tmp_path, "")
+    job.process.send_signal(signal.SIGCONT)
+    assert job.wait() == 0

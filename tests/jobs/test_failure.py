@@ -134,3 +134,45 @@ def test_a_scripts_own_excepthook_still_runs(plain, run):
         raise ValueError
     """)
     assert run("-n", 1, script, code=1).out == "[rank 0] hook saw <module>\n"
+
+
+def test_an_exit_of_the_stores_host_is_blamed_and_not_an_earlier_bystander(gloo, run):
+    script = gloo("""
+        pair = dist.new_group([0, 1])
+        dist.barrier()
+        if rank == 0:
+            time.sleep(1)
+        if rank == 1:
+            try:
+                next(iter([]))
+            except StopIteration:
+                try:
+                    dist.barrier(pair)
+                finally:
+                    dist.destroy_process_group()
+    """)
+    last_line = run("-n", 3, script, code=1).last_line
+    assert last_line == "distdebug: rank 0 failed first: exited while rank 1 was in barrier"
+
+
+def test_hangs_on_the_way_out_are_explained(gloo, launch):
+    script = gloo("""
+        import threading
+        first, second = dist.new_group([0, 1]), dist.new_group([2, 3])
+        if rank == 0:
+            try:
+                raise ValueError("boom")  # @raise
+            finally:
+                dist.barrier(first)
+        elif rank == 3:
+            dist.all_reduce(torch.ones(1), group=second)
+        elif rank == 2:
+            threading.Thread(target=time.sleep, args=(600,)).start()
+        else:
+            time.sleep(600)
+    """)
+    job = launch("-n", 4, script)
+    job.expect(
+        rf"rank 0 has waited 5 s in barrier .* ValueError: boom \(raised at {script.place('raise')}"
+    )
+    job.expect("rank 3 waits in all_reduce for rank 2, whose script has ended")

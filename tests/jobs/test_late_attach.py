@@ -1,5 +1,6 @@
 """Debugging that starts while the job runs: breakpoint(), attach --listen, and post-mortem."""
 
+import signal
 import subprocess
 import sys
 
@@ -163,7 +164,7 @@ def test_the_console_adds_a_rank_which_gets_the_breakpoints(plain, debug, tmp_pa
 
 
 def test_post_mortem_holds_the_frame_that_raised_and_its_peers(gloo, launch, connect):
-    script = gloo(CRASH)
+    script = gloo(CRASH + "    time.sleep(7 * (rank == 1))  # longer than clean-up usually gets")
     job = launch("-n", 3, "--post-mortem", "--port", 0, script)
     job.expect(
         f"rank 1 raised ValueError: boom at {script.place('raise')}\n.*waiting for a debugger"
@@ -176,7 +177,6 @@ def test_post_mortem_holds_the_frame_that_raised_and_its_peers(gloo, launch, con
         False,
     )
     assert (editor.line(1), editor.evaluate(1, "batch")) == (script.line("raise"), "42")
-    editor.evaluate(1, "time.sleep(6)")  # past every grace period of a failed job
     assert job.rank_process(0).is_running() and job.rank_process(2).is_running()
     editor.resume(1)
     assert job.wait() == 1
@@ -193,3 +193,34 @@ def test_the_first_failure_gets_the_focus_and_its_echoes_do_not_stop(gloo, debug
     assert job.wait() == 1
     assert {stop["description"] for stop in editor.events("stopped")} == {"boom"}
     assert job.last_line == "distdebug: rank 1 failed first: ValueError: boom"
+
+
+@pytest.mark.parametrize("ending", ["terminate", "ctrl-c"])
+def test_the_first_of_several_held_failures_gets_the_focus_and_the_report(
+    plain, launch, connect, tmp_path, ending
+):
+    script = plain("""
+        if rank != 2:
+            wait_for("go")
+        raise ValueError(rank)
+    """)
+    job = launch("-n", 3, "--post-mortem", "--port", 0, script)
+    job.expect("rank 2 raised")
+    (tmp_path / "go").touch()
+    job.expect("raised ValueError", 3)
+    editor = connect(job.port).attach()
+    assert [stop["preserveFocusHint"] for stop in editor.stops(range(3))] == [True, True, False]
+    if ending == "terminate":
+        editor.request("terminate")
+    else:
+        job.process.send_signal(signal.SIGINT)
+    assert job.wait() == (1 if ending == "terminate" else 130)
+    assert job.last_line == "distdebug: rank 2 failed first: ValueError: 2"
+    assert job.err.count("Traceback") == 1
+
+
+def test_a_breakpoint_in_an_exit_handler_is_skipped_with_a_word(plain, run):
+    assert (
+        "is skipped"
+        in run("-n", 1, plain("import atexit; atexit.register(lambda: breakpoint())")).err
+    )

@@ -200,3 +200,32 @@ def test_stepping_alone_says_when_it_needs_the_others(gloo, debug):
     editor.stop(0)
     assert editor.line(0) == script.line("last")
     finish(job, editor, script, "done", count=2)
+
+
+def test_an_advanced_rank_stops_inside_the_call_and_only_for_a_real_wait(gloo, debug):
+    script = gloo("""
+        def stage():
+            for _ in range(3):
+                dist.send(torch.ones(1), 1)
+                sent = True  # @sent
+        x, big = torch.ones(1), torch.ones(1500, 1500)
+        if rank == 0:  # @first
+            stage()  # @held
+            dist.all_reduce(x)
+        else:
+            work = dist.all_reduce(x, async_op=True)
+            y = torch.einsum("ij,jk,kl,lm->im", big, big, big, big)
+            for _ in range(3):  # @loop
+                dist.recv(torch.ones(1), 0)
+            work.wait()
+        print("done")
+    """)
+    job, editor = debug(script, "first", ranks="all")
+    editor.stops([0, 1])
+    step_to(editor, 1, script.line("loop"))
+    assert (editor.line(0), "advancing" in editor.console) == (script.line("held"), False)
+    editor.step(1)
+    editor.step(1)
+    editor.stop(0)
+    assert editor.line(0) == script.line("sent")
+    finish(job, editor, script, "done", count=2)

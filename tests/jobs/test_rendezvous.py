@@ -78,3 +78,18 @@ def test_python_subclasses_of_torchs_classes_still_work(plain, run):
         Logged(0, 1).barrier(torch._C._distributed_c10d.BarrierOptions())
     """)
     assert run("-n", 1, script).out == "[rank 0] RuntimeError\n"
+
+
+def test_the_store_outlasts_rank_0s_script_and_a_second_group_gets_a_fresh_one(gloo, run):
+    script = gloo("""
+        dist.destroy_process_group()
+        time.sleep(rank == 0)  # the others come back while the old store is still there
+        dist.init_process_group("gloo")
+        time.sleep(3 * (rank == 2))  # rank 0 finishes meanwhile
+        pair = dist.new_group([1, 2])
+        if rank:
+            dist.barrier(pair)
+        dist.destroy_process_group()
+        print("done")
+    """)
+    assert run("-n", 3, script).out.count("done") == 3

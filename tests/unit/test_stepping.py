@@ -6,7 +6,16 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from distdebug.model.snapshot import Operation, Snapshot
 from distdebug.mux import stepping
-from distdebug.mux.effects import Answer, Move, Say, ShowRunning, ShowStopped, Stop, ThreadKey
+from distdebug.mux.effects import (
+    RUN_TO_COMMUNICATION,
+    Answer,
+    Move,
+    Say,
+    ShowRunning,
+    ShowStopped,
+    Stop,
+    ThreadKey,
+)
 
 WORLD = 3
 ranks = st.integers(0, WORLD - 1)
@@ -195,11 +204,11 @@ def test_an_advanced_rank_passes_breakpoints_and_says_so():
     rules = stopped_at(1, 2, 2)
     snapshots = {0: IN_BARRIER, 1: Snapshot(), 2: Snapshot(entered=("0",))}
     rules.step(ThreadKey(0), "next", False, 1)
-    assert moves(rules.observe(snapshots, 1)) == [(1, "next")]
+    assert moves(rules.observe(snapshots, 1)) == [(1, RUN_TO_COMMUNICATION)]
     rules.stopped(ThreadKey(1), at(3, "breakpoint"), 1)
     assert rules.observe(snapshots, 1) == [
         Say("rank 1 passed a breakpoint at train.py:3 on the way"),
-        Move(ThreadKey(1), "next"),
+        Move(ThreadKey(1), RUN_TO_COMMUNICATION),
     ]
 
 
@@ -207,4 +216,37 @@ def test_a_wait_that_cannot_be_named_is_still_explained():
     rules = stopped_at(1, 2)
     rules.step(ThreadKey(0), "next", False, 1)
     (said,) = rules.observe({0: Snapshot(), 1: Snapshot()}, 9)
-    assert "rank 1 is held until you continue" in said.text
+    assert said.text.endswith("held until you continue: rank 1")
+
+
+def test_a_held_thread_of_the_same_rank_is_named():
+    rules = stopped_at(1)
+    rules.stopped(ThreadKey(0, 7), at(5, "breakpoint"), 0)
+    rules.step(ThreadKey(0), "next", False, 1)
+    (said,) = rules.observe({0: Snapshot()}, 9)
+    assert said.text.endswith("held until you continue: another of its threads")
+
+
+def test_a_background_threads_wait_advances_no_one():
+    rules = stopped_at(1, 2)
+    rules.step(ThreadKey(0), "next", False, 1)
+    listening = Snapshot(other_waits=(Operation("recv", "", (1,)),))
+    assert rules.observe({0: listening, 1: Snapshot()}, 2) == []
+
+
+def test_a_true_deadlock_is_not_put_down_to_the_debugger():
+    rules = stopped_at(1, 1)
+    rules.step(ThreadKey(0), "next", False, 1)
+    snapshots = {rank: Snapshot(blocked_in=Operation("recv", "", (1 - rank,))) for rank in (0, 1)}
+    assert rules.observe(snapshots, 9) == [
+        Say("rank 0 waits in recv for rank 1, not for the debugger")
+    ]
+
+
+def test_an_advanced_rank_that_was_not_needed_after_all_is_paused():
+    rules = stopped_at(1, 2, 2)
+    rules.step(ThreadKey(0), "next", False, 1)
+    rules.observe({0: IN_BARRIER, 1: Snapshot(), 2: Snapshot()}, 1)
+    rules.stopped(ThreadKey(1), at(3), 2)
+    assert moves(rules.stopped(ThreadKey(0), at(3), 2)) == []
+    assert moves(rules.tick(3)) == [(2, "pause")]

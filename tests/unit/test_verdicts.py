@@ -100,3 +100,16 @@ def test_a_peer_has_an_owner_only_while_it_is_connected(monkeypatch, platform):
             assert peers.is_trusted(peers.owner(server.getsockname(), remote))
             client.close()
             assert peers.owner(server.getsockname(), remote) is None
+
+
+@pytest.mark.parametrize("peers", [(0, 1), None])
+def test_a_rank_that_finished_long_before_is_not_blamed(peers):
+    lost = Ending(0, 1, LOST._replace(peers=peers), raised=True)
+    assert judge([Ending(2, 0), Ending(1, 0), lost], {}).rank == 1
+
+
+def test_an_error_that_was_being_handled_is_a_cause_only_if_there_is_no_other():
+    handling = Ending(0, 1, LOST._replace(handling="StopIteration"), raised=True)
+    verdict = judge([Ending(1, 0), handling], {})
+    assert (verdict.rank, verdict.notes) == (1, ("rank 0 was then handling StopIteration",))
+    assert judge([echo(1), handling], {}).headline == "StopIteration"
