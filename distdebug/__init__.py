@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 __version__ = "0.1.0"
-__all__ = ["breakpoint"]
+__all__ = ["breakpoint", "get_local_rank", "get_rank", "get_world_size", "layout"]
 
 
 def breakpoint(ranks: int | str | Iterable[int] | None = None) -> None:
@@ -24,3 +24,34 @@ def breakpoint(ranks: int | str | Iterable[int] | None = None) -> None:
     from distdebug.rank import stops
 
     stops.user_breakpoint(sys._getframe(1), ranks)
+
+
+def layout(tensor: object) -> str:
+    """Draw which rank holds which part of a tensor. It communicates nothing, so any rank can.
+
+    The drawing is printed, and returned. In a debugger's console it is only returned.
+    """
+    from distdebug.rank.values import summary
+
+    return summary.show_layout(tensor)
+
+
+def get_rank() -> int:
+    """This process's rank: also before init_process_group, and in a DataLoader worker. Else 0."""
+    from distdebug.rank import identity
+
+    return identity.rank()
+
+
+def get_local_rank() -> int:
+    """This process's rank among those on its machine, or 0."""
+    from distdebug.rank import identity
+
+    return identity.local_rank()
+
+
+def get_world_size() -> int:
+    """How many ranks the job has, or 1."""
+    from distdebug.rank import identity
+
+    return identity.world_size()

@@ -48,7 +48,7 @@ class Debugging:
         self._reserved: socket.socket | None = None
         self._editor_port: Listener | None = None
         self._rank_port: Listener | None = None
-        self._session: Session | None = None
+        self.session: Session | None = None
         self._wanted = set(spec.debug_ranks)
         self._ordered: set[int] = set()
         self._greeted: dict[int, RankLink] = {}
@@ -66,7 +66,7 @@ class Debugging:
 
     @property
     def stopped_ranks(self) -> set[int]:
-        stopped = self._session.stopped_ranks if self._session else set()
+        stopped = self.session.stopped_ranks if self.session else set()
         return stopped | {rank for rank, _ in self._holds}
 
     @property
@@ -125,13 +125,13 @@ class Debugging:
 
     async def _serve_editor(self, editor: Channel, launch: Json | None = None) -> None:
         """With a `launch` request, the editor started the job, and the job ends with it."""
-        session = self._session = Session(editor, self, self._spec.world_size)
+        session = self.session = Session(editor, self, self._spec.world_size)
         for rank, how in self._lost.items():
             session.remove(rank, how)
         try:
             await session.serve(launch, ends_job=launch is not None)
         finally:
-            self._session, self._said_waiting = None, False
+            self.session, self._said_waiting = None, False
             self._screen.mirror(None)
         if session.attached and not session.ends_job and len(self._lost) < self._spec.world_size:
             if self._holds or not self._gate_is_open:
@@ -145,8 +145,8 @@ class Debugging:
         for listener in (self._editor_port, self._rank_port):
             if listener is not None:
                 await listener.close()
-        if self._session is not None:
-            await self._session.finish(exit_code)
+        if self.session is not None:
+            await self.session.finish(exit_code)
 
     # What the ranks say
 
@@ -184,7 +184,7 @@ class Debugging:
 
     def report_stop(self, text: str) -> None:
         self._screen.say(text, mirrored=False)
-        if self._session is not None and self._first_failure in self._session.stopped_ranks:
+        if self.session is not None and self._first_failure in self.session.stopped_ranks:
             self._first_failure_is_shown = True
             self._release()
 
@@ -223,7 +223,7 @@ class Debugging:
             return
         if request["command"] != "initialize":
             editor.refuse(request, "send initialize first")
-        elif self._session is not None:
+        elif self.session is not None:
             reason = "another editor is already attached to this job; detach that one first"
             editor.refuse(request, reason, show_user=True)
         else:
@@ -260,8 +260,8 @@ class Debugging:
     def _link_if_ready(self, rank: int) -> None:
         if rank in self._started and rank in self._greeted and rank not in self._lost:
             link = self._links[rank] = self._greeted[rank]
-            if self._session is not None and self._session.attached:
-                self._tasks.start(self._add(self._session, link))
+            if self.session is not None and self.session.attached:
+                self._tasks.start(self._add(self.session, link))
 
     async def _add(self, session: Session, link: RankLink) -> None:
         if link.rank in self._links:
@@ -279,15 +279,15 @@ class Debugging:
         self._lost[rank] = how
         if link := self._links.pop(rank, None):
             link.close()
-        if self._session is not None:
-            self._session.remove(rank, how)
+        if self.session is not None:
+            self.session.remove(rank, how)
         self._release()
 
     # Ranks that wait
 
     def _hold(self, rank: int, message: Message) -> None:
         self._holds.append((rank, message))
-        if self._session is not None and self._session.attached:
+        if self.session is not None and self.session.attached:
             return
         self._screen.say(f"rank {rank} {message['reason']}")
         try:
@@ -304,7 +304,7 @@ class Debugging:
 
     def _release(self) -> None:
         self._ranks_changed.set()
-        session = self._session
+        session = self.session
         prepared = session.prepared if session is not None and session.configured else None
         if prepared is not None and not self._wanted - prepared - self._lost.keys():
             self._gate_is_open = True

@@ -36,6 +36,7 @@ CHILDREN_GRACE_SECONDS = 5.0
 _HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their parent
 _GRACE_UNDER_DEBUGGER_SECONDS = 0.5  # PyCharm kills the whole tree 1 s after Stop
 _DEBUGGING_MESSAGES = ("ready", "hold", "debugger_started", "debugger_failed")
+_SESSION_QUESTIONS = ("errand", "ballot")
 
 
 def run(spec: JobSpec, outer: OuterDebugger | None) -> int:
@@ -212,6 +213,12 @@ class Job:
         elif self._ending or self._interrupted.is_set():
             if "id" in message and kind not in ("ready", "joining"):
                 self._probes.peers[rank].reply(message)  # what fails now is our doing
+        elif kind in _SESSION_QUESTIONS:
+            reply = functools.partial(self._probes.peers[rank].reply, message)
+            if session := self._debugging.session:
+                session.answer_rank(rank, message, reply)
+            else:
+                reply()
         elif kind in _DEBUGGING_MESSAGES:
             self._output.drain()
             self._debugging.hear(rank, message)

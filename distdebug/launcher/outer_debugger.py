@@ -62,6 +62,8 @@ def take_over() -> OuterDebugger | None:
 class Following:
     """Stands in for `Debugging`: the outer debugger has the session, so there is no port."""
 
+    session = None
+
     def __init__(self, outer: OuterDebugger, spec: JobSpec, screen: Screen, probes: Probes) -> None:
         self._outer = outer
         self._screen = screen

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import asyncio
 import re
 from collections.abc import Callable, Mapping, Set
 
 from distdebug.dap.framing import Json
 from distdebug.model.errors import UsageError
+from distdebug.model.leaves import BALLOT_MARK
 from distdebug.model.ranks import name_ranks, parse_ranks
+from distdebug.mux.comparing import Comparing
 from distdebug.mux.effects import ThreadKey
+from distdebug.mux.errands import Errands
 from distdebug.mux.ids import StaleId
 from distdebug.mux.inspection import FrameRef, Inspection
 from distdebug.mux.link import DEADLINE_SECONDS, NoAnswer, RankLink, Refusal, Reply
@@ -20,6 +24,9 @@ MANY_RANKS_DEADLINE_SECONDS = 10.0
 HELP = """\
 all: EXPR      evaluate on all stopped ranks at once, so that a collective works
 1,3: EXPR      evaluate on these ranks
+compare EXPR   say which ranks' values differ; of a module, every parameter, buffer and gradient
+gather EXPR    show the whole of a DTensor
+layout EXPR    draw which rank holds which part
 lockstep off   step the focused rank alone
 lockstep on    step ranks together again
 debug 2        add ranks to the session: 2, 0,3-5 or all
@@ -28,6 +35,8 @@ RANK, LOCAL_RANK and WORLD_SIZE can be used here, in conditions and in logpoints
 # None of these is a Python expression, so no variable is hidden by them.
 _ON_RANKS = re.compile(r"\s*(all|\d[\d,\- ]*):(?!=)\s*(.*)", re.DOTALL)
 _COMMAND = re.compile(r"\s*(lockstep|debug|help) +(\w[\w,\- ]*?)\s*")
+_ON_VALUE = re.compile(r"\s*(compare|gather|layout)\s+(\S.*)", re.DOTALL)
+_REFUSED = re.compile(r"^(?:distdebug\.)?Refused: (.*)", re.MULTILINE)
 _PYTHON_WORDS = re.compile(r"(and|or|if|in|is|not)\b")
 
 
@@ -36,6 +45,8 @@ class Console:
         self,
         links: Mapping[int, RankLink],
         inspection: Inspection,
+        errands: Errands,
+        comparing: Comparing,
         threads: Threads,
         stepping: Stepping,
         world_size: int,
@@ -44,6 +55,8 @@ class Console:
     ) -> None:
         self._links = links
         self._inspection = inspection
+        self._errands = errands
+        self._comparing = comparing
         self._threads = threads
         self._stepping = stepping
         self._world_size = world_size
@@ -60,6 +73,18 @@ class Console:
                 return _text(await self._on_ranks(prefixed[1], prefixed[2], arguments))
         except UsageError as error:
             raise Refusal(str(error)) from None
+        on_value = _ON_VALUE.fullmatch(text)
+        # `compare - 1` and `layout = 2` are about the script's own variables.
+        if on_value and context != "hover" and (on_value[2][0] in "([" or not _is_python(text)):
+            return await self._on_value(on_value[1], on_value[2], arguments)
+        try:
+            return await self._on_focus(arguments)
+        except Refusal as error:
+            if context == "repl" and text.strip() in ("compare", "gather", "layout"):
+                raise Refusal(f"write an expression after `{text.strip()}`") from error
+            raise
+
+    async def _on_focus(self, arguments: Json) -> Json:
         thread, frame = await self._inspection.frame_for(arguments.get("frameId"))
         stop = self._stepping.stops.get(thread)
         body = await self._evaluate_in(thread, frame, arguments, DEADLINE_SECONDS)
@@ -87,19 +112,17 @@ class Console:
         ranks = parse_ranks(rank_set, self._world_size)
         if not expression.strip():
             raise Refusal(f"write an expression after `{rank_set}:`")
-        focus, frame = self._stepping.focus, None
-        if arguments.get("frameId") is not None:
-            focus, frame = self._inspection.frame(arguments["frameId"])
-        threads: dict[int, ThreadKey] = {}
-        for key in sorted(self._stepping.stops, key=lambda key: key != focus):
-            if key.rank in ranks:
-                threads.setdefault(key.rank, key)
         arguments = {**arguments, "expression": expression}
-        results = await asyncio.gather(
-            *(self._answer(key, frame, arguments) for key in threads.values())
-        )
-        answers = dict(zip(threads, results, strict=True))
-        for rank in ranks - threads.keys():
+        async with self._errands.together:
+            frames = await self._inspection.frames_like(*self._selected(arguments), ranks)
+            ballot = self._errands.open_ballot({key.rank for key in frames})
+            results = await asyncio.gather(
+                *(self._answer(key, frame, arguments, ballot) for key, frame in frames.items())
+            )
+        answers = {key.rank: result for key, result in zip(frames, results, strict=True)}
+        for rank in {key.rank for key in self._stepping.stops} & ranks - answers.keys():
+            answers[rank] = "stopped, but shows no frame of your code"
+        for rank in ranks - answers.keys():
             answers[rank] = f"not stopped ({self._threads.state(rank) or 'running'})"
         groups: dict[str, list[int]] = {}
         for rank in sorted(answers):
@@ -109,16 +132,28 @@ class Console:
             lines.append("(shortened values that read the same may still differ)")
         return "\n".join(lines)
 
-    async def _answer(self, thread: ThreadKey, like: FrameRef | None, arguments: Json) -> str:
+    async def _on_value(self, command: str, expression: str, arguments: Json) -> Json:
+        if command == "layout":
+            call = f"__import__('distdebug').layout(({expression.strip()}))"
+            return await self._on_focus({**arguments, "expression": call, "context": "watch"})
+        await self._inspection.frame_for(arguments.get("frameId"))  # says if it is not stopped
+        focus, like = self._selected(arguments)
+        frames = await self._inspection.frames_like(focus, like)
+        if command == "gather":
+            return await self._comparing.gather(frames, focus, expression)
+        return _text(await self._comparing.compare(frames, expression))
+
+    def _selected(self, arguments: Json) -> tuple[ThreadKey, FrameRef | None]:
+        if arguments.get("frameId") is None:
+            return self._stepping.focus, None
+        return self._inspection.frame(arguments["frameId"])
+
+    async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, ballot: int) -> str:
         try:
-            stack = await asyncio.wait_for(
-                self._inspection.own_stack(thread), MANY_RANKS_DEADLINE_SECONDS
-            )
-            frame = _matching_frame(stack, like)
             body = await self._evaluate_in(
-                thread, frame["id"], arguments, MANY_RANKS_DEADLINE_SECONDS
+                thread, frame, arguments, MANY_RANKS_DEADLINE_SECONDS, ballot
             )
-        except (NoAnswer, asyncio.TimeoutError):
+        except NoAnswer:
             return f"no answer in {MANY_RANKS_DEADLINE_SECONDS:g} s"
         except Refusal as error:
             return str(error).strip().splitlines()[-1]  # of a traceback, the error itself
@@ -127,14 +162,27 @@ class Console:
         return str(body["result"]) or "None"
 
     async def _evaluate_in(
-        self, thread: ThreadKey, frame: int, arguments: Json, deadline: float
+        self,
+        thread: ThreadKey,
+        frame: int,
+        arguments: Json,
+        deadline: float,
+        ballot: int | None = None,
     ) -> Json:
+        def leave_ballot(_: object = None) -> None:
+            if ballot is not None:
+                self._errands.leave_ballot(ballot, thread.rank)
+
         link = self._links.get(thread.rank)
         if link is None:
+            leave_ballot()
             raise StaleId
         expression = arguments["expression"]
         bound = self._inspection.bind(thread, expression)
+        if ballot is not None:
+            bound += f"{BALLOT_MARK}{ballot}"
         reply = link.request("evaluate", {**arguments, "expression": bound, "frameId": frame})
+        reply.add_done_callback(leave_ballot)
 
         def tell_late(late: Reply) -> None:
             answer = (late.result().get("body") or {}).get("result") or late.result().get("message")
@@ -145,18 +193,22 @@ class Console:
         except NoAnswer:
             reply.add_done_callback(tell_late)
             raise
+        except Refusal as error:
+            raise _without_traceback(error) from None
 
 
-def _matching_frame(stack: list[Json], like: FrameRef | None) -> Json:
-    """The frame of the function that the user has selected on the focused rank, else the top."""
-    if like is None:
-        return stack[0]
-    same = [
-        (abs(depth - like.depth), depth)
-        for depth, frame in enumerate(stack)
-        if (frame["name"], frame.get("source", {}).get("path")) == (like.function, like.path)
-    ]
-    return stack[min(same)[1] if same else 0]
+def _is_python(text: str) -> bool:
+    try:
+        ast.parse(text.strip())
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    return True
+
+
+def _without_traceback(error: Refusal) -> Refusal:
+    """Where a refused collective was called from inside torch is of no use to the user."""
+    found = _REFUSED.search(str(error))
+    return Refusal(found[1]) if found else error
 
 
 def _text(result: str) -> Json:

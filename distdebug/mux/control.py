@@ -57,6 +57,7 @@ class Control:
         breakpoints: Breakpoints,
         tasks: Tasks,
         say: Callable[[str], None],
+        on_stop: Callable[[int], None],
     ) -> None:
         self._editor = editor
         self._job = job
@@ -67,6 +68,7 @@ class Control:
         self._breakpoints = breakpoints
         self._tasks = tasks
         self._say = say
+        self._on_stop = on_stop
         self._locating: dict[ThreadKey, Json] = {}  # stops whose line is being fetched
         self._mover = Mover(links)
         self._changed = asyncio.Event()
@@ -208,6 +210,7 @@ class Control:
                         preserveFocusHint=not focus,
                         **stop.details,
                     )
+                    self._on_stop(thread.rank)
                 case Say(text):
                     self._say(text)
         self._report_stops([effect for effect in effects if isinstance(effect, ShowStopped)])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Set
 from typing import NamedTuple
 
 from distdebug.dap.framing import Json
@@ -17,13 +18,12 @@ from distdebug.mux.stepping import Stepping
 from distdebug.mux.threads import Threads
 
 BY_REFERENCE = (
-    "scopes",
-    "variables",
     "setVariable",
     "setExpression",
     "completions",
     "stepInTargets",
 )
+_STACK_SECONDS = 10.0
 
 
 class FrameRef(NamedTuple):
@@ -42,7 +42,7 @@ class Inspection:
         self._stepping = stepping
         self._world_size = world_size
         self._frames: IdTable[FrameRef] = IdTable()
-        self._variables: IdTable[int] = IdTable()
+        self.references: IdTable[Hashable] = IdTable()  # a rank's own number, or one of our rows
         self._jumps: IdTable[tuple[str, int]] = IdTable()
         self._source_numbers = itertools.count(1)
         self._source_ids: dict[str, int] = {}
@@ -50,7 +50,7 @@ class Inspection:
         self.settings: Json = {}
 
     def expire(self, thread: ThreadKey) -> None:
-        for table in (self._frames, self._variables, self._jumps):
+        for table in (self._frames, self.references, self._jumps):
             table.expire(thread)
 
     def frame(self, number: int) -> tuple[ThreadKey, FrameRef]:
@@ -76,9 +76,10 @@ class Inspection:
     async def by_reference(self, command: str, arguments: Json) -> Json:
         arguments = dict(arguments)
         if command in ("variables", "setVariable"):
-            thread, arguments["variablesReference"] = self._variables.resolve(
-                arguments["variablesReference"]
-            )
+            thread, number = self.references.resolve(arguments["variablesReference"])
+            if not isinstance(number, int):
+                raise Refusal("a comparison cannot be changed; use `all: NAME = VALUE`")
+            arguments["variablesReference"] = number
         else:
             if command == "scopes" and self.frame(arguments["frameId"])[1].id is None:
                 return {"scopes": []}
@@ -106,6 +107,33 @@ class Inspection:
         if not frames:
             raise Refusal(f"rank {thread.rank} is stopped outside your code")
         return frames
+
+    async def frames_like(
+        self,
+        focus: ThreadKey,
+        like: FrameRef | None,
+        ranks: Set[int] | None = None,
+        exactly: bool = False,
+    ) -> dict[ThreadKey, int]:
+        """On each stopped rank, its frame of the function that is selected on the focused one.
+
+        A rank that is not in that function gives its top frame, or with `exactly`, none.
+        """
+        threads: dict[int, ThreadKey] = {}
+        for key in sorted(self._stepping.stops, key=lambda key: key != focus):
+            if ranks is None or key.rank in ranks:
+                threads.setdefault(key.rank, key)
+        stacks = await asyncio.gather(
+            *(asyncio.wait_for(self.own_stack(key), _STACK_SECONDS) for key in threads.values()),
+            return_exceptions=True,
+        )
+        found = {}
+        for key, stack in zip(threads.values(), stacks, strict=True):
+            if isinstance(stack, list):
+                depth = _matching_depth(stack, like)
+                if depth is not None or not exactly:
+                    found[key] = stack[depth or 0]["id"]
+        return found
 
     async def exception_info(self, arguments: Json) -> Json:
         thread = self._threads.key_of(arguments["threadId"])
@@ -159,7 +187,7 @@ class Inspection:
     def translate(self, thread: ThreadKey, body: Json) -> Json:
         for item in (body, *body.get("scopes", ()), *body.get("variables", ())):
             if item.get("variablesReference"):
-                item["variablesReference"] = self._variables.issue(
+                item["variablesReference"] = self.references.issue(
                     thread, item["variablesReference"]
                 )
         return body
@@ -195,3 +223,14 @@ class Inspection:
             "source": {"path": path},
             "presentationHint": "subtle" if frame.library else "normal",
         }
+
+
+def _matching_depth(stack: list[Json], like: FrameRef | None) -> int | None:
+    if like is None:
+        return 0
+    same = [
+        (abs(depth - like.depth), depth)
+        for depth, frame in enumerate(stack)
+        if (frame["name"], frame.get("source", {}).get("path", "")) == (like.function, like.path)
+    ]
+    return min(same)[1] if same else None

@@ -1,16 +1,16 @@
-"""Lets expressions say RANK, LOCAL_RANK and WORLD_SIZE, without adding names to the program."""
+"""Lets expressions say RANK, LOCAL_RANK, WORLD_SIZE and distdebug, without defining them."""
 
 from __future__ import annotations
 
 import ast
 import re
 
-_MENTION = re.compile(r"\b(RANK|LOCAL_RANK|WORLD_SIZE)\b")
+_MENTION = re.compile(r"\b(RANK|LOCAL_RANK|WORLD_SIZE|distdebug)\b")
 _LOG_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 class _Binder(ast.NodeTransformer):
-    def __init__(self, values: dict[str, int]) -> None:
+    def __init__(self, values: dict[str, object]) -> None:
         self._values = values
         self.changed = False
 
@@ -27,7 +27,8 @@ class _Binder(ast.NodeTransformer):
 def bind(code: str, rank: int, world_size: int) -> str:
     if not _MENTION.search(code):
         return code
-    binder = _Binder({"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size})
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size}
+    binder = _Binder({**numbers, "distdebug": "__import__('distdebug')"})
     try:
         tree = binder.visit(ast.parse(code.strip()))
         return ast.unparse(tree) if binder.changed else code

@@ -15,7 +15,11 @@ from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.streams import STDOUT
 from distdebug.mux import breakpoints, control, inspection
+from distdebug.mux.across import Across
+from distdebug.mux.ballots import Answer
+from distdebug.mux.comparing import Comparing
 from distdebug.mux.console import Console
+from distdebug.mux.errands import Errands
 from distdebug.mux.ids import StaleId
 from distdebug.mux.link import DEADLINE_SECONDS, RankLink, Refusal
 from distdebug.mux.stepping import Stepping
@@ -70,6 +74,15 @@ class Session:
             world_size,
             lambda point: editor.event("breakpoint", reason="changed", breakpoint=point),
         )
+        self._errands = Errands(self._links, self._stepping)
+        comparing = Comparing(self._errands, self._inspection, world_size)
+        across = Across(
+            self._inspection,
+            comparing,
+            self._stepping,
+            world_size,
+            lambda: editor.event("invalidated", areas=["variables"]),
+        )
         self._control = control.Control(
             editor,
             job,
@@ -80,10 +93,13 @@ class Session:
             self._breakpoints,
             self._tasks,
             self.say,
+            across.rank_stopped,
         )
         console = Console(
             self._links,
             self._inspection,
+            self._errands,
+            comparing,
             self._threads,
             self._stepping,
             world_size,
@@ -100,6 +116,8 @@ class Session:
             "gotoTargets": self._inspection.goto_targets,
             "goto": self._inspection.goto,
             "evaluate": console.evaluate,
+            "scopes": across.scopes,
+            "variables": across.variables,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},
             **{
                 c: functools.partial(self._inspection.by_reference, c)
@@ -130,6 +148,7 @@ class Session:
         finally:
             self._closed.set()
             self._tasks.cancel()
+            self._errands.close()
             if self.ends_job:
                 self._job.terminate()
             else:
@@ -162,6 +181,9 @@ class Session:
         self._threads.rank_ended(rank, how)
         if self.attached:
             self._control.rank_left(rank)
+
+    def answer_rank(self, rank: int, question: Json, reply: Answer) -> None:
+        self._errands.answer_rank(rank, question, reply)
 
     def write(self, stream: int, text: str) -> None:
         category = "stdout" if stream == STDOUT else "stderr"

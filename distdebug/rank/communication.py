@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from distdebug.model.snapshot import JOINING, Operation
-from distdebug.rank import channel, frames
+from distdebug.rank import channel, frames, import_hook
 from distdebug.rank.patching import Function, c10d, wrap
 
 _COLLECTIVE_PREFIXES = (
@@ -34,6 +34,7 @@ _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 
 _torch: Any = None
 _ever_joined = False
+_has_functional_transfers = False
 _transfers_started = 0
 _transfers: weakref.WeakKeyDictionary[Any, tuple[str, weakref.ref[Any], int | None]]
 _transfers = weakref.WeakKeyDictionary()
@@ -50,7 +51,7 @@ def follow(torch: Any) -> None:
         return original(*args, **kwargs)
 
     def destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
-        _destroyed.update({id(group): _members(group) for group in _world().pg_group_ranks})
+        _destroyed.update({id(group): members(group) for group in _world().pg_group_ranks})
         return original(*args, **kwargs)
 
     wrap(torch.distributed.distributed_c10d, "_update_default_pg", joined)
@@ -61,6 +62,19 @@ def follow(torch: Any) -> None:
     wrap(c10d(torch).Store, "wait", _wait_for_store)
     wrap(c10d(torch).Store, "get", _wait_for_store)
     _torch = torch
+    import_hook.after_import("torch.distributed._functional_collectives", _follow_functional)
+
+
+def _follow_functional(module: Any) -> None:
+    def transfer(original: Function, *args: Any, **kwargs: Any) -> Any:
+        global _has_functional_transfers
+        if not _torch.compiler.is_compiling():
+            _has_functional_transfers = True
+        return original(*args, **kwargs)
+
+    for name in ("isend_inplace", "irecv_inplace", "batch_p2p_ops_inplace"):
+        if hasattr(module, name):
+            wrap(module, name, transfer)
 
 
 def _noting_peer(method: str) -> Function:
@@ -110,6 +124,21 @@ def unfinished() -> list[Operation]:
     return [operation for recorder in _RECORDERS for operation in _unretired(recorder)]
 
 
+def unfinished_on(device: Any) -> list[Operation]:
+    return _unretired(_recorder_for(device)) if _torch is not None else []
+
+
+def sees_everything_on(device: Any) -> bool:
+    """Whether `unfinished_on` would list any functional collective that is under way."""
+    if _torch is None or _has_functional_transfers:
+        return False
+    return bool(_dump(_recorder_for(device), entries=False).get("pg_status"))
+
+
+def _recorder_for(device: Any) -> str:
+    return _RECORDERS[device.type != "cpu"]
+
+
 def waiting_in(top: FrameType, pending: list[Operation], is_idle: bool) -> Operation | None:
     """What a thread that stands still at `top` waits for. An idle one is using no CPU."""
     if _torch is None:
@@ -126,7 +155,7 @@ def waiting_in(top: FrameType, pending: list[Operation], is_idle: bool) -> Opera
     waits = (_wait_for_work.__name__, "wait_tensor", "_engine_run_backward")
     is_unrecorded = is_idle and not hasattr(c10d(_torch), _RECORDERS[0])
     if is_unrecorded and _world().pg_names and any(f.f_code.co_name in waits for f in stack):
-        return Operation("a collective", "", _members(_world().default_pg))
+        return Operation("a collective", "", members(_world().default_pg))
     return None
 
 
@@ -159,13 +188,13 @@ def _operation_on(stack: list[FrameType]) -> Operation | None:
             return Operation(name or "a store wait", "", None)
         if frame.f_code is _wait_for_work.__code__ and frame.f_locals["work"] in _transfers:
             direction, group, peer = _transfers[frame.f_locals["work"]]
-            members = _members(group())
-            peers = (members[peer],) if members and peer is not None else members
+            ranks = members(group())
+            peers = (ranks[peer],) if ranks and peer is not None else ranks
             return Operation(name or direction, "", peers)
     if call is None:
         return None
     group = call.f_locals.get("group") or _world().default_pg
-    return Operation(name, _world().pg_names.get(group, ""), _members(group))
+    return Operation(name, name_of(group), members(group))
 
 
 def _outermost_call(stack: Iterable[FrameType]) -> FrameType | None:
@@ -216,13 +245,17 @@ def _recorded_operation(entry: dict[str, Any]) -> Operation:
     name = str(entry["profiling_name"]).partition(":")[2] or "a collective"
     group_name = entry["process_group"][0]  # its pg_id differs between ranks
     groups = {known_as: group for group, known_as in list(_world().pg_names.items())}
-    return Operation(name, group_name, _members(groups.get(group_name)))
+    return Operation(name, group_name, members(groups.get(group_name)))
 
 
-def _members(group: Any) -> tuple[int, ...] | None:
+def members(group: Any) -> tuple[int, ...] | None:
     if ranks := _world().pg_group_ranks.get(group):
         return tuple(sorted(ranks, key=ranks.get))
     return _destroyed.get(id(group))
+
+
+def name_of(group: Any) -> str:
+    return str(_world().pg_names.get(group, ""))
 
 
 def _world() -> Any:

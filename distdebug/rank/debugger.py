@@ -43,6 +43,10 @@ def start(order: Message) -> None:
         )
         with channel.degrading("hide distdebug's frames from the debugger"):
             _backend.adjust()
+        with channel.degrading("make looking at tensors safe"):
+            from distdebug.rank.values.hooks import Hooks
+
+            _backend.route_looks(Hooks(has_session="thread_name" not in order))
         channel.send("debugger_started")
 
 

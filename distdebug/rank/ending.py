@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
+import time
 from types import TracebackType
 
 from distdebug.model.failure import Crash
 from distdebug.rank import channel, crashes, debugger, frames, stops
+
+_GLOO_SETTLES_SECONDS = 1.0
 
 _reported: list[BaseException] = []
 
@@ -20,6 +25,26 @@ def silence_reported_errors() -> None:
             previous(kind, error, trace)
 
     sys.excepthook = hook
+
+
+def let_gloo_settle() -> None:
+    """A gloo thread frees a collective's tensors just after it ends, and needs the GIL for that.
+
+    If the interpreter is shutting down by then, a rank that has succeeded aborts.
+    """
+    if "torch" not in sys.modules or not os.path.isdir("/proc/self/task"):
+        return
+    deadline = time.monotonic() + _GLOO_SETTLES_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.001)
+        if not any(map(_is_running_gloo_worker, os.listdir("/proc/self/task"))):
+            return
+
+
+def _is_running_gloo_worker(thread: str) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as stat:
+        return b"(pt_gloo_runloop) R" in stat.read()
+    return False
 
 
 def report_success() -> None:

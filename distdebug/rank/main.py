@@ -35,7 +35,8 @@ def main(argv: list[str], installed: bool) -> None:
     if not installed and setup.import_folder:
         sys.path.append(setup.import_folder)  # spawned workers import the script again
     ending.silence_reported_errors()
-    atexit.register(rendezvous.linger_as_host)  # first in, so it runs last
+    atexit.register(ending.let_gloo_settle)  # first in, so these run last
+    atexit.register(rendezvous.linger_as_host)
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
 
     channel.serve(_answer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -42,6 +43,11 @@ def _called_by_name(native: Function, name: str) -> Function:
 def bind(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments by name. pybind functions have no signature to ask."""
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def loaded_torch() -> Any:
+    """torch if the script has imported it, else None."""
+    return sys.modules.get("torch")
 
 
 def c10d(torch: Any) -> Any:

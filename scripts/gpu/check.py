@@ -69,6 +69,28 @@ def step_with_a_rank_behind():
         assert job.wait() == 0
 
 
+def look_while_the_gpu_is_busy():
+    with debugged("busy", 1, "0", "idle", "busy") as (job, editor):
+        editor.stop(0)
+        assert "max 99.0" in editor.values(0)["x"]
+        editor.resume()
+        editor.stop(0)
+        assert ("max 99.0" if REHEARSAL else "pending") in editor.values(0)["x"]
+        editor.resume()
+        assert job.wait() == 0
+
+
+def look_while_a_peer_is_paused():
+    with debugged("behind", 2, "all", "behind", "ahead") as (job, editor):
+        editor.stops([0, 1])
+        assert "pending" in editor.values(0)["result"]
+        assert "pending" in editor.refusal(0, "result.sum().item()")
+        editor.set_breakpoints(PROGRAMS)
+        editor.resume()
+        assert job.wait() == 0
+        assert job.out.count("mean 3.0") == 2
+
+
 def used_mebibytes():
     if REHEARSAL:
         import psutil
@@ -90,6 +112,8 @@ def memory_after_a_kill():
 ROWS = [
     ("breakpoints in CUDA forward, backward and a hook", 1, breakpoints_in_autograd),
     ("GPU memory is freed after the launcher is killed", 1, memory_after_a_kill),
+    ("a tensor on a busy stream shows as pending", 1, look_while_the_gpu_is_busy),
+    ("a tensor behind NCCL, with a peer paused, is pending", 2, look_while_a_peer_is_paused),
     ("a pause past an NCCL timeout", 2, pause_past_a_timeout),
     ("a step over an NCCL all_reduce advances a held rank", 2, step_with_a_rank_behind),
 ]

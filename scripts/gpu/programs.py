@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import all_reduce
 
 RANK = int(os.environ["RANK"])
 TIMEOUT_SECONDS = 5
@@ -59,6 +60,26 @@ def branch(device):
     dist.all_reduce(x)
     total = x.item()
     print("sum", total)  # @rejoined
+    dist.destroy_process_group()
+
+
+def busy(device):
+    x = torch.arange(100.0, device=device)
+    print("sum", x.sum().item())  # @idle
+    if device.type == "cuda":
+        torch.cuda._sleep(12 * 10**9)  # several seconds of clock cycles
+    print("sum", x.sum().item())  # @busy
+
+
+def behind(device):
+    join(device)
+    x = torch.ones(100, device=device)
+    if RANK == 1:
+        x += 1  # @behind
+    result = all_reduce(x, "sum", dist.group.WORLD)
+    if device.type == "cuda":
+        result = result + 0  # makes the stream wait, and not the thread
+    print("mean", result.mean().item())  # @ahead
     dist.destroy_process_group()
 
 

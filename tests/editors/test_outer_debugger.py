@@ -66,6 +66,33 @@ def test_pydevd_follows_the_chosen_ranks_and_no_worker(gloo, pycharm):
     assert "warning" not in job.err
 
 
+def test_looking_is_safe_under_pydevd(gloo, pycharm):
+    script = gloo("""
+        from torch.distributed._functional_collectives import all_reduce
+        while rank == 1 and not os.path.exists("go"):
+            time.sleep(0.01)
+        pending = all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+        nested, plain = [{"inside": pending}], torch.arange(100.0)
+        pass  # @look
+        print(pending)
+    """)
+    ide, job = pycharm(script, ("look", "dist.barrier()"), options=["-n", 2])
+    stop = ide.next_stop()
+    job.expect("expression at train.py:\\d+ is refused: this would start barrier")
+    shown = stop.variables()
+    assert "pending" in shown["pending"]
+    assert "float32[2] cpu: pending" in shown["nested"]
+    assert shown["plain"] == "float32[100] cpu: min 0.0, max 99.0, mean 49.5"
+    assert list(stop.variables("plain"))[:3] == ["data", "grad", "layout"]
+    assert stop.variables("plain", "statistics")["max"] == "99.0"
+    assert "would start all_reduce on rank 0 without" in stop.evaluate("dist.all_reduce(plain)")
+    (script.path.parent / "go").touch()
+    stop.resume()
+    assert job.wait() == 0
+    assert job.out.count("AsyncCollectiveTensor(tensor([2., 2.]))") == 2
+    assert "warning" not in job.err
+
+
 def test_pydevd_gets_a_rank_that_asks_and_blame_still_works(plain, pycharm):
     script = plain(FAIL)
     ide, job = pycharm(script)

@@ -56,6 +56,31 @@ def test_f5_step_restart_and_stop(project, start, tmp_path):
         assert not vscode.page.query_selector(".monaco-dialog-box")
 
 
+def test_across_ranks_and_compare_find_the_planted_bug(project, start, tmp_path):
+    script = Script(shutil.copy(EXAMPLES / "unreduced_gradient.py", project / "train.py"))
+    assert start("init", "vscode", "-n", 2, cwd=project).wait() == 0
+    with open_vscode(project, tmp_path / "state") as vscode:
+        vscode.open("train.py", script.line("break here"))
+        vscode.press("F9")
+        vscode.press("F5")
+        vscode.make_room_for_call_stack()
+        vscode.wait_for_row("debug-call-stack", r"^rank \d paused on breakpoint", 2)
+        vscode.wait_for_row("debug-variables", r"^tokens = float32\[4, 8\] cpu: min")
+        vscode.click_row("debug-variables", "Locals")
+        vscode.click_row("debug-variables", "Across ranks")
+        vscode.wait_for_row("debug-variables", r"^model = differs in \.norm\.weight\.grad")
+        vscode.wait_for_row("debug-variables", "^step = same")
+        vscode.click_row("debug-variables", "tokens")
+        vscode.wait_for_row("debug-variables", r"^rank \d = float32\[4, 8\]", 2)
+        vscode.type_in_console("layout model.up.weight")
+        vscode.wait_for_row("repl", r"dim 0 4:8 \| rank 1 \|")
+        vscode.type_in_console("compare model")
+        vscode.wait_for_row("repl", "^1 tensor differs.* model.norm.weight.grad differs")
+        vscode.screenshot(tmp_path / "across.png")
+        vscode.press("Shift+F5")
+        wait_until(lambda: not vscode.job_processes(), "the job to end", 10)
+
+
 def test_the_attach_entry_and_ranks_that_part(project, start, gloo, tmp_path):
     script = gloo(
         """

@@ -118,10 +118,28 @@ class Editor:
         answer = self.request("evaluate", expression=expression, frameId=frame, context=context)
         return answer["result"]
 
-    def variables(self, rank):
+    def refusal(self, rank, expression, context="repl"):
+        try:
+            answer = self.evaluate(rank, expression, context)
+        except Refused as refusal:
+            return str(refusal)
+        raise AssertionError(f"{expression} was answered: {answer}")
+
+    def variables(self, rank, scope="Locals"):
         scopes = self.request("scopes", frameId=self.stack(rank)[0]["id"])["scopes"]
-        listed = self.request("variables", variablesReference=scopes[0]["variablesReference"])
+        return self.children(next(found for found in scopes if found["name"] == scope))
+
+    def values(self, rank, scope="Locals"):
+        return {name: found["value"] for name, found in self.variables(rank, scope).items()}
+
+    def children(self, parent):
+        listed = self.request("variables", variablesReference=parent["variablesReference"])
         return {variable["name"]: variable for variable in listed["variables"]}
+
+    def expand_all(self, variables, depth):
+        for name, variable in variables.items():
+            if depth and variable["variablesReference"] and not name.endswith(" variables"):
+                self.expand_all(self.children(variable), depth - 1)
 
     def step(self, rank, command="next", **arguments):
         """Step, and return the rank's new line. The focus must stay on it."""

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 from harness.job import DEADLINE, EDITOR_TOOLS
 
 RUN, THREAD_CREATED, SUSPENDED, RESUME, STEP_OVER = 101, 103, 105, 106, 108
+GET_VARIABLE, GET_FRAME = 110, 114
 SET_BREAKPOINT, EVALUATE, SET_EXCEPTION_BREAKPOINT, VERSION = 111, 113, 122, 501
 
 
@@ -29,7 +30,13 @@ class Stop:
 
     def evaluate(self, expression):
         answer = self._process.ask(EVALUATE, self._thread, self._frame, "FRAME", expression, "1")
-        return unquote(ElementTree.fromstring(answer)[0].get("value")).rpartition(": ")[2]
+        return unquote(ElementTree.fromstring(answer)[0].get("value"))
+
+    def variables(self, *path):
+        """The frame's, or the children of one."""
+        question = (GET_VARIABLE, "FRAME", "-", *path) if path else (GET_FRAME, "FRAME", 0)
+        answer = self._process.ask(question[0], self._thread, self._frame, *question[1:])
+        return {v.get("name"): unquote(v.get("value", "")) for v in ElementTree.fromstring(answer)}
 
     def resume(self, command=RESUME):
         self._process.send(command, self._thread)
@@ -60,8 +67,8 @@ class DebuggedProcess:
 
     def _hear(self, command, payload):
         if command == VERSION:
-            for path, line in self._ide.breakpoints:
-                self.send(SET_BREAKPOINT, "python-line", path, line, None, "NONE", None, None)
+            for path, line, condition in self._ide.breakpoints:
+                self.send(SET_BREAKPOINT, "python-line", path, line, None, "NONE", condition, None)
             self.send(SET_EXCEPTION_BREAKPOINT, "python-BaseException", None, None, 0, 1, 0)
             self.send(RUN)
         elif command == THREAD_CREATED:
@@ -69,13 +76,15 @@ class DebuggedProcess:
             self.thread_names[thread.get("id")] = unquote(thread.get("name"))
         elif command == SUSPENDED:
             self._ide.stops.put(Stop(self, payload))
-        elif command == EVALUATE:
+        elif command in (EVALUATE, GET_VARIABLE, GET_FRAME):
             self._answers.put(payload)
 
 
 class PyCharm:
     def __init__(self, script, *markers):
-        self.breakpoints = [(os.fspath(script), script.line(marker)) for marker in markers]
+        """Each marker is a name, or a pair of that and a condition."""
+        pairs = [(marker, None) if isinstance(marker, str) else marker for marker in markers]
+        self.breakpoints = [(os.fspath(script), script.line(name), test) for name, test in pairs]
         self.processes = []
         self.stops = queue.Queue()
         self._server = socket.create_server(("127.0.0.1", 0))

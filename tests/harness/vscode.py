@@ -124,6 +124,9 @@ class VsCode:
             .map(row => row.innerText.replace(/\\s+/g, " ").trim())"""
         return self.page.eval_on_selector_all(f".{view} .monaco-list-row", script)
 
+    def click_row(self, view, text):
+        self.page.locator(f".{view} .monaco-list-row", has_text=text).first.click()
+
     def wait_for_row(self, view, pattern, count=1):
         def found():
             return (

@@ -8,11 +8,15 @@ import socket
 import sys
 import threading
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.wire import Message
 from distdebug.rank.backends.pydevd_core import Pydevd, frames_of, part
+from distdebug.rank.patching import Function, wrap
+
+if TYPE_CHECKING:
+    from distdebug.rank.values.hooks import Hooks
 
 _VALIDATION = "PYDEVD_DISABLE_FILE_VALIDATION"
 
@@ -51,6 +55,22 @@ class Debugpy(Pydevd):
             self._files.setup_client_server_paths([])
 
         self.pydb.on_disconnect = forget_path_mappings
+
+    def route_looks(self, hooks: Hooks) -> None:
+        def expression(original: Function, pydb: Any, frame: Any, text: str, is_exec: bool) -> Any:
+            return hooks.expression(lambda code: original(pydb, frame, code, is_exec), text, frame)
+
+        def condition(original: Function, info: Any, point: Any, frame: FrameType) -> Any:
+            self.keep_quiet_about(hooks.refusal)
+            return hooks.condition(lambda: original(info, point, frame), point.condition, frame)
+
+        def logpoint(original: Function, point: Any, info: Any, frame: FrameType) -> None:
+            hooks.condition(lambda: original(point, info, frame), "", frame)
+
+        super().route_looks(hooks)
+        wrap(part("pydevd_vars"), "evaluate_expression", expression)
+        wrap(self.pydb, "handle_breakpoint_condition", condition)
+        wrap(self.pydb, "handle_breakpoint_expression", logpoint)
 
     def skips_libraries(self) -> bool:
         return bool(self.pydb.get_use_libraries_filter())

@@ -8,12 +8,16 @@ import sys
 import threading
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.wire import Message
 from distdebug.rank import frames
 from distdebug.rank.backends.pydevd_core import Pydevd, frames_of, part
+from distdebug.rank.patching import Function, wrap
+
+if TYPE_CHECKING:
+    from distdebug.rank.values.hooks import Hooks
 
 
 class PyCharm(Pydevd):
@@ -41,6 +45,36 @@ class PyCharm(Pydevd):
                 os.path.realpath(file),
                 "pydevd_comm.py",
             )
+
+    def route_looks(self, hooks: Hooks) -> None:
+        def expression(original: Function, thread: str, frame: str, text: str, flag: Any) -> Any:
+            return hooks.expression(lambda code: original(thread, frame, code, flag), text, None)
+
+        def console(original: Function, thread: str, frame: str, text: str, pydb: Any) -> Any:
+            return hooks.statement(lambda: original(thread, frame, text, pydb), text)
+
+        def show(original: Function, *args: Any, **kwargs: Any) -> Any:
+            return hooks.showing(lambda: original(*args, **kwargs))
+
+        def condition(original: Function, pydb: Any, info: Any, point: Any, frame: Any) -> Any:
+            self.keep_quiet_about(hooks.refusal)
+            return hooks.condition(
+                lambda: original(pydb, info, point, frame), point.condition, frame
+            )
+
+        def logpoint(original: Function, point: Any, info: Any, frame: FrameType) -> None:
+            hooks.condition(lambda: original(point, info, frame), "", frame)
+
+        super().route_looks(hooks)
+        wrap(part("pydevd_vars"), "evaluate_expression", expression)
+        wrap(part("pydevd_console_integration"), "console_exec", console)
+        # It loads long values on threads of its own.
+        wrap(part("pydevd_xml"), "_get_default_var_string_representation", show)
+        # Each of its tracers has its own reference to these two.
+        for name, module in list(sys.modules.items()):
+            if name.startswith("_pydevd_") and hasattr(module, "handle_breakpoint_condition"):
+                wrap(module, "handle_breakpoint_condition", condition)
+                wrap(module, "handle_breakpoint_expression", logpoint)
 
     def stop_in(self, frame: FrameType) -> None:
         thread = threading.current_thread()

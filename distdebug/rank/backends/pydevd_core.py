@@ -10,9 +10,13 @@ import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distdebug.rank import frames
+from distdebug.rank.patching import Function, wrap
+
+if TYPE_CHECKING:
+    from distdebug.rank.values.hooks import Hooks
 
 
 def part(name: str) -> Any:
@@ -47,6 +51,24 @@ class Pydevd(abc.ABC):
 
     @abc.abstractmethod
     def breakpoint_lines(self, file: str) -> set[int]: ...
+
+    def route_looks(self, hooks: Hooks) -> None:
+        """Send whatever shows or evaluates a value through `hooks`. Subclasses add their ways."""
+
+        def stop(original: Function, *args: Any, **kwargs: Any) -> Any:
+            return hooks.stopped(lambda: original(*args, **kwargs))
+
+        wrap(self.pydb, "do_wait_suspend", stop)
+        types = part("pydevd_xml")._TYPE_RESOLVE_HANDLER
+        types._initialize()
+        types._resolve_providers = [hooks.for_children, *types._resolve_providers]
+        types._str_providers = [hooks.for_text, *types._str_providers]
+        types._default_type_map = [(hooks.childless, None), *types._default_type_map]
+
+    def keep_quiet_about(self, error: type[Exception]) -> None:
+        """In a breakpoint's condition. Each editor that attaches resets the list."""
+        if error not in self.pydb.skip_print_breakpoint_exception:
+            self.pydb.skip_print_breakpoint_exception += (error,)
 
     def skips_libraries(self) -> bool:
         return False

@@ -1,0 +1,34 @@
+"""What a rank says about a value, so that it can be compared without being sent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+MAX_LEAVES = 30_000
+MAX_GATHER_BYTES = 64 * 1024 * 1024
+
+# An expression that ends in one of these comments, and a number, is the session's to the rank.
+BALLOT_MARK = "\n#distdebug ballot "
+ERRAND_MARK = "\n#distdebug errand "
+
+PENDING = "pending"  # starts the reason, where a value cannot be read until other ranks move
+PARAMETER, GRADIENT, BUFFER = "parameter", "gradient", "buffer"
+
+
+class Leaf(NamedTuple):
+    """A part of a value that is compared whole: a tensor, a number, a list's type and length."""
+
+    path: str  # from the value to here, such as `.norm.weight.grad`
+    text: str  # for people; never compared
+    digest: str = ""
+    unread: str = ""  # why there is no digest
+    role: str = ""  # in a module: PARAMETER, GRADIENT or BUFFER
+    # Tensors only
+    shape: Sequence[int] | None = None  # of what this rank holds
+    chunks: Sequence[str] = ()  # a digest each, so that equal ones need not travel
+    # Distributed tensors only
+    form: str = ""  # the global shape and placements
+    mesh: Sequence[int] = ()
+    part: str = ""  # equal on ranks that hold replicas; empty if each holds the whole
+    is_partial: bool = False

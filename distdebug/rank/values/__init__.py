@@ -1,0 +1,1 @@
+"""Looking at values from a stopped rank, without communicating, waiting or changing the job."""

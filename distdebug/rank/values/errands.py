@@ -1,0 +1,152 @@
+"""Answers the session's questions about a stopped frame, on the thread that is stopped.
+
+The questions come over the probe channel, one at a time. What they refer to lives only as long
+as the errand, so nothing of the program's is kept alive.
+"""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import time
+from types import FrameType
+from typing import Any
+
+from distdebug.model.errors import UsageError
+from distdebug.model.leaves import MAX_LEAVES, Leaf
+from distdebug.model.wire import Message
+from distdebug.rank import channel
+from distdebug.rank.patching import loaded_torch
+from distdebug.rank.values import figures, guard, leaves, looks, summary, tensors
+from distdebug.rank.values.gathering import Gathering
+from distdebug.rank.values.sharding import global_index
+
+_MAX_LOCALS = 1000
+
+
+def serve(number: int, frame: FrameType) -> Any:
+    """Returns what was gathered, if anything, for the debugger to show."""
+    errand = _Errand(frame)
+    answer: Message = {}
+    while order := channel.ask("errand", number=number, answer=answer).get("order"):
+        try:
+            answer = getattr(errand, order.pop("do"))(**order)
+        except (UsageError, guard.Refused) as error:
+            answer = {"error": str(error)}
+        except BaseException as error:  # the user's expression may even call sys.exit
+            answer = {"error": f"{type(error).__name__}: {error}"[:2000]}
+    return errand.gathered
+
+
+class _Errand:
+    """Each public method is an order that the session can give."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self._value: Any = None
+        self._walks: dict[str, leaves.Walk] = {}
+        self._measuring: tuple[tensors.Examined, int, figures.Spread] | None = None
+        self._gathering: Gathering | None = None
+        self.gathered: Any = None
+
+    def digest_locals(self, seconds: float) -> Message:
+        deadline, room = time.monotonic() + seconds, MAX_LEAVES
+        named = [
+            (name, value)
+            for name, value in list(self._frame.f_locals.items())
+            if name.isidentifier() and not name.startswith("__") and not leaves.is_definition(value)
+        ]
+        found = {}
+        # Scalars go first, and no value gets all that is left: a large one starves no other.
+        named.sort(key=lambda pair: (not leaves.is_scalar(pair[1]), not tensors.is_tensor(pair[1])))
+        for name, value in named[:_MAX_LOCALS]:
+            left = max(deadline - time.monotonic(), 0.02)
+            advice = f"; try `compare {name}`"
+            found[name] = self._digest(name, value, max(room // 2, 1), left / 2, advice)
+            room -= len(found[name])
+        return {"values": found}
+
+    def evaluate(self, expression: str, ballot: int) -> Message:
+        with guard.guarding(looks.Look(looks.EXPRESSION, expression, ballot)) as look:
+            self._value = eval(
+                expression.strip(), {**self._frame.f_globals, **self._frame.f_locals}
+            )
+        return {"note": look.note}
+
+    def digest_value(self, seconds: float) -> Message:
+        found = self._digest("", self._value, MAX_LEAVES, seconds, "; compare a part of it")
+        return {"values": {"": found}, "is_module": leaves.is_module(self._value)}
+
+    def read(self, name: str, path: str, chunk: int) -> Message:
+        with tensors.unobserved():
+            values = self._chunk(name, path, chunk)[1]
+            content = base64.b64encode(figures.to_bytes(values)).decode()
+        return {"content": content, "dtype": str(values.dtype).removeprefix("torch.")}
+
+    def begin_measuring(self, name: str, path: str, chunk: int, rank: int) -> Message:
+        with tensors.unobserved():
+            start, mine = self._chunk(name, path, chunk)
+            self._measuring = (self._walks[name].tensors[path], start, figures.Spread(rank, mine))
+        return {}
+
+    def measure(self, rank: int, content: str, dtype: str) -> Message:
+        assert self._measuring is not None
+        found, start, spread = self._measuring
+        with tensors.unobserved():
+            gap, position, values = spread.add(rank, _decode(content, dtype))
+        for digits in (6, 9, 17):  # as many as tell the two apart
+            shown = {owner: summary.number(value, digits) for owner, value in values.items()}
+            if len(set(shown.values())) > 1:
+                break
+        index: list[int] = []
+        rest = start + position
+        for size in reversed(found.data.shape):
+            rest, within = divmod(rest, size)
+            index.insert(0, within)
+        if found.sharding and not summary.is_irregular(found):
+            index = global_index(found.sharding.region(found.sharding.rank), index)
+        return {"gap": gap, "index": index, "values": list(shown.items())}
+
+    def begin_gathering(self) -> Message:
+        with tensors.unobserved():
+            is_tensor = tensors.is_tensor(self._value)
+            found = tensors.examine(self._value, read=False) if is_tensor else None
+            self._gathering = Gathering(found)
+        return {"holders": self._gathering.holders()}
+
+    def take(self, rank: int, content: str, dtype: str) -> Message:
+        assert self._gathering is not None
+        with tensors.unobserved():
+            self._gathering.take(rank, _decode(content, dtype))
+        return {}
+
+    def finish_gathering(self) -> Message:
+        assert self._gathering is not None
+        with tensors.unobserved():
+            self.gathered = self._gathering.whole()
+            with looks.looking(looks.Look(looks.EXPRESSION)):
+                printed = repr(self.gathered)
+        is_small = self.gathered.numel() <= summary.SMALL_ELEMENTS
+        return {"text": summary.one_line(self.gathered) + ("" if is_small else f"\n{printed}")}
+
+    def _digest(self, name: str, value: Any, room: int, seconds: float, advice: str) -> list[Leaf]:
+        try:
+            self._walks[name] = leaves.Walk(value, room, time.monotonic() + seconds)
+            return self._walks[name].leaves
+        except leaves.TooLarge:
+            reason = f"it has over {room} parts{advice}"
+        except figures.TooSlow:
+            reason = f"reading it takes over {seconds:.2g} s{advice}"
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"[:200]
+        return [Leaf("", type(value).__name__, unread=reason)]
+
+    def _chunk(self, name: str, path: str, number: int) -> tuple[int, Any]:
+        """Its position in the flattened tensor, and its values."""
+        views = figures.views(self._walks[name].tensors[path].data)
+        start = sum(view.numel() for view in itertools.islice(views, number))
+        return start, figures.plain(next(views)).reshape(-1)
+
+
+def _decode(content: str, dtype: str) -> Any:
+    return figures.from_bytes(base64.b64decode(content), getattr(loaded_torch(), dtype))

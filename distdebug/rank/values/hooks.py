@@ -1,0 +1,85 @@
+"""Where the debugger calls us: as a thread stops, and around whatever it evaluates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from distdebug.model.leaves import BALLOT_MARK, ERRAND_MARK
+from distdebug.model.snapshot import short_place
+from distdebug.rank import channel
+from distdebug.rank.values import errands, guard, looks, presentation, readiness, tensors
+from distdebug.rank.values.looks import Look
+
+_ASKS_FOR_LOCAL = re.compile(r"\.(to_local\(|_local_tensor\b)")
+
+
+class Hooks:
+    for_text = presentation.FOR_TEXT
+    for_children = presentation.FOR_CHILDREN
+    refusal = guard.Refused  # we tell of it, without a traceback
+    childless = presentation.CHILDLESS
+
+    def __init__(self, has_session: bool) -> None:
+        guard.has_session = has_session
+
+    def stopped(self, wait: Callable[[], Any]) -> Any:
+        readiness.thread_has_stopped()
+        return self.showing(wait)
+
+    def showing(self, show: Callable[[], Any]) -> Any:
+        with guard.guarding(Look(looks.SHOWING)):
+            return show()
+
+    def expression(self, evaluate: Callable[[str], Any], text: str, frame: FrameType | None) -> Any:
+        _, is_errand, number = text.rpartition(ERRAND_MARK)
+        if is_errand and number.isdecimal() and frame is not None:
+            return errands.serve(int(number), frame)
+        source, has_ballot, number = text.rpartition(BALLOT_MARK)
+        if has_ballot and number.isdecimal():
+            look = Look(looks.EXPRESSION, source, int(number))
+        else:
+            look = Look(looks.EXPRESSION, text)
+        with guard.guarding(look):
+            result = evaluate(look.source)
+        note = look.note or (_ASKS_FOR_LOCAL.search(look.source) and "this rank's local part")
+        if not note or type(result).__name__ == "ExceptionOnEvaluate" or _says_so(result):
+            return result
+        if result is None:  # a statement, or print()
+            print(f"({note})")
+            return result
+        return presentation.noted(result, note)
+
+    def statement(self, run: Callable[[], Any], source: str) -> Any:
+        """For a console that prints its own results."""
+        with guard.guarding(Look(looks.EXPRESSION, source)) as look:
+            outcome = run()
+        if look.note:
+            print(f"({look.note})")
+        return outcome
+
+    def condition(self, test: Callable[[], Any], source: str | None, frame: FrameType) -> Any:
+        """A condition that is refused stops the thread, so that it is not missed."""
+        with guard.guarding(Look(looks.CONDITION, source or "")) as look:
+            result = test()
+            try:
+                result = bool(result)  # else the debugger does this, unguarded
+            except Exception:
+                result = True
+        place = short_place(frame.f_code.co_filename, frame.f_lineno)
+        if look.refusal:
+            reason = re.sub(r" on rank \d+ without ranks? [\d,-]+", " on one rank,", look.refusal)
+            channel.notice(f"the breakpoint's expression at {place} is refused: {reason}")
+        elif look.note:
+            channel.notice(f"the breakpoint's expression at {place} sees {look.note}")
+        return result or bool(look.refusal)
+
+
+def _says_so(result: Any) -> bool:
+    if not tensors.is_tensor(result):
+        return False
+    with tensors.unobserved():
+        found = tensors.examine(result, read=False)
+    return bool(found.sharding or found.sharded_by)

@@ -1,0 +1,86 @@
+"""Chunked figures against torch's whole-tensor ones, and the rule for a busy GPU."""
+
+import math
+import types
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distdebug
+from distdebug.rank.values import figures, readiness
+
+NUMBERS = st.sampled_from([0.0, 1.0, -2.5, 7.0, math.nan, math.inf])
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(figures, "CHUNK_ELEMENTS", 5)
+        yield torch
+
+
+@given(st.lists(NUMBERS, min_size=24, max_size=24), st.permutations([0, 1, 2]))
+def test_figures_do_not_depend_on_chunks_or_strides(torch, numbers, order):
+    data = torch.tensor(numbers).reshape(2, 3, 4).permute(order)
+    assert max(view.numel() for view in figures.views(data)) <= 5
+    finite = data[data.isfinite()].tolist()
+    expected = [min(finite), max(finite), sum(finite) / len(finite)] if finite else [None] * 3
+    expected += [data.isnan().sum().item(), data.isinf().sum().item()]
+    assert list(figures.statistics(data, math.inf)) == pytest.approx(expected)
+    assert figures.digests(data, math.inf) == figures.digests(data.contiguous(), math.inf)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "bool", "complex64"])
+def test_one_changed_element_changes_one_digest(torch, dtype):
+    before = torch.zeros(12, dtype=getattr(torch, dtype))
+    after = before.clone()
+    after[7] = 1
+    pairs = zip(figures.digests(before, math.inf), figures.digests(after, math.inf), strict=True)
+    assert [a == b for a, b in pairs] == [True, False, True]
+
+
+@given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=3, max_size=3), min_size=2))
+def test_the_spread_is_the_largest_difference_of_any_pair(torch, versions):
+    spread = figures.Spread(0, torch.tensor(versions[0]))
+    gaps = [spread.add(rank, torch.tensor(v))[0] for rank, v in enumerate(versions) if rank]
+    expected = max(max(column) - min(column) for column in zip(*versions, strict=True))
+    assert max(gaps) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("is_idle", "is_capturing", "unfinished", "is_busy"),
+    [
+        (True, False, [], False),
+        (False, False, [], True),
+        (True, False, ["all_reduce"], True),
+        (None, True, [], True),
+    ],
+)
+def test_when_a_gpu_counts_as_busy(torch, monkeypatch, is_idle, is_capturing, unfinished, is_busy):
+    stream = None if is_capturing else types.SimpleNamespace(query=lambda: is_idle)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
+    monkeypatch.setattr(readiness.communication, "unfinished_on", lambda device: unfinished)
+    assert readiness.gpu_is_busy(torch.device("cuda", 0)) == is_busy
+
+
+def test_the_public_functions_outside_a_job(torch, monkeypatch, capsys):
+    assert "a plain tensor" in distdebug.layout(torch.ones(2))
+    assert "float32[2] cpu" in capsys.readouterr().out
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    assert (distdebug.get_rank(), distdebug.get_local_rank(), distdebug.get_world_size()) == (
+        0,
+        0,
+        1,
+    )
+    for name, value in (("RANK", "5"), ("LOCAL_RANK", "1"), ("WORLD_SIZE", "8")):
+        monkeypatch.setenv(name, value)
+    assert (distdebug.get_rank(), distdebug.get_local_rank(), distdebug.get_world_size()) == (
+        5,
+        1,
+        8,
+    )
