@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import subprocess
 import textwrap
@@ -6,7 +7,7 @@ import textwrap
 import pytest
 from hypothesis import settings
 
-from harness import Editor, Job, Script
+from harness import Editor, Job, Script, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -87,6 +88,21 @@ def run(launch):
         return job
 
     return run
+
+
+@pytest.fixture
+def status(start):
+    """Ask `distdebug status --json` until its answer passes a test."""
+
+    def status(test, *job):
+        def ask():
+            command = start("status", "--json", *job)
+            found = json.loads(command.out) if command.wait() == 0 else None
+            return found if found and test(found) else None
+
+        return wait_until(ask, "the expected status")
+
+    return status
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from distdebug.cli.adapter import adapter
 from distdebug.cli.attach import attach
 from distdebug.cli.init import init
 from distdebug.cli.run import run
+from distdebug.cli.status import status
+from distdebug.display.printable import printable
 from distdebug.model.errors import UsageError
 
 
@@ -21,7 +23,7 @@ def commands() -> None:
     """Debug a multi-GPU PyTorch job like one program."""
 
 
-for command in (run, attach, init, adapter):
+for command in (run, attach, status, init, adapter):
     commands.add_command(command)
 
 
@@ -42,8 +44,7 @@ def main() -> None:
 
 
 def _refuse(message: str, details: str = "") -> None:
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-    click.echo(f"distdebug: {line}", err=True)
+    click.echo(f"distdebug: {printable(message)}", err=True)
     if details:
         click.echo(details)
     sys.exit(2)

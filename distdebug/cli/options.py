@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from distdebug.model.ranks import MAX_RANKS
+from distdebug.model.spec import DEFAULT_HANG_AFTER
 
 
 def _option(
@@ -50,6 +51,15 @@ RUN_OPTIONS = [
         help="The editor port: 5678, or the next free one.",
     ),
     _flag("--post-mortem", "Hold a crashed rank, and its peers, for the debugger."),
+    _option(
+        "--hang-after",
+        type=float,
+        default=DEFAULT_HANG_AFTER,
+        metavar="S",
+        help=f"Report a wait that lasts this many seconds: {DEFAULT_HANG_AFTER:g}.",
+    ),
+    _flag("--exit-on-hang", "End the job after a hang's report, with exit code 124."),
+    _flag("--check-collectives", "Compare each collective across its group before it runs."),
     _flag("--keep-timeouts", "Leave the script's timeouts as they are."),
     _flag("--keep-compile", "Leave torch.compile on while debugging."),
     _flag("--keep-children", "Leave children that outlive a normal exit."),

@@ -55,6 +55,9 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
         debug_host=values["debug_host"],
         port=values["port"],
         post_mortem=values["post_mortem"],
+        hang_after=_hang_after(values["hang_after"]),
+        exit_on_hang=values["exit_on_hang"],
+        check_collectives=values["check_collectives"],
         keep_timeouts=values["keep_timeouts"],
         keep_compile=values["keep_compile"],
         keep_children=values["keep_children"],
@@ -72,6 +75,7 @@ def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
     """Check options that are stored for another day, when there may be more GPUs than now."""
     other_launchers.check(values)
     other_launchers.store_port(values)
+    _hang_after(values["hang_after"])
     counted_later = values["nproc"] in ("auto", "gpu", "cpu")
     world_size = MAX_RANKS if counted_later else _world_size(values["nproc"])
     _rank_set("--debug-rank", values["debug_rank"], world_size)
@@ -80,6 +84,12 @@ def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
         raise UsageError("name the module after -m")
     if command and not values["is_module"]:
         _check_script(command[0])
+
+
+def _hang_after(seconds: float) -> float:
+    if not seconds > 0:
+        raise UsageError(f"--hang-after {seconds:g} cannot work; give seconds above 0, such as 30")
+    return seconds
 
 
 def _world_size(text: str) -> int:

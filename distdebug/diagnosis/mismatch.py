@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 
 from distdebug.model.calls import Call
 
@@ -24,3 +25,23 @@ def mismatch(calls: Mapping[int, Call]) -> str | None:
     if any(a.sends[j] != b.receives[i] for i, a in splits for j, b in splits):
         return "split sizes"
     return None
+
+
+def minority(sides: Mapping[int, Hashable]) -> set[int]:
+    """The ranks outside the largest side. In a tie, nothing tells who is right, so all."""
+    (common, most), *others = Counter(sides.values()).most_common()
+    is_tie = bool(others) and others[0][1] == most
+    return {rank for rank, side in sides.items() if is_tie or side != common}
+
+
+def odd_ones(calls: Mapping[int, Call]) -> set[int]:
+    if mismatch(calls) != "split sizes":
+        return minority({r: tuple(getattr(c, f) for f in _MUST_AGREE) for r, c in calls.items()})
+    quarrels = Counter(
+        rank
+        for a in calls
+        for b in calls
+        if mismatch({a: calls[a], b: calls[b]})
+        for rank in (a, b)
+    )
+    return {rank for rank, count in quarrels.items() if count == max(quarrels.values())}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from distdebug.host import jobs
@@ -15,16 +15,19 @@ from distdebug.model.errors import UsageError
 _DEADLINE_SECONDS = 10.0
 
 
-async def serve(folder: str, answer: Callable[[wire.Message], wire.Message]) -> asyncio.Server:
+async def serve(
+    folder: str, answer: Callable[[wire.Message], Awaitable[wire.Message]]
+) -> asyncio.Server:
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         faults = (OSError, ValueError, wire.WireError, asyncio.TimeoutError, asyncio.CancelledError)
         with contextlib.suppress(*faults), contextlib.closing(writer):
             line = await asyncio.wait_for(reader.readline(), _DEADLINE_SECONDS)
             for message in wire.Decoder().feed(line):
                 try:
-                    writer.write(wire.encode("reply", **answer(message)))
+                    writer.write(wire.encode("reply", **await answer(message)))
                 except UsageError as error:
                     writer.write(wire.encode("reply", error=str(error)))
+            await asyncio.wait_for(writer.drain(), _DEADLINE_SECONDS)
 
     listening = socket.socket(socket.AF_UNIX)
     with jobs.control_address(folder) as address:

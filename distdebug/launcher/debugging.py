@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from collections.abc import Callable, Set
+from collections.abc import Awaitable, Callable, Set
 
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
@@ -37,12 +37,14 @@ class Debugging:
         probes: Probes,
         say_once: Callable[[str], None],
         terminate: Callable[[], None],
+        status: Callable[[], Awaitable[Json]],
     ) -> None:
         self._spec = spec
         self._screen = screen
         self._probes = probes
         self._say_once = say_once
         self._terminate = terminate
+        self._status = status
         self._secret = secrets.token_bytes(32)
         self._tasks = Tasks()
         self._reserved: socket.socket | None = None
@@ -68,6 +70,20 @@ class Debugging:
     def stopped_ranks(self) -> set[int]:
         stopped = self.session.stopped_ranks if self.session else set()
         return stopped | {rank for rank, _ in self._holds}
+
+    @property
+    def held_ranks(self) -> dict[int, str]:
+        """Those that wait for the user, each with what to say if it is not at a stop."""
+        waiting = {rank for rank, _ in self._holds} | (
+            set() if self._gate_is_open else set(self._at_gate)
+        )
+        return dict.fromkeys(self.stopped_ranks, "") | dict.fromkeys(
+            waiting, "waiting for a debugger"
+        )
+
+    @property
+    def has_editor(self) -> bool:
+        return self.session is not None and self.session.attached
 
     @property
     def scripts_have_begun(self) -> bool:
@@ -178,6 +194,9 @@ class Debugging:
 
     async def snapshots(self) -> dict[int, Snapshot]:
         return await self._probes.snapshots()
+
+    async def status(self) -> Json:
+        return await self._status()
 
     def terminate(self) -> None:
         self._terminate()

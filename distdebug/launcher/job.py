@@ -17,10 +17,13 @@ from distdebug.dap.framing import Json
 from distdebug.display.screen import Screen
 from distdebug.host import jobs, memory, ports
 from distdebug.launcher import control, report
+from distdebug.launcher.checking import Checking
 from distdebug.launcher.debugging import Debugging
+from distdebug.launcher.observer import Observer
 from distdebug.launcher.outcome import Outcome
 from distdebug.launcher.outer_debugger import Following, OuterDebugger
 from distdebug.launcher.probes import Probes
+from distdebug.launcher.watch import Watch
 from distdebug.model.errors import UsageError
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
@@ -36,6 +39,8 @@ CHILDREN_GRACE_SECONDS = 5.0
 _HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their parent
 _GRACE_UNDER_DEBUGGER_SECONDS = 0.5  # PyCharm kills the whole tree 1 s after Stop
 _DEBUGGING_MESSAGES = ("ready", "hold", "debugger_started", "debugger_failed")
+_CHECK_MESSAGES = ("collective", "parked_at_mismatch", "mismatch_seen")
+_HANG_EXIT_CODE = 124
 _SESSION_QUESTIONS = ("errand", "ballot")
 
 
@@ -67,10 +72,34 @@ class Job:
         self._debugging = (
             Following(outer, spec, self._screen, self._probes)
             if outer
-            else Debugging(spec, self._screen, self._probes, self._say_once, self._terminate)
+            else Debugging(
+                spec,
+                self._screen,
+                self._probes,
+                self._say_once,
+                self._terminate,
+                lambda: self._watch.status(),
+            )
         )
+        self._observer = Observer(
+            spec.world_size,
+            self._probes,
+            lambda: self._debugging.held_ranks,
+            lambda rank: self._output.read_stack(rank),
+        )
+        self._watch: Watch = Watch(spec, self._probes, self._observer, self._tell, self._hung)
         self._outcome = Outcome(
-            spec, self._probes, lambda: self._debugging.stopped_ranks, self._say_once
+            spec,
+            self._probes,
+            lambda: self._debugging.stopped_ranks,
+            lambda: self._watch.is_deadlocked,
+            self._say_once,
+        )
+        self._checking = Checking(
+            self._probes,
+            lambda: spec.post_mortem or self._debugging.has_editor,
+            self._tell,
+            self._outcome.fail,
         )
         self._said: set[str] = set()
         self._interrupted = asyncio.Event()
@@ -94,8 +123,12 @@ class Job:
                 self._debugging.serve_owner(*self._owner)
             self._debugging.announce()
 
+            watching = asyncio.create_task(self._watch.run(self._is_over))
             verdict = await self._unless_interrupted(self._outcome.wait())
             self._ending = True
+            watching.cancel()
+            if verdict is not None:  # a mismatch can crash a rank before the others' calls are in
+                verdict = self._checking.verdict or verdict
             await self._end_processes(succeeded=verdict is None and not self._interrupted.is_set())
             exit_code = self._conclude(verdict, memory.out_of_memory_kills() > kills_before)
             await self._debugging.close(exit_code)
@@ -145,6 +178,7 @@ class Job:
                 eager=bool(spec.debug_ranks) and not spec.keep_compile,
                 post_mortem=spec.post_mortem,
                 stop_on_entry=spec.stop_on_entry,
+                check_collectives=spec.check_collectives,
             )
             peer.send("setup", setup=setup)
 
@@ -187,13 +221,15 @@ class Job:
 
     def _conclude(self, verdict: Verdict | None, killed_for_memory: bool) -> int:
         exit_code, last_line = self._interruption
-        verdict = verdict or self._outcome.known_failure()
+        verdict = verdict or self._checking.verdict or self._outcome.known_failure()
         # PyCharm's Stop signals the ranks before the launcher: that is no failure of theirs.
         if verdict is not None and verdict.exit_code != exit_code:
             report.print_failure(verdict, self._output, self._screen, killed_for_memory)
             return exit_code if exit_code == 128 + signal.SIGINT else verdict.exit_code
         if last_line:
             self._screen.say(last_line)
+        elif not self._interrupted.is_set():
+            self._watch.warn_if_apart()
         return exit_code
 
     async def _flush(self) -> None:
@@ -208,11 +244,14 @@ class Job:
         if kind == "ended" and message.get("raised"):
             self._output.drain()
             self._output.log(rank, message["crash"][1].encode(errors="backslashreplace"))
+        self._watch.hear(rank, message)
         if kind == "notice":
             self._say_once(message["text"], message.get("topic"))
         elif self._ending or self._interrupted.is_set():
-            if "id" in message and kind not in ("ready", "joining"):
+            if "id" in message and kind not in ("ready", "joining", *_CHECK_MESSAGES):
                 self._probes.peers[rank].reply(message)  # what fails now is our doing
+        elif kind in _CHECK_MESSAGES:
+            self._checking.hear(rank, message)
         elif kind in _SESSION_QUESTIONS:
             reply = functools.partial(self._probes.peers[rank].reply, message)
             if session := self._debugging.session:
@@ -234,11 +273,30 @@ class Job:
         if not (self._ending or self._interrupted.is_set()):
             ending = self._outcome.exited(rank, code)
         self._debugging.rank_exited(rank, "finished" if ending.code == 0 else ending.headline)
+        self._observer.rank_exited(rank, "" if ending.code == 0 else ending.headline)
 
-    def _answer_command(self, message: Message) -> Message:
+    def _is_over(self) -> bool:
+        return self._outcome.is_failing or self._interrupted.is_set()
+
+    def _hung(self, headline: str) -> None:
+        if self._spec.exit_on_hang:
+            self._interrupt(_HANG_EXIT_CODE, f"ended by --exit-on-hang: {headline}")
+        elif not self._debugging.has_editor:
+            self._screen.say(
+                f"the job is left to wait. To look inside: distdebug attach --listen {os.getpid()}"
+            )
+
+    async def _answer_command(self, message: Message) -> Message:
+        if message["kind"] == "status":
+            return {"status": await self._watch.status()}
         if message["kind"] != "listen":
             raise UsageError("this job was started by another version of distdebug")
         return {"address": self._debugging.listen_for_all(message.get("port"))}
+
+    def _tell(self, text: str) -> None:
+        """After what the ranks have printed so far."""
+        self._output.drain()
+        self._screen.say(text)
 
     def _say_once(self, text: str, topic: str | None = None) -> None:
         if (topic or text) not in self._said:
@@ -248,6 +306,8 @@ class Job:
     def _signalled(self, number: int) -> None:
         if self._interrupted.is_set() and number == signal.SIGINT:
             self._processes.signal(signal.SIGKILL)
+        elif number == signal.SIGINT:
+            self._watch.tell_of_current_hang()
         cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         # A script sees Ctrl-C as usual. An interpreter that is starting would print a traceback.
         as_ctrl_c = number == signal.SIGINT and self._debugging.scripts_have_begun

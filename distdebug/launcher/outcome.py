@@ -33,11 +33,13 @@ class Outcome:
         spec: JobSpec,
         probes: Probes,
         stopped: Callable[[], Set[int]],
+        is_deadlocked: Callable[[], bool],
         say: Callable[[str], None],
     ) -> None:
         self._spec = spec
         self._probes = probes
         self._stopped = stopped
+        self._is_deadlocked = is_deadlocked
         self._say = say
         self._meeting = Meeting(spec.world_size, probes)
         self._endings: dict[int, Ending] = {}  # in the order heard
@@ -60,7 +62,16 @@ class Outcome:
             self._meeting.joined(rank)
         elif kind == "joining" and (problem := self._meeting.join(rank, message)):
             headline = f"init_process_group cannot work: {problem}"
-            self._conflict = self._conflict or Verdict(rank, headline, 1)
+            self.fail(Verdict(rank, headline, 1))
+        self._changed.set()
+
+    @property
+    def is_failing(self) -> bool:
+        return self._conflict is not None or any(e.code != 0 for e in self._endings.values())
+
+    def fail(self, verdict: Verdict) -> None:
+        """For a cause that the launcher has found itself."""
+        self._conflict = self._conflict or verdict
         self._changed.set()
 
     def exited(self, rank: int, code: int) -> Ending:
@@ -151,13 +162,15 @@ class Outcome:
                 continue
             missing = [ending for ending in self._endings.values() if ending.rank in found[rank]]
             victims = {other for other in found if snapshots[other].blocked_in == wait}
-            if gone := [ending.rank for ending in missing if ending.exited]:
+            gone = [ending.rank for ending in missing if ending.exited]
+            if gone and not self._is_deadlocked():
                 return blame.abandoned(gone[0], victims, wait.name)
-            self._say(
-                f"{name_ranks(victims, 'waits', 'wait')} in {wait.name} "
-                f"for rank {missing[0].rank}, whose script has ended; "
-                "a thread or an exit handler keeps its process alive"
-            )
+            if not gone:
+                self._say(
+                    f"{name_ranks(victims, 'waits', 'wait')} in {wait.name} "
+                    f"for rank {missing[0].rank}, whose script has ended; "
+                    "a thread or an exit handler keeps its process alive"
+                )
         return None
 
     def _tell_of_unwinding(self, snapshots: dict[int, Snapshot]) -> None:

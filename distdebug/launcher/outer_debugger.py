@@ -63,6 +63,7 @@ class Following:
     """Stands in for `Debugging`: the outer debugger has the session, so there is no port."""
 
     session = None
+    has_editor = True
 
     def __init__(self, outer: OuterDebugger, spec: JobSpec, screen: Screen, probes: Probes) -> None:
         self._outer = outer
@@ -74,6 +75,7 @@ class Following:
         self._connecting: set[int] = set()
         self._running: set[int] = set()
         self.stopped_ranks: set[int] = set()  # only the outer debugger knows
+        self.held_ranks: dict[int, str] = {}
 
     @property
     def scripts_have_begun(self) -> bool:

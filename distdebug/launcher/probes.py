@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
+from typing import Any
 
 from distdebug.model.snapshot import Snapshot
+from distdebug.model.survey import Survey
 from distdebug.model.wire import Message
 from distdebug.supervisor.peer import Peer
 
 _DEADLINE_SECONDS = 0.5
+_SURVEY_DEADLINE_SECONDS = 0.45  # `status` has a second in all
 
 
 class Probes:
@@ -18,23 +21,39 @@ class Probes:
         self._asked: dict[str, dict[int, tuple[asyncio.Future[Message], float]]] = {}
 
     async def snapshots(self) -> dict[int, Snapshot]:
-        return await self._collect("snapshot")
+        return await self._snapshots("snapshot")
 
     async def snapshots_if_unwinding(self) -> dict[int, Snapshot]:
         """Only of ranks that are handling an exception. It costs the others next to nothing."""
-        return await self._collect("snapshot_if_unwinding")
+        return await self._snapshots("snapshot_if_unwinding")
 
-    async def _collect(self, question: str) -> dict[int, Snapshot]:
+    async def pulses(self) -> dict[int, Message]:
+        return await self._collect("pulse", "pulse", _DEADLINE_SECONDS)
+
+    async def surveys(self) -> dict[int, Survey]:
+        found = await self._collect("survey", "survey", _SURVEY_DEADLINE_SECONDS)
+        return {rank: Survey.from_wire(fields) for rank, fields in found.items()}
+
+    def silent_since(self, rank: int) -> float:
+        """When the oldest question that a rank has not answered was asked; else now."""
+        questions = (asked[rank] for asked in self._asked.values() if rank in asked)
+        return min((at for reply, at in questions if not reply.done()), default=time.monotonic())
+
+    async def _snapshots(self, question: str) -> dict[int, Snapshot]:
+        found = await self._collect(question, "snapshot", _DEADLINE_SECONDS)
+        return {rank: Snapshot.from_wire(fields) for rank, fields in found.items()}
+
+    async def _collect(self, question: str, field: str, deadline: float) -> dict[int, Any]:
         now, asked = time.monotonic(), self._asked.setdefault(question, {})
         for rank, peer in self.peers.items():
             # One question at a time, so that a frozen rank collects no backlog and costs one wait.
             if rank not in asked or asked[rank][0].done():
                 asked[rank] = (peer.ask(question), now)
-        fresh = {rank: reply for rank, (reply, at) in asked.items() if now - at < _DEADLINE_SECONDS}
+        fresh = {rank: reply for rank, (reply, at) in asked.items() if now - at < deadline}
         if fresh:
-            await asyncio.wait(fresh.values(), timeout=_DEADLINE_SECONDS)
+            await asyncio.wait(fresh.values(), timeout=deadline)
         return {
-            rank: Snapshot.from_wire(reply.result()["snapshot"])
+            rank: reply.result()[field]
             for rank, reply in fresh.items()
-            if reply.done() and "snapshot" in reply.result()
+            if reply.done() and field in reply.result()
         }

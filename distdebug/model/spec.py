@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 5678
+DEFAULT_HANG_AFTER = 30.0
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class JobSpec:
     port: int | None = None
     post_mortem: bool = False
     stop_on_entry: bool = False
+    hang_after: float = DEFAULT_HANG_AFTER
+    exit_on_hang: bool = False
+    check_collectives: bool = False
     keep_timeouts: bool = False
     keep_compile: bool = False
     keep_children: bool = False

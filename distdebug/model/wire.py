@@ -12,6 +12,8 @@ Message = dict[str, Any]
 
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 CHANNEL_VARIABLE = "_DISTDEBUG_CHANNEL"
+# Makes a rank dump its stack. Its default action is none, so it cannot end one that is exiting.
+STACK_SIGNAL = "SIGURG"
 BREAKPOINT_HOOK = "distdebug.rank.stops.breakpoint_hook"
 
 
@@ -27,6 +29,7 @@ class RankSetup(NamedTuple):
     eager: bool
     post_mortem: bool
     stop_on_entry: bool
+    check_collectives: bool
 
 
 class WireError(Exception):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import asyncio
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Awaitable, Callable, Mapping, Set
 
 from distdebug.dap.framing import Json
+from distdebug.diagnosis.status_text import in_full
 from distdebug.model.errors import UsageError
 from distdebug.model.leaves import BALLOT_MARK
 from distdebug.model.ranks import name_ranks, parse_ranks
@@ -30,6 +31,7 @@ layout EXPR    draw which rank holds which part
 lockstep off   step the focused rank alone
 lockstep on    step ranks together again
 debug 2        add ranks to the session: 2, 0,3-5 or all
+distdebug status   say what every rank is doing, and why the job waits
 RANK, LOCAL_RANK and WORLD_SIZE can be used here, in conditions and in logpoints."""
 
 # None of these is a Python expression, so no variable is hidden by them.
@@ -51,6 +53,7 @@ class Console:
         stepping: Stepping,
         world_size: int,
         add_ranks: Callable[[Set[int]], None],
+        status: Callable[[], Awaitable[Json]],
         say: Callable[[str], None],
     ) -> None:
         self._links = links
@@ -61,10 +64,13 @@ class Console:
         self._stepping = stepping
         self._world_size = world_size
         self._add_ranks = add_ranks
+        self._status = status
         self._say = say
 
     async def evaluate(self, arguments: Json) -> Json:
         text, context = arguments["expression"], arguments.get("context")
+        if text.split() == ["distdebug", "status"]:
+            return _text("\n".join(in_full(await self._status())))
         try:
             command = _COMMAND.fullmatch(text)
             if command and context in ("repl", None) and not _PYTHON_WORDS.match(command[2]):

@@ -57,6 +57,8 @@ class DebuggedJob(control.Watched, Protocol):
 
     def terminate(self) -> None: ...
 
+    async def status(self) -> Json: ...
+
 
 class Session:
     def __init__(self, editor: Channel, job: DebuggedJob, world_size: int) -> None:
@@ -104,6 +106,7 @@ class Session:
             self._stepping,
             world_size,
             job.debug,
+            job.status,
             self.say,
         )
         self._handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
@@ -116,6 +119,7 @@ class Session:
             "gotoTargets": self._inspection.goto_targets,
             "goto": self._inspection.goto,
             "evaluate": console.evaluate,
+            "distdebugStatus": lambda _: job.status(),
             "scopes": across.scopes,
             "variables": across.variables,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},

@@ -25,7 +25,7 @@ def start(number: int) -> None:
         elif (
             event != "c_call"
             and running
-            and _is_users(running)
+            and frames.is_users(running)
             and communication.progress() != before
         ):
             sys.setprofile(None)
@@ -40,8 +40,3 @@ def start(number: int) -> None:
 
 def cancel(number: int) -> None:
     _cancelled.append(number)
-
-
-def _is_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return not (frames.is_library(file) or frames.is_ours(file) or frames.is_debugger(file))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distdebug.model.calls import Call
-from distdebug.rank import communication
+from distdebug.rank import groups
 from distdebug.rank.patching import bind, c10d, loaded_torch
 
 # Each operator's usual name, and the argument whose shapes are the same on every rank.
@@ -38,7 +38,7 @@ def read(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call |
     schema = operator._schema
     given = bind(tuple(argument.name for argument in schema.arguments), args, kwargs)
     group = _group(given.get("process_group", given.get("group_name")))
-    members = communication.members(group) if group is not None else None
+    members = groups.members(group) if group is not None else None
     if not members:
         return None
     own_name = schema.name.partition("::")[2]
@@ -53,7 +53,7 @@ def read(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call |
     root: Any = given.get("root_rank", given.get("src"))
     call = Call(
         name,
-        communication.name_of(group),
+        groups.name_of(group),
         members,
         dtype="/".join(sorted({str(t.dtype).removeprefix("torch.") for t in tensors})),
         reduce_op=_reduce_op(given.get("reduce_op")),

@@ -99,7 +99,9 @@ def _receive() -> wire.Message | None:
 def _serve(answer: Callable[[wire.Message], wire.Message], guardian: int) -> None:
     global _socket
     # The script's signals must interrupt its main thread, not this one.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})
+    signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGURG}
+    )
     while (message := _receive()) is not None:
         if "debug" in message:
             hide_from_debugger(threading.current_thread())

@@ -1,93 +1,36 @@
 """Finds the communication that a thread is waiting in, without taking part in any.
 
-Three sources: torch.distributed's frames on the stack; the peer of each send and recv, noted when
-it starts; and the flight recorder, for collectives that C++ starts (DDP, DTensor, FSDP).
+Three sources: torch.distributed's frames on the stack, our notes of each send and recv, and the
+flight recorder.
 """
 
 from __future__ import annotations
 
-import json
 import linecache
-import weakref
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from distdebug.model.snapshot import JOINING, Operation
-from distdebug.rank import channel, frames, import_hook
-from distdebug.rank.patching import Function, c10d, wrap
+from distdebug.model.survey import COLLECTIVE, MAKER, STORE, TRANSFER, Record
+from distdebug.rank import channel, frames, groups, notes, recorder
+from distdebug.rank.patching import Function, c10d, loaded_torch, wrap
 
-_COLLECTIVE_PREFIXES = (
-    "all_gather",
-    "all_reduce",
-    "all_to_all",
-    "barrier",
-    "broadcast",
-    "gather",
-    "monitored_barrier",
-    "reduce",
-    "scatter",
-)
+_ROOTED = ("broadcast", "gather", "reduce", "scatter")
+_COLLECTIVE_PREFIXES = ("all_gather", "all_reduce", "all_to_all", "barrier", "monitored_barrier")
 _GROUP_MAKERS = (JOINING, "new_group", "new_subgroups", "split_group")
 _TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
-_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+_TENSOR_ARGUMENTS = ("tensor", "input_tensor", "input")
 
-_torch: Any = None
-_ever_joined = False
-_has_functional_transfers = False
-_transfers_started = 0
-_transfers: weakref.WeakKeyDictionary[Any, tuple[str, weakref.ref[Any], int | None]]
-_transfers = weakref.WeakKeyDictionary()
-_destroyed: dict[int, tuple[int, ...] | None] = {}  # a `finally` destroys them before we report
-_recorded: dict[str, tuple[Any, list[Operation]]] = {}
+store_waits = 0
 
 
 def follow(torch: Any) -> None:
-    global _torch
-
-    def joined(original: Function, *args: Any, **kwargs: Any) -> Any:
-        global _ever_joined
-        _ever_joined = _ever_joined or any(group is not None for group in args)
-        return original(*args, **kwargs)
-
-    def destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
-        _destroyed.update({id(group): members(group) for group in _world().pg_group_ranks})
-        return original(*args, **kwargs)
-
-    wrap(torch.distributed.distributed_c10d, "_update_default_pg", joined)
-    wrap(torch.distributed, "destroy_process_group", destroy)
-    for method in ("send", "recv", "recv_anysource"):
-        wrap(c10d(torch).ProcessGroup, method, _noting_peer(method))
     wrap(c10d(torch).Work, "wait", _wait_for_work)
     wrap(c10d(torch).Store, "wait", _wait_for_store)
     wrap(c10d(torch).Store, "get", _wait_for_store)
-    _torch = torch
-    import_hook.after_import("torch.distributed._functional_collectives", _follow_functional)
-
-
-def _follow_functional(module: Any) -> None:
-    def transfer(original: Function, *args: Any, **kwargs: Any) -> Any:
-        global _has_functional_transfers
-        if not _torch.compiler.is_compiling():
-            _has_functional_transfers = True
-        return original(*args, **kwargs)
-
-    for name in ("isend_inplace", "irecv_inplace", "batch_p2p_ops_inplace"):
-        if hasattr(module, name):
-            wrap(module, name, transfer)
-
-
-def _noting_peer(method: str) -> Function:
-    def start(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
-        global _transfers_started
-        work = original(group, *args, **kwargs)
-        _transfers_started += 1
-        if work is not None:
-            peer = args[1] if method != "recv_anysource" and len(args) > 1 else None
-            _transfers[work] = (method[:4], weakref.ref(group), peer)
-        return work
-
-    return start
+    notes.follow(torch)
+    groups.follow(torch)
 
 
 def _wait_for_work(original: Function, work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,167 +39,128 @@ def _wait_for_work(original: Function, work: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _wait_for_store(original: Function, *args: Any, **kwargs: Any) -> Any:
+    global store_waits
+    store_waits += 1
     return original(*args, **kwargs)
 
 
-def has_left_group() -> bool:
-    return _ever_joined and not _torch.distributed.is_initialized()
-
-
 def progress() -> int:
-    if _torch is None:
-        return 0
-    groups = list(_world().pg_names)
-    return sum(map(_sequence_number, groups)) + len(groups) + _transfers_started
+    known = groups.by_name().values()
+    numbers = (groups.sequence_number(group) or 0 for group in known)
+    return sum(numbers) + len(known) + notes.transfers_started
 
 
-def _sequence_number(group: Any) -> int:
-    try:
-        return int(group._get_sequence_number_for_group())
-    except (RuntimeError, AttributeError):  # not every backend counts
-        return 0
+def is_communication(name: str) -> bool:
+    """Whether torch.distributed's function of this name can wait for another rank."""
+    return name.startswith(_COLLECTIVE_PREFIXES + _ROOTED) or name in _GROUP_MAKERS + _TRANSFERS
 
 
-def unfinished() -> list[Operation]:
-    """Collectives that this rank has started and that have not finished, oldest first."""
-    if _torch is None:
+def waits_of(top: FrameType, pending: list[Record], is_idle: bool) -> list[Record]:
+    """What a thread that stands still at `top` waits for. An idle one is using no CPU.
+
+    Where torch does not say which of the `pending` ones, the oldest of each group is given.
+    """
+    if not groups.is_followed:
         return []
-    return [operation for recorder in _RECORDERS for operation in _unretired(recorder)]
-
-
-def unfinished_on(device: Any) -> list[Operation]:
-    return _unretired(_recorder_for(device)) if _torch is not None else []
-
-
-def sees_everything_on(device: Any) -> bool:
-    """Whether `unfinished_on` would list any functional collective that is under way."""
-    if _torch is None or _has_functional_transfers:
-        return False
-    return bool(_dump(_recorder_for(device), entries=False).get("pg_status"))
-
-
-def _recorder_for(device: Any) -> str:
-    return _RECORDERS[device.type != "cpu"]
-
-
-def waiting_in(top: FrameType, pending: list[Operation], is_idle: bool) -> Operation | None:
-    """What a thread that stands still at `top` waits for. An idle one is using no CPU."""
-    if _torch is None:
-        return None
     stack = list(frames.outward(top))
-    if operation := _operation_on(stack):
-        return operation
-    # Any line that reads a GPU result can block, and spins while it does.
-    if not (_torch.cuda.is_initialized() or (is_idle and _could_be_waiting(top))):
-        return None
+    called = _called_on(stack)
+    # With NCCL the thread runs ahead, and blocks later: on any line that reads a GPU result.
+    if on_gpu := [record for record in pending if record.on_gpu]:
+        is_elsewhere = called is not None and called.group != on_gpu[0].group
+        return [called] if called and is_elsewhere and not called.on_gpu else on_gpu[:1]
+    if called is not None:
+        return [_as_recorded(called, pending)]
+    if not (is_idle and _could_be_waiting(top)):
+        return []
     if pending:
-        return pending[0]
+        oldest = {record.group: record for record in reversed(pending)}
+        return [record for record in pending if oldest[record.group] is record]
     # Before the recorder covered gloo, only the stack shows these waits.
     waits = (_wait_for_work.__name__, "wait_tensor", "_engine_run_backward")
-    is_unrecorded = is_idle and not hasattr(c10d(_torch), _RECORDERS[0])
-    if is_unrecorded and _world().pg_names and any(f.f_code.co_name in waits for f in stack):
-        return Operation("a collective", "", members(_world().default_pg))
-    return None
+    if not recorder.exists() and groups.by_name() and any(f.f_code.co_name in waits for f in stack):
+        return [Record("a collective", members=groups.members(groups.world().default_pg))]
+    return []
+
+
+def waiting_in(top: FrameType, pending: list[Record], is_idle: bool) -> Operation | None:
+    return next(map(_operation, waits_of(top, pending, is_idle)), None)
+
+
+def is_in_torch(top: FrameType) -> bool:
+    file = top.f_code.co_filename
+    return frames.is_ours(file) or file.startswith(loaded_torch().__path__[0])
 
 
 def failed_operation(stack: list[FrameType]) -> Operation | None:
     """The communication that raised, from a traceback's frames, innermost first."""
-    if _torch is None:
-        return None
     with channel.degrading("tell which collective failed"):
-        if operation := _operation_on(stack):
-            return operation
-        for recorder in _RECORDERS:
-            if entries := _dump(recorder, entries=True).get("entries"):
-                return _recorded_operation(entries[-1])
+        if groups.is_followed and (record := _called_on(stack) or recorder.last()):
+            return _operation(record)
     return None
 
 
-def _operation_on(stack: list[FrameType]) -> Operation | None:
+def _operation(record: Record) -> Operation:
+    group = {COLLECTIVE: record.group, MAKER: record.name}.get(record.kind, "")
+    return Operation(record.name, group, None if record.members is None else tuple(record.members))
+
+
+def _called_on(stack: list[FrameType]) -> Record | None:
     call = _outermost_call(stack)
     name = call.f_code.co_name if call else ""
-    if call is not None and name in _GROUP_MAKERS:
-        makers = [
-            frame
-            for frame in stack
-            if frame.f_code.co_name == "new_group" and "ranks" in frame.f_locals
-        ]
+    if name in _GROUP_MAKERS:
+        makers = [f for f in stack if f.f_code.co_name == "new_group" and "ranks" in f.f_locals]
         ranks = makers[0].f_locals["ranks"] if makers else None
-        return Operation(name, name, None if ranks is None else tuple(map(int, ranks)))
+        return Record(name, MAKER, members=None if ranks is None else list(map(int, ranks)))
     for frame in stack:
         if frame.f_code is _wait_for_store.__code__:
-            return Operation(name or "a store wait", "", None)
-        if frame.f_code is _wait_for_work.__code__ and frame.f_locals["work"] in _transfers:
-            direction, group, peer = _transfers[frame.f_locals["work"]]
-            ranks = members(group())
-            peers = (ranks[peer],) if ranks and peer is not None else ranks
-            return Operation(name or direction, "", peers)
+            return Record(name or "a store wait", STORE)
+        is_wait = frame.f_code is _wait_for_work.__code__
+        if is_wait and (transfer := notes.transfer_of(frame.f_locals["work"])):
+            return transfer._replace(name=name or transfer.name)
     if call is None:
         return None
-    group = call.f_locals.get("group") or _world().default_pg
-    return Operation(name, name_of(group), members(group))
+    given = call.f_locals
+    group = given.get("group") or groups.world().default_pg
+    kind = TRANSFER if name in _TRANSFERS else COLLECTIVE
+    record = Record(name, kind, groups.name_of(group), groups.members(group))
+    for tensor in (given.get(argument) for argument in _TENSOR_ARGUMENTS):
+        if (
+            type(tensor) in (loaded_torch().Tensor, loaded_torch().nn.Parameter)
+            and tensor is not None
+        ):
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            return record._replace(shapes=[list(tensor.shape)], dtype=dtype, on_gpu=tensor.is_cuda)
+    return record
+
+
+def _as_recorded(called: Record, pending: list[Record]) -> Record:
+    """A call that waits is the last that its thread has started."""
+    if called.kind != COLLECTIVE:
+        return called
+    if same := [record for record in pending if record.group == called.group]:
+        sizes = called if called.shapes else same[-1]
+        return same[-1]._replace(name=called.name, shapes=sizes.shapes, dtype=sizes.dtype)
+    group = groups.by_name().get(called.group)
+    if group is None or recorder.exists() or called.on_gpu:
+        return called
+    number = groups.sequence_number(group)
+    return called._replace(
+        root=notes.root_of(group, number), number=number if notes.counts_alike(group) else None
+    )
 
 
 def _outermost_call(stack: Iterable[FrameType]) -> FrameType | None:
-    file = _torch.distributed.distributed_c10d.__file__
+    file = loaded_torch().distributed.distributed_c10d.__file__
     found = None
     for frame in stack:
-        name = frame.f_code.co_name
-        if frame.f_code.co_filename == file and (
-            name.startswith(_COLLECTIVE_PREFIXES) or name in _GROUP_MAKERS + _TRANSFERS
-        ):
+        if frame.f_code.co_filename == file and is_communication(frame.f_code.co_name):
             found = frame
     return found
 
 
 def _could_be_waiting(top: FrameType) -> bool:
-    """A script may sleep while an asynchronous collective is under way."""
+    """A script may sleep, or wait for a queue, while an asynchronous collective is under way."""
     file = top.f_code.co_filename
-    return (
-        frames.is_ours(file)
-        or file.startswith(_torch.__path__[0])
-        or "wait" in linecache.getline(file, top.f_lineno or 0)
+    return is_in_torch(top) or (
+        not frames.is_standard(file) and "wait" in linecache.getline(file, top.f_lineno or 0)
     )
-
-
-def _unretired(recorder: str) -> list[Operation]:
-    # A full dump takes tens of milliseconds, so it is made only when the cheap summary changes.
-    status = _dump(recorder, entries=False).get("pg_status", {})
-    if all(
-        g["last_enqueued_collective"] == g["last_completed_collective"] for g in status.values()
-    ):
-        return []
-    if recorder not in _recorded or _recorded[recorder][0] != status:
-        # `state` and `onlyActive` are wrong for gloo; `retired` is right.
-        entries = _dump(recorder, entries=True).get("entries", [])
-        _recorded[recorder] = (
-            status,
-            [_recorded_operation(e) for e in entries if not e["retired"]],
-        )
-    return _recorded[recorder][1]
-
-
-def _dump(recorder: str, entries: bool) -> Any:
-    dump = getattr(c10d(_torch), recorder, None)
-    return json.loads(dump(entries, False)) if dump else {}
-
-
-def _recorded_operation(entry: dict[str, Any]) -> Operation:
-    name = str(entry["profiling_name"]).partition(":")[2] or "a collective"
-    group_name = entry["process_group"][0]  # its pg_id differs between ranks
-    groups = {known_as: group for group, known_as in list(_world().pg_names.items())}
-    return Operation(name, group_name, members(groups.get(group_name)))
-
-
-def members(group: Any) -> tuple[int, ...] | None:
-    if ranks := _world().pg_group_ranks.get(group):
-        return tuple(sorted(ranks, key=ranks.get))
-    return _destroyed.get(id(group))
-
-
-def name_of(group: Any) -> str:
-    return str(_world().pg_names.get(group, ""))
-
-
-def _world() -> Any:
-    return _torch.distributed.distributed_c10d._world

@@ -102,9 +102,7 @@ def trace_this_thread() -> None:
 
 def is_busy_here() -> bool:
     """Whether this thread is stopped, and is running an expression for the editor."""
-    return _backend is not None and any(
-        frame.f_code.co_name == "do_wait_suspend" for frame in frames.outward(sys._getframe())
-    )
+    return _backend is not None and frames.is_suspended(sys._getframe())
 
 
 def importing_library() -> contextlib.AbstractContextManager[None]:

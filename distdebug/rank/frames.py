@@ -7,12 +7,11 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.paths import PACKAGE_FOLDER, is_installed
 from distdebug.model.snapshot import Frame
 
 _OURS = PACKAGE_FOLDER + os.sep
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
-_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 _MAX_FRAMES = 200
 
 
@@ -27,8 +26,22 @@ def is_debugger(file: str) -> bool:
     return bool(home and file.startswith((os.path.dirname(home) + os.sep, "_pydevd_")))
 
 
+def is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+
+
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not (is_library(file) or is_ours(file) or is_debugger(file))
+
+
+def is_suspended(top: FrameType | None) -> bool:
+    """Whether a thread is stopped in the debugger. It may be running an expression there."""
+    return any(frame.f_code.co_name == "do_wait_suspend" for frame in outward(top))
+
+
 def is_library(file: str) -> bool:
-    return file.startswith(_STANDARD_LIBRARY) or any(f in file for f in _LIBRARY_FOLDERS)
+    return file.startswith(_STANDARD_LIBRARY) or is_installed(file)
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import faulthandler
 import os
+import signal
 import sys
 
-from distdebug.model.wire import CHANNEL_VARIABLE, Message, RankSetup
+from distdebug.model.wire import CHANNEL_VARIABLE, STACK_SIGNAL, Message, RankSetup
 from distdebug.rank import (
     channel,
+    checking,
     communication,
     debugger,
     eager,
@@ -20,6 +22,7 @@ from distdebug.rank import (
     rendezvous,
     snapshots,
     stops,
+    surveys,
     timeouts,
     workers,
 )
@@ -40,7 +43,7 @@ def main(argv: list[str], installed: bool) -> None:
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
 
     channel.serve(_answer)
-    while debug_order := (reply := channel.ask("ready")).get("debug"):
+    while debug_order := (reply := channel.ask("ready", pid=os.getpid())).get("debug"):
         debugger.start(debug_order)
     if not reply:
         raise SystemExit(1)  # the launcher has gone
@@ -64,6 +67,8 @@ def _report_faults_to(descriptor: int) -> None:
     """Send a segfault's stack to the launcher, which prints it only for the first cause."""
     os.set_inheritable(descriptor, False)
     faulthandler.enable(descriptor)
+    # Only the interrupted thread's: reading a running thread's frames could crash.
+    faulthandler.register(getattr(signal, STACK_SIGNAL), descriptor, all_threads=False)
     os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))
 
 
@@ -76,6 +81,7 @@ def _adapt_torch(torch: object, setup: RankSetup) -> None:
         (True, "take over torch.distributed.breakpoint", stops.replace_torch_breakpoint),
         (True, "watch DataLoader workers", workers.warn_of_missed_breakpoints),
         (True, "trace native threads", native_threads.trace_callbacks),
+        (setup.check_collectives, "check collectives", checking.check_collectives),
         (setup.eager, "run torch.compile eagerly", eager.force),
     ]
     for wanted, purpose, step in steps:
@@ -88,6 +94,10 @@ def _answer(message: Message) -> Message:
     kind = message["kind"]
     if kind == "snapshot" or (kind == "snapshot_if_unwinding" and snapshots.unwinding()):
         return {"snapshot": snapshots.take()}
+    if kind == "pulse":
+        return {"pulse": surveys.pulse()}
+    if kind == "survey":
+        return {"survey": surveys.take()}
     if kind == "drop_store":
         rendezvous.drop_store()
     if kind == "debug":

@@ -8,7 +8,8 @@ import time
 from types import FrameType
 
 from distdebug.model.snapshot import Snapshot
-from distdebug.rank import communication, crashes, frames
+from distdebug.model.survey import COLLECTIVE
+from distdebug.rank import communication, crashes, frames, groups, recorder
 
 # A thread that is passing through a call is not waiting in it.
 _STANDSTILL_SECONDS = 0.02
@@ -33,16 +34,16 @@ def take() -> Snapshot:
     is_idle = worked < passed * _IDLE_SHARE_OF_CPU
 
     still = [i for i in tops if positions[i] == earlier.get(i) and not _in_debugger(tops[i])]
-    pending = communication.unfinished() if is_stopped or main in still else []
+    pending = recorder.unfinished() if is_stopped or main in still else []
     blocked_in = communication.waiting_in(tops[main], pending, is_idle) if main in still else None
     others = (communication.waiting_in(tops[i], [], is_idle=False) for i in still if i != main)
-    left_group = communication.has_left_group()
+    left_group = groups.has_left()
     error = unwinding() if left_group or blocked_in else None
     return Snapshot(
         stack=frames.visible_stack(tops.get(main)),
         blocked_in=blocked_in,
         other_waits=tuple(filter(None, others)),
-        entered=tuple({operation.group for operation in pending}),
+        entered=tuple({record.group for record in pending if record.kind == COLLECTIVE}),
         progress=communication.progress(),
         left_group=left_group,
         handling=crashes.describe(error) if error else None,

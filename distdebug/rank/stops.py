@@ -55,6 +55,17 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
         debugger.stop_at_error(error, always=True)
 
 
+def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
+    if not (is_culprit or debugger.is_running()):
+        channel.ask(
+            "parked_at_mismatch"
+        )  # never answered: the job ends when a stopped rank goes on
+    elif not debugger.is_busy_here() and _wait_for_editor(
+        f"is held before a mismatched collective at {place}"
+    ):
+        debugger.stop_in(frame)
+
+
 def replace_torch_breakpoint(torch: Any) -> None:
     """torch's version starts pdb, and sets every group's timeout to an hour."""
     passes: Counter[tuple[CodeType, int]] = Counter()

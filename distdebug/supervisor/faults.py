@@ -1,17 +1,38 @@
-"""Cuts faulthandler's dump down to the thread that crashed, without our frames."""
+"""Reads faulthandler's dumps: of a crash, or of a rank that was asked for its stack."""
 
 from __future__ import annotations
 
+import codecs
 import os
+import re
 
-from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.paths import PACKAGE_FOLDER, is_installed
+from distdebug.model.snapshot import Frame
 
 _OURS = f'  File "{PACKAGE_FOLDER}{os.sep}'
+FATAL = "Fatal Python error"
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/")
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+
+
+def parse_stack(dump: str) -> list[Frame]:
+    stack = []
+    for found in _FRAME.finditer(dump):
+        if not found[0].startswith(_OURS) and "/debugpy/" not in found[1]:
+            file, function = map(_unescaped, (found[1], found[3]))
+            is_library = is_installed(file) or bool(_STANDARD_LIBRARY.search(file))
+            stack.append(Frame(file, int(found[2]), function, is_library))
+    return stack
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: codecs.decode(escape[0], "unicode_escape"), text)
 
 
 def crashed_stack(dump: str) -> list[str]:
     blocks = [block.splitlines() for block in dump.split("\n\n")]
-    headers = [block for block in blocks if block and block[0].startswith("Fatal Python error")]
+    headers = [block for block in blocks if block and block[0].startswith(FATAL)]
     current = [block for block in blocks if block and block[0].startswith("Current thread")]
     # With no current thread the crash was in native code: show where the script's threads were.
     threads = current or [block for block in blocks if block and block[0].startswith("Thread")]

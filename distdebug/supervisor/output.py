@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from distdebug.model.errors import UsageError
 from distdebug.model.streams import STDERR, STDOUT
+from distdebug.supervisor.faults import FATAL
 from distdebug.supervisor.lines import LineAssembler
 from distdebug.supervisor.processes import RankEnds
 
@@ -53,6 +54,7 @@ class Output:
         self._say = say
         self._pipes: dict[int, tuple[int, int, LineAssembler]] = {}
         self._fault_pipes: dict[int, int] = {}
+        self._crashes: dict[int, str] = {}
         self._hidden_errors: dict[int, deque[str]] = {}
         self._loop = asyncio.get_running_loop()
 
@@ -99,13 +101,19 @@ class Output:
                 )
             self._close(descriptor)
 
+    def read_stack(self, rank: int) -> str:
+        """What faulthandler has written since the last call, short of a crash."""
+        dump = ""
+        with contextlib.suppress(BlockingIOError):
+            dump = os.read(self._fault_pipes[rank], _MAX_FAULT_BYTES).decode(errors="replace")
+        stack, *crash = ("", dump) if self._crashes.get(rank) else dump.partition(FATAL)
+        self._crashes[rank] = self._crashes.get(rank, "") + "".join(crash)
+        return stack
+
     def fault_dump(self, rank: int) -> str:
-        try:
-            dump = os.read(self._fault_pipes[rank], _MAX_FAULT_BYTES)
-        except BlockingIOError:
-            return ""
-        self.log(rank, dump)
-        return dump.decode(errors="replace")
+        self.read_stack(rank)
+        self.log(rank, self._crashes[rank].encode())
+        return self._crashes[rank]
 
     def hidden_errors(self, rank: int) -> list[str]:
         return list(self._hidden_errors.get(rank, ()))

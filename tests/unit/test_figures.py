@@ -63,7 +63,7 @@ def test_when_a_gpu_counts_as_busy(torch, monkeypatch, is_idle, is_capturing, un
     stream = None if is_capturing else types.SimpleNamespace(query=lambda: is_idle)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
-    monkeypatch.setattr(readiness.communication, "unfinished_on", lambda device: unfinished)
+    monkeypatch.setattr(readiness.recorder, "unfinished_on", lambda device: unfinished)
     assert readiness.gpu_is_busy(torch.device("cuda", 0)) == is_busy
 
 

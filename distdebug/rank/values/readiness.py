@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from distdebug.rank import communication
+from distdebug.rank import recorder
 from distdebug.rank.patching import c10d, loaded_torch
 
 # Ranks that step together stop a moment before their collective is seen to have finished.
@@ -30,7 +30,7 @@ def gpu_is_busy(device: Any) -> bool:
         return True
     # A collective on another stream counts too: loading a kernel can wait for all streams.
     return not _soon(
-        lambda: gpu.current_stream(device).query() and not communication.unfinished_on(device)
+        lambda: gpu.current_stream(device).query() and not recorder.unfinished_on(device)
     )
 
 
@@ -38,13 +38,13 @@ def results_have_arrived(device: Any) -> bool | None:
     """Whether a wait on any functional collective would return at once; None if unknown."""
     if getattr(c10d(loaded_torch()), "_get_work_registry_size", lambda: None)() == 0:
         return True
-    if not communication.sees_everything_on(device):
+    if not recorder.sees_everything_on(device):
         return None
-    return _soon(lambda: not communication.unfinished_on(device))
+    return _soon(lambda: not recorder.unfinished_on(device))
 
 
 def group_is_quiet(group: str) -> bool:
-    return _soon(lambda: all(operation.group != group for operation in communication.unfinished()))
+    return _soon(lambda: all(record.group != group for record in recorder.unfinished()))
 
 
 def _soon(condition: Callable[[], bool]) -> bool:

@@ -1,0 +1,27 @@
+"""`distdebug status`."""
+
+from __future__ import annotations
+
+import click
+
+
+@click.command(short_help="Say what every rank is doing, and why the job waits.")
+@click.argument("job", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def status(job: str | None, as_json: bool) -> int:
+    """Say what every rank is doing, and why the job waits. The job is not disturbed.
+
+    JOB is the launcher's pid or the run id. It may be left out when you have one job.
+    """
+    import json
+
+    from distdebug.diagnosis.status_text import in_full
+    from distdebug.display.printable import printable
+    from distdebug.host import jobs
+    from distdebug.launcher import control
+
+    found = control.ask(jobs.find(job), "status")["status"]
+    click.echo(
+        json.dumps(found, indent=2) if as_json else "\n".join(map(printable, in_full(found)))
+    )
+    return 0

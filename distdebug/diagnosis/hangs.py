@@ -1,0 +1,206 @@
+"""The verdict on a job: who waits for whom, followed to the root.
+
+A wrong accusation is worse than none, so evidence that is only likely gives `unknown`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from distdebug.diagnosis import graph
+from distdebug.diagnosis.mismatch import minority
+from distdebug.model.survey import COLLECTIVE, LONG_WAIT_SECONDS, STORE, Record, Survey
+
+# Verdicts. The first two are also states of a rank, as are the rest.
+RUNNING, PAUSED, STRAGGLER, DEADLOCK, UNKNOWN = (
+    "running",
+    "paused",
+    "straggler",
+    "deadlock",
+    "unknown",
+)
+WAITING, STARTING, EXITING, FINISHED = "waiting", "starting", "exiting", "finished"
+SUSPENDED, UNRESPONSIVE = "stopped", "unresponsive"
+
+HANGS = (STRAGGLER, DEADLOCK, UNKNOWN)
+_SAME_SIZE = ("allreduce", "broadcast", "reduce")
+
+
+@dataclass(frozen=True)
+class Rank:
+    state: str
+    survey: Survey = field(default_factory=Survey)
+    seconds: float = 0.0  # in this state
+    detail: str = ""
+    has_answered: bool = True
+
+
+class Verdict(NamedTuple):
+    kind: str
+    culprits: tuple[int, ...] = ()
+    reason: str = ""
+    waiters: tuple[int, ...] = ()
+    seconds: float = 0.0  # the longest wait
+    calls: Mapping[int, Record] = {}  # in a disagreement, each side's
+
+
+def judge(ranks: Mapping[int, Rank]) -> Verdict:
+    return _Case(ranks).verdict()
+
+
+class _Case:
+    def __init__(self, ranks: Mapping[int, Rank]) -> None:
+        self._ranks = ranks
+        self._surveys = {r: rank.survey for r, rank in ranks.items() if rank.has_answered}
+        self._needs = {
+            r: graph.needs_of(r, self._surveys, len(ranks)) for r in self._in_state(WAITING)
+        }
+        self._long = {r for r in self._needs if ranks[r].seconds >= LONG_WAIT_SECONDS}
+
+    def verdict(self) -> Verdict:
+        if not self._long:
+            return self._without_waits()
+        found = self._disagreement() or self._cycle() or self._end_of_chain()
+        seconds = max(self._ranks[rank].seconds for rank in self._long)
+        return found._replace(waiters=tuple(sorted(self._long)), seconds=seconds)
+
+    def _in_state(self, *states: str) -> set[int]:
+        return {r for r, rank in self._ranks.items() if rank.state in states}
+
+    def _without_waits(self) -> Verdict:
+        if paused := self._in_state(PAUSED):
+            return _accuse(PAUSED, paused)
+        alive = self._ranks.keys() - self._in_state(FINISHED)
+        seconds = min((self._ranks[rank].seconds for rank in alive), default=0)
+        if seconds >= LONG_WAIT_SECONDS:
+            if alive == self._in_state(EXITING):
+                return _accuse(STRAGGLER, alive)._replace(seconds=seconds)
+            if alive == self._in_state(SUSPENDED, UNRESPONSIVE):
+                return Verdict(UNKNOWN, reason="no rank answers", seconds=seconds)
+        return Verdict(RUNNING)
+
+    def _disagreement(self) -> Verdict | None:
+        seen = set()
+        for rank in sorted(self._long):
+            for wait in self._surveys[rank].waits:
+                if wait.kind != COLLECTIVE or not wait.members or (wait.group, wait.number) in seen:
+                    continue
+                seen.add((wait.group, wait.number))
+                calls = self._calls_like(wait)
+                for aspect, key in _ASPECTS.items():
+                    if aspect == "size" and len(calls) < len(wait.members):
+                        continue  # that need not block, so a late rank may be the real cause
+                    keys = {r: key(call) for r, call in calls.items() if key(call) is not None}
+                    if len(set(keys.values())) > 1:
+                        found = _accuse(
+                            DEADLOCK, minority(keys), f"the ranks disagree on the {aspect}"
+                        )
+                        return found._replace(calls=calls)
+        return None
+
+    def _calls_like(self, wait: Record) -> dict[int, Record]:
+        """Each member's call that is, or was, to pair with this one."""
+        members = [rank for rank in wait.members or () if rank in self._surveys]
+        calls = {}
+        for rank in members if wait.number is not None else ():
+            survey = self._surveys[rank]
+            for record in (*survey.records, *survey.waits):
+                if (record.kind, record.group, record.number) == (
+                    COLLECTIVE,
+                    wait.group,
+                    wait.number,
+                ):
+                    calls[rank] = record
+        if len(calls) == len(wait.members or ()):
+            return calls
+        # With no numbers: all are stuck in this group, and none is still busy with an earlier call.
+        stuck = {rank: self._surveys[rank].waits for rank in members if self._is_stuck(rank)}
+        inside = {
+            r: w[0] for r, w in stuck.items() if (w[0].kind, w[0].group) == (COLLECTIVE, wait.group)
+        }
+        is_unnumbered = any(record.number is None for record in inside.values())
+        return inside if is_unnumbered and len(inside) == len(wait.members or ()) else calls
+
+    def _is_stuck(self, rank: int) -> bool:
+        """Surely inside torch, waiting for ranks, with no data moving."""
+        survey = self._ranks[rank].survey
+        return (
+            rank in self._long
+            and survey.is_sure
+            and survey.is_quiet
+            and not any(wait.kind == STORE or wait.on_gpu for wait in survey.waits)
+        )
+
+    def _cycle(self) -> Verdict | None:
+        blocked = (
+            r for r in self._long if self._surveys[r].is_sure and len(self._surveys[r].waits) == 1
+        )
+        certain = graph.reach({rank: self._needs[rank].missing for rank in blocked})
+        members = {rank for rank, reached in certain.items() if rank in reached}
+        if not members:
+            # A doubtful wait is part of a deadlock too, if all who could end it are stuck.
+            possible = graph.reach({r: n.missing | n.doubtful for r, n in self._needs.items()})
+            members = {
+                rank
+                for rank, reached in possible.items()
+                if reached and all(self._is_stuck(r) and rank in possible[r] for r in reached)
+            }
+        if not members:
+            return None
+        if any(self._surveys[r].has_helper for r in members):
+            return Verdict(
+                UNKNOWN, reason="they wait in a cycle, but another thread may yet end it"
+            )
+        return _accuse(DEADLOCK, members, "they wait for each other in a cycle")
+
+    def _end_of_chain(self) -> Verdict:
+        certain = self._ends(lambda needs: needs.missing)
+        possible = self._ends(lambda needs: needs.missing | needs.doubtful)
+        if paused := possible & self._in_state(PAUSED):
+            return _accuse(PAUSED, paused)
+        has_store_wait = any(w.kind == STORE for r in self._long for w in self._surveys[r].waits)
+        ends = certain or (possible if len(possible) == 1 and not has_store_wait else set())
+        # A rank that has only just missed a question may be in the collective, and short of CPU.
+        culprits = {
+            r for r in ends if self._ranks[r].state != UNRESPONSIVE or self._ranks[r].seconds >= 1
+        }
+        if culprits:
+            return _accuse(STRAGGLER, culprits)
+        if paused := self._in_state(PAUSED):  # it may be stopped halfway through its part
+            return _accuse(PAUSED, paused)
+        if possible:
+            return Verdict(UNKNOWN, reason="it cannot be told which rank they need")
+        return Verdict(
+            UNKNOWN,
+            reason="every rank that is needed has arrived; the transfer may be slow or stuck",
+        )
+
+    def _ends(self, follow: Callable[[graph.Needs], Set[int]]) -> set[int]:
+        reached = graph.reach({rank: follow(needs) for rank, needs in self._needs.items()})
+        needed = {peer for rank in self._long for peer in reached[rank]}
+        # A rank in a short wait that is about to end is busy elsewhere, like any other.
+        return {r for r in needed - self._long if not reached.get(r)}
+
+
+def _size(record: Record) -> Hashable:
+    if (
+        graph.family(record) not in _SAME_SIZE
+        or not record.shapes
+        or record.name != record.operation
+    ):
+        return None
+    return sum(map(math.prod, record.shapes)), record.dtype
+
+
+_ASPECTS: dict[str, Callable[[Record], Hashable]] = {
+    "operation": lambda record: graph.family(record) or None,
+    "root": lambda record: record.root,
+    "size": _size,
+}
+
+
+def _accuse(kind: str, culprits: Set[int], reason: str = "") -> Verdict:
+    return Verdict(kind, tuple(sorted(culprits)), reason)

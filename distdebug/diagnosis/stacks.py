@@ -1,0 +1,44 @@
+"""Many ranks' stacks as one tree."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from distdebug.model.ranks import name_ranks
+from distdebug.model.snapshot import Frame, short_place
+
+_MAX_LINES = 120
+
+
+def merged(stacks: Mapping[int, Sequence[Frame]]) -> list[str]:
+    """Outermost first. Each stack is innermost first; of a run of library frames, its ends stay."""
+    lines: list[str] = []
+    paths = {rank: _shortened(stack[::-1]) for rank, stack in stacks.items() if stack}
+    _branch(paths, 0, "", lines)
+    return lines[:_MAX_LINES] + ["..."] * (len(lines) > _MAX_LINES)
+
+
+def _shortened(path: Sequence[Frame]) -> list[Frame]:
+    return [
+        frame
+        for depth, frame in enumerate(path)
+        if not frame.library or depth == len(path) - 1 or (depth and not path[depth - 1].library)
+    ]
+
+
+def _branch(paths: Mapping[int, list[Frame]], depth: int, indent: str, lines: list[str]) -> None:
+    forks: dict[Frame, dict[int, list[Frame]]] = {}
+    for rank, path in paths.items():
+        if depth < len(path):
+            forks.setdefault(path[depth], {})[rank] = path
+    for shared in sorted(forks.values(), key=len, reverse=True):
+        lines.append(indent + name_ranks(shared))
+        end = depth
+        while len(here := {tuple(path[end : end + 1]) for path in shared.values()}) == 1:
+            if not (found := here.pop()):
+                break
+            lines.append(
+                f"{indent}  {short_place(found[0].file, found[0].line)} in {found[0].function}"
+            )
+            end += 1
+        _branch(shared, end, indent + "  ", lines)

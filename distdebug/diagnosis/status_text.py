@@ -1,0 +1,86 @@
+"""The answer of `status` as text. It is made from the JSON, so the two cannot disagree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distdebug.diagnosis import stacks
+from distdebug.model.ranks import format_ranks, name_ranks
+from distdebug.model.snapshot import Frame, short_place
+
+Status = dict[str, Any]
+
+
+def headline(status: Status) -> str:
+    verdict = status["verdict"]
+    return f"{verdict['kind']}: {verdict['summary']}"
+
+
+def in_full(status: Status) -> list[str]:
+    rows = [["rank", "state", "where", "CPU", "memory", "waits in"]]
+    for rank in status["ranks"]:
+        cpu, memory = rank.get("cpu_percent"), rank.get("memory_bytes")
+        rows.append(
+            [
+                str(rank["rank"]),
+                rank["state"],
+                _place(rank),
+                "" if cpu is None else f"{cpu:.0f}%",
+                "" if memory is None else f"{memory >> 20} MiB",
+                _activity(rank),
+            ]
+        )
+    return [headline(status), *_reason(status), "", *_table(rows), "", *_stacks(status)]
+
+
+def in_short(status: Status) -> list[str]:
+    """For the launcher's own report: ranks that do the same share a row."""
+    groups: dict[tuple[str, str, str], list[int]] = {}
+    for rank in status["ranks"]:
+        key = (rank["state"], _place(rank), _activity(rank, timed=False))
+        groups.setdefault(key, []).append(rank["rank"])
+    rows = [[name_ranks(ranks), *key] for key, ranks in groups.items()]
+    details = [*_reason(status), *_table(rows), *_stacks(status)]
+    return [headline(status), *(f"  {line}" for line in details)]
+
+
+def _reason(status: Status) -> list[str]:
+    verdict = status["verdict"]
+    parts = [verdict["reason"]]
+    if verdict["seconds"]:
+        parts.append(f"it has lasted {verdict['seconds']:.0f} s")
+    if verdict["culprits"] and verdict["kind"] != "paused":
+        parts.append(f"look at {name_ranks(verdict['culprits'])}")
+    return ["; ".join(filter(None, parts))] if any(parts) else []
+
+
+def _place(found: Status) -> str:
+    return short_place(found["file"], found["line"]) if found["file"] else ""
+
+
+def _activity(rank: Status, timed: bool = True) -> str:
+    wait = rank["collective"]
+    if not wait:
+        return f"({rank['detail']})" if rank["detail"] else ""
+    facts = [(wait["dtype"] or "") + " ".join(map(str, wait["shapes"][:3]))]
+    facts += [f"root {wait['root']}"] * (wait["root"] is not None)
+    text: str = wait["operation"] + (f"({', '.join(filter(None, facts))})" if any(facts) else "")
+    if wait["is_transfer"] and wait["members"]:
+        text += f" with {name_ranks(wait['members'])}"
+    elif wait["members"]:
+        group = f"group {wait['group']}" if wait["group"] else "a group"
+        text += f" in {group} of ranks {format_ranks(wait['members'])}"
+    if wait["started_at"] and _place(wait["started_at"]) != _place(rank):
+        text += f", started at {_place(wait['started_at'])}"
+    return text + f", for {wait['seconds']:g} s" * timed
+
+
+def _stacks(status: Status) -> list[str]:
+    return stacks.merged(
+        {rank["rank"]: [Frame(**frame) for frame in rank["stack"]] for rank in status["ranks"]}
+    )
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,7 @@
+"""Keeps users' text from acting as commands to a terminal."""
+
+from __future__ import annotations
+
+
+def printable(line: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

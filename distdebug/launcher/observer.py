@@ -1,0 +1,107 @@
+"""Finds out what state each rank is in, also one that cannot answer."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+
+from distdebug.diagnosis import hangs
+from distdebug.diagnosis.hangs import Rank
+from distdebug.launcher.probes import Probes
+from distdebug.model.survey import Survey
+from distdebug.model.wire import STACK_SIGNAL, Message
+from distdebug.supervisor import faults, usage
+
+_STACK_SECONDS = 0.1
+
+
+class Observer:
+    def __init__(
+        self,
+        world_size: int,
+        probes: Probes,
+        held: Callable[[], Mapping[int, str]],
+        read_stack: Callable[[int], str],
+    ) -> None:
+        """`held` gives the ranks that wait for the user, each with a reason or none."""
+        self._world_size = world_size
+        self._probes = probes
+        self._held = held
+        self._read_stack = read_stack
+        self.pids: dict[int, int] = {}
+        self._ended_at: dict[int, float] = {}
+        self._finished: dict[int, str] = {}
+        self._paused_at = 0.0
+        self._dumps: dict[int, tuple[float, Survey]] = {}  # since when a rank is silent, and where
+
+    @property
+    def has_ended_scripts(self) -> bool:
+        return bool(self._ended_at.keys() - self._finished.keys())
+
+    def hear(self, rank: int, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "ready":
+            self.pids[rank] = message["pid"]
+        elif kind == "ended":
+            self._ended_at[rank] = time.monotonic()
+        elif kind == "linger":
+            self._finished[rank] = "keeps the store for the other ranks"
+
+    def rank_exited(self, rank: int, how: str) -> None:
+        self.pids.pop(rank, None)
+        self._finished[rank] = how
+
+    def note_pause(self) -> None:
+        """Time spent waiting for the user is no part of a hang."""
+        self._paused_at = time.monotonic()
+
+    async def observe(self, with_stacks: bool) -> dict[int, Rank]:
+        """A silent rank's stack costs it a signal, so that is sent only when it will be shown."""
+        surveys = await self._probes.surveys()
+        if with_stacks:
+            await self._dump_stacks(self.pids.keys() - surveys.keys() - self._finished.keys())
+        held = self._held()
+        if held or any(survey.is_paused for survey in surveys.values()):
+            self.note_pause()
+        return {r: self._classify(r, surveys.get(r), held) for r in range(self._world_size)}
+
+    def _classify(self, rank: int, survey: Survey | None, held: Mapping[int, str]) -> Rank:
+        if rank in self._finished:
+            return Rank(hangs.FINISHED, survey or Survey(), 0, self._finished[rank], bool(survey))
+        if rank not in self.pids:
+            return Rank(hangs.STARTING, has_answered=False)
+        now, answered = time.monotonic(), survey is not None
+        since_pause, silent_since = now - self._paused_at, self._probes.silent_since(rank)
+        if survey is None:
+            dumped_in, survey = self._dumps.get(rank, (0.0, Survey()))
+            survey = survey if dumped_in == silent_since else Survey()
+        if rank in held or survey.is_paused:
+            return Rank(hangs.PAUSED, survey, 0, held.get(rank, ""), answered)
+        if survey.waits:
+            return Rank(hangs.WAITING, survey, min(survey.still_for, since_pause))
+        silent_for = min(now - silent_since, since_pause)
+        if not answered and usage.is_suspended(self.pids[rank]):
+            return Rank(hangs.SUSPENDED, survey, max(silent_for, 0), "stopped by a signal", False)
+        if rank in self._ended_at:
+            seconds = min(now - self._ended_at[rank], since_pause)
+            return Rank(hangs.EXITING, survey, seconds, "its script has ended", answered)
+        if not answered:
+            detail = "not answering (native code may hold the GIL)"
+            return Rank(hangs.UNRESPONSIVE, survey, silent_for, detail, False)
+        return Rank(hangs.RUNNING, survey)
+
+    async def _dump_stacks(self, silent: set[int]) -> None:
+        asked = [rank for rank in silent if not usage.is_suspended(self.pids[rank])]
+        for rank in asked:
+            self._read_stack(rank)  # one that came too late
+            with contextlib.suppress(OSError):
+                os.kill(self.pids[rank], getattr(signal, STACK_SIGNAL))
+        if asked:
+            await asyncio.sleep(_STACK_SECONDS)
+        for rank in asked:
+            if stack := faults.parse_stack(self._read_stack(rank)):
+                self._dumps[rank] = (self._probes.silent_since(rank), Survey(stack))

@@ -1,0 +1,204 @@
+"""`status`, the launcher's own reports, and --check-collectives."""
+
+import signal
+
+import pytest
+
+from harness import EXAMPLES, Script
+
+DISAGREE = """
+x = torch.ones(2, 3)
+if rank == 1:
+    dist.broadcast(x, 0)  # @odd
+dist.all_reduce(x)  # @common
+"""
+
+
+def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
+    gloo, launch, start, status
+):
+    script = gloo(DISAGREE)
+    job = launch("-n", 3, script)
+    summary = (
+        f"ranks 0,2 wait in all_reduce at {script.place('common')}; "
+        f"rank 1 is in broadcast at {script.place('odd')}"
+    )
+    job.expect(f"distdebug attach.* {job.process.pid}")
+    found = status(lambda found: found["verdict"]["seconds"] > 6, job.process.pid)
+    assert job.err.count(f"distdebug: deadlock: {summary}\n") == 1
+    assert (found["schema"], found["verdict"]["summary"]) == (1, summary)
+    first = found["ranks"][0]
+    assert (first["state"], first["pid"]) == ("waiting", job.rank_process(0).pid)
+    assert first["memory_bytes"] > 50 << 20 and first["cpu_percent"] < 50
+    wait = first["collective"]
+    assert (wait["operation"], wait["members"]) == ("all_reduce", [0, 1, 2])
+    assert (wait["shapes"], wait["dtype"]) == ([[2, 3]], "float32") and wait["seconds"] > 5
+
+    text = start("status", found["run_id"])
+    assert text.wait() == 0
+    assert text.out.startswith(f"deadlock: {summary}\nthe ranks disagree on the operation")
+    assert "broadcast(float32[2, 3], root 0) in group 0 of ranks 0-2" in text.out
+    assert f"ranks 0,2\n  {script.place('common')} in <module>\n" in text.out
+
+    job.process.send_signal(signal.SIGINT)
+    assert job.wait() == 130
+    assert job.err.count("distdebug: deadlock: ") == 2
+
+
+def test_the_example_ends_with_124_under_exit_on_hang(run):
+    script = Script(EXAMPLES / "uneven_batches.py")
+    job = run("-n", 3, "--exit-on-hang", script, code=124)
+    assert job.last_line.startswith("distdebug: ended by --exit-on-hang: deadlock: ranks 1-2 wait")
+    assert script.place("hangs here") in job.last_line
+
+
+def test_a_straggler_is_told_after_hang_after_and_left_to_finish(gloo, launch, tmp_path, connect):
+    script = gloo("""
+        while rank == 1 and not os.path.exists("go"):
+            time.sleep(0.01)
+        dist.barrier()
+        while not os.path.exists("end"):
+            time.sleep(0.01)
+    """)
+    job = launch("-n", 2, "--hang-after", 4, "--port", 0, script)
+    editor = connect(job.port).attach()
+    editor.expect_console(r"straggler: rank 0 waits in barrier .*\n.*it has lasted [4-9] s")
+    assert editor.request("evaluate", expression="distdebug status")["result"].startswith(
+        "straggler"
+    )
+    (tmp_path / "go").touch()
+    job.expect("that wait has ended")
+    (tmp_path / "end").touch()
+    assert job.wait() == 0
+    assert job.err.count("straggler:") == 1
+
+
+def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(gloo, debug, status):
+    script = gloo("""
+        x = torch.ones(1)
+        time.sleep(1 - rank)  # @look
+        dist.all_reduce(x)
+    """)
+    options = ["--hang-after", 4, "--exit-on-hang", "--check-collectives"]
+    job, editor = debug(script, "look", options=options)
+    editor.stop(0)
+    found = status(lambda found: (found["ranks"][1]["collective"] or {}).get("seconds", 0) > 6)
+    assert found["verdict"]["kind"] == "paused"
+    assert (
+        f"rank 0 is stopped in the debugger at {script.place('look')}"
+        in found["verdict"]["summary"]
+    )
+    editor.resume()
+    assert job.wait() == 0
+    assert "straggler" not in job.err
+
+
+def test_status_of_jobs_that_do_not_wait(plain, launch, start, status, tmp_path):
+    missing = start("status")
+    assert missing.wait() == 2 and "no running job" in missing.last_line
+    script = plain(
+        """
+        def spin():
+            while not os.path.exists("go"): pass  # @spin
+        if rank:
+            spin()
+    """,
+        name="odd \x1b[31m name.py",
+    )
+    job = launch("-n", 2, script)
+    found = status(lambda found: [r["function"] for r in found["ranks"]] == [None, "spin"])
+    assert (found["verdict"]["kind"], found["verdict"]["culprits"]) == ("running", [])
+    assert [rank["state"] for rank in found["ranks"]] == ["finished", "running"]
+    text = start("status")
+    assert text.wait() == 0
+    assert "odd \\x1b[31m name.py:" in text.out and "\x1b" not in text.out
+    (tmp_path / "go").touch()
+    assert job.wait() == 0
+
+    gated = launch("-n", 2, "--debug-rank", 0, "--port", 0, script)
+    found = status(lambda found: found["verdict"]["culprits"] == [0, 1], gated.process.pid)
+    assert found["verdict"]["summary"] == "ranks 0-1 are waiting for a debugger"
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "nan", "soon"])
+def test_a_bad_hang_after_is_refused(plain, run, value):
+    assert "--hang-after" in run("--hang-after", value, plain("pass"), code=2).last_line
+
+
+def test_ranks_that_never_form_a_group_get_a_warning_while_they_train(write, launch, run, tmp_path):
+    job = launch(
+        "-n",
+        2,
+        write("""
+        import os, torch
+        model = torch.nn.Linear(300, 300)
+        while not os.path.exists("go"):
+            model(torch.ones(300, 300)).sum().backward()
+    """),
+    )
+    job.expect("warning: the 2 ranks are training, but have not formed one process group of 2")
+    (tmp_path / "go").touch()
+    assert job.wait() == 0
+    assert job.err.count("warning") == 1
+    script = write("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    """)
+    assert "2 ranks ran, but never formed one process group of 2" in run("-n", 2, script).last_line
+
+
+@pytest.mark.parametrize(
+    ("call", "aspect", "odd"),
+    [
+        (
+            "dist.all_reduce(x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)",
+            "reduce op",
+            "op=MAX",
+        ),
+        ("dist.all_reduce(torch.ones(2 + odd), async_op=True).wait()", "shape", "float32[3]"),
+        *(
+            pytest.param(*row, marks=pytest.mark.full)
+            for row in [
+                ("dist.broadcast(x, int(odd))", "root", "root=1"),
+                ("dist.all_reduce(x.int() if odd else x)", "dtype", "int32"),
+                ("dist.all_reduce(x.view(2, 2) if odd else x)", "shape", "[2, 2]"),
+                ("dist.barrier() if odd else dist.all_reduce(x)", "operation", "barrier"),
+                ("funcol.all_reduce(x, 'max' if odd else 'sum', world) + 1", "reduce op", "op=MAX"),
+                (
+                    "dist.all_to_all_single(x[:3], torch.ones(3 + 3 * odd))",
+                    "split sizes",
+                    "sends [2, 2, 2]",
+                ),
+            ]
+        ),
+    ],
+)
+def test_a_mismatch_fails_the_job_before_it_runs(gloo, run, call, aspect, odd):
+    script = gloo(f"""
+        import torch.distributed._functional_collectives as funcol
+        x, odd, world = torch.ones(4), rank == 1, dist.group.WORLD
+        dist.barrier()
+        {call}  # @call
+        print("ran", odd)
+    """)
+    job = run("-n", 3, "--check-collectives", script, code=1)
+    assert job.last_line.startswith(
+        "distdebug: rank 1 failed first: mismatched collectives: "
+        f"the ranks disagree on the {aspect}"
+    )
+    mine, theirs = job.last_line.split("; ")
+    assert odd in mine and script.place("call") in mine
+    assert theirs.startswith("ranks 0,2 called") and theirs.endswith(script.place("call"))
+    assert "ran True" not in job.out
+
+
+def test_a_mismatch_stops_in_the_debugger(gloo, debug):
+    script = gloo(DISAGREE)
+    job, editor = debug(script, n=3, options=["--check-collectives"])
+    editor.expect_console(f"rank 1 called broadcast.* at {script.place('odd')}")
+    editor.stop(1)
+    assert editor.line(1) == script.line("odd")
+    assert editor.evaluate(1, "x.shape") == "torch.Size([2, 3])"
+    editor.resume(1)
+    assert job.wait() == 1
+    assert "rank 1 failed first: mismatched collectives" in job.last_line
