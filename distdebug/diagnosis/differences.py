@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distdebug.model.leaves import GRADIENT, PARAMETER, PENDING, Leaf
+from distdebug.model.leaves import BUFFER, GRADIENT, MODE, PARAMETER, PENDING, UNPLACED, Leaf
 from distdebug.model.ranks import name_ranks
 
 SAME, DIFFERS, SHARDED, PARTIAL = "same", "differs", "sharded", "partial"
-UNREAD, ELSEWHERE = "not read", "on one rank only"
+UNREAD, ELSEWHERE = "not read", "on some ranks only"
 _ABSENT = "no such value"
 _GROUPS_NAMED = 4
 MAX_LISTED = 40
@@ -71,11 +72,13 @@ def _compare(path: str, leaves: dict[int, Leaf], ranks: list[int]) -> Finding:
         return Finding(path, DIFFERS, leaves, disputes)
     if len(read) < len(leaves):
         return Finding(path, UNREAD, leaves)
+    if len(leaves) < len(ranks):
+        return Finding(path, ELSEWHERE, leaves)
     if is_partial:
         return Finding(path, PARTIAL, leaves)
     if any(leaf.part for leaf in leaves.values()):
         return Finding(path, SHARDED, leaves)
-    return Finding(path, SAME if len(leaves) > 1 or len(ranks) == 1 else ELSEWHERE, leaves)
+    return Finding(path, SAME, leaves)
 
 
 def _split(leaves: Mapping[int, Leaf], key: Callable[[Leaf], Hashable]) -> list[list[int]]:
@@ -93,6 +96,8 @@ def describe(finding: Finding) -> str:
         where = "" if len(unread) == len(finding.leaves) else f", on {name_ranks(unread)}"
         reason = next(iter(unread.values())) + where
         return reason if reason.startswith(PENDING) else f"not compared: {reason}"
+    if finding.state == ELSEWHERE:
+        return f"only on {name_ranks(finding.leaves)}"
     if finding.state == SAME:
         return f"same: {finding.leaf.text}"
     return f"{finding.state}: {finding.leaf.form}"
@@ -163,47 +168,49 @@ def summarize(findings: Sequence[Finding]) -> str:
     notes = [f"{len(by_state[s])} {s}" for s in (SHARDED, PARTIAL, ELSEWHERE) if s in by_state]
     if unread := by_state.get(UNREAD):
         notes.append(f"{len(unread)} unknown ({unread[0].path}: {describe(unread[0])})")
-    return f"same, apart from these parts: {', '.join(notes)}" if notes else "same"
+    same = "same parameters, gradients and buffers" if findings[0].leaf.role else "same"
+    return f"{same}, apart from these parts: {', '.join(notes)}" if notes else same
 
 
 def report_on_module(name: str, findings: Sequence[Finding], ranks: Sequence[int]) -> str:
     differing = by_suspicion(findings)
-    counts = {
-        state: sum(finding.state == state and bool(finding.leaf.role) for finding in findings)
-        for state in (SAME, SHARDED, PARTIAL, ELSEWHERE, UNREAD)
-    }
-    counts[SAME] -= sum(f.state == SAME and f.leaf.digest == "None" for f in findings)
-    tally = ", ".join(
-        f"{n} {'equal' if state == SAME else state}" for state, n in counts.items() if n
+    counts = Counter(
+        "equal" if finding.state == SAME else finding.state
+        for finding in findings
+        if finding.state != DIFFERS and finding.leaf.role != MODE and finding.leaf.digest != "None"
     )
+    tally = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
     if differing:
         count = len(differing)
-        lines = [f"{count} tensor{'s differ' if count > 1 else ' differs'} on {name_ranks(ranks)}:"]
+        lines = [f"{count} difference{'s' * (count > 1)} on {name_ranks(ranks)}:"]
         lines += [f"  {name}{f.path} {describe(f)}" for f in differing[:MAX_LISTED]]
         lines += [f"  and {count - MAX_LISTED} more"] * (count > MAX_LISTED)
         lines += [f"the others: {tally}"] * bool(tally)
     else:
-        claim = "no difference found" if counts[UNREAD] else "same"
+        claim = "no difference found" if counts[UNREAD] or counts[ELSEWHERE] else "same"
         lines = [f"{claim} on {name_ranks(ranks)}: {tally or 'it has no tensors'}"]
-    unread = [finding for finding in findings if finding.state == UNREAD]
-    lines += [f"  {name}{finding.path}: {describe(finding)}" for finding in unread[:3]]
-    if any(_may_be_hand_sharded(finding) for finding in differing):
-        lines.append(
-            "a parameter that the script shards by hand is a plain tensor, and differs too"
-        )
+    for state in (UNREAD, ELSEWHERE):
+        examples = [finding for finding in findings if finding.state == state][:3]
+        lines += [f"  {name}{finding.path}: {describe(finding)}" for finding in examples]
+    if any(map(_may_be_hand_sharded, differing)):
+        lines.append("note: a parameter that the script shards by hand differs too")
+    if any(finding.leaf.role == BUFFER for finding in differing):
+        lines.append("note: under DDP, BatchNorm's statistics differ until the next forward")
+    if any(finding.leaf.part.startswith(UNPLACED) for finding in findings):
+        lines.append("note: some shards do not say who has their replicas, so none were compared")
     return "\n".join(lines)
 
 
 def by_suspicion(findings: Sequence[Finding]) -> list[Finding]:
-    """What differs. Last come plain parameters that may be shards, with their gradients."""
+    """What differs. Last come buffers, and parameters that may be shards, with their gradients."""
     differing = [finding for finding in findings if finding.state == DIFFERS]
-    doubtful = {finding.path for finding in differing if _may_be_hand_sharded(finding)}
-    return sorted(
-        differing,
-        key=lambda f: (
-            (f.path.rpartition(".")[0] if f.leaf.role == GRADIENT else f.path) in doubtful
-        ),
-    )
+    doubtful = {f.path for f in differing if _may_be_hand_sharded(f) or f.leaf.role == BUFFER}
+
+    def is_doubtful(finding: Finding) -> bool:
+        is_gradient = finding.leaf.role == GRADIENT
+        return (finding.path.rpartition(".")[0] if is_gradient else finding.path) in doubtful
+
+    return sorted(differing, key=is_doubtful)
 
 
 def _may_be_hand_sharded(finding: Finding) -> bool:

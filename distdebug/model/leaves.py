@@ -13,7 +13,8 @@ BALLOT_MARK = "\n#distdebug ballot "
 ERRAND_MARK = "\n#distdebug errand "
 
 PENDING = "pending"  # starts the reason, where a value cannot be read until other ranks move
-PARAMETER, GRADIENT, BUFFER = "parameter", "gradient", "buffer"
+PARAMETER, GRADIENT, BUFFER, MODE = "parameter", "gradient", "buffer", "mode"
+UNPLACED = "unplaced"  # starts the `part` of a shard whose replicas are not known
 
 
 class Leaf(NamedTuple):
@@ -23,7 +24,7 @@ class Leaf(NamedTuple):
     text: str  # for people; never compared
     digest: str = ""
     unread: str = ""  # why there is no digest
-    role: str = ""  # in a module: PARAMETER, GRADIENT or BUFFER
+    role: str = ""  # in a module: PARAMETER, GRADIENT, BUFFER or MODE
     # Tensors only
     shape: Sequence[int] | None = None  # of what this rank holds
     chunks: Sequence[str] = ()  # a digest each, so that equal ones need not travel

@@ -140,7 +140,7 @@ class Console:
 
     async def _on_value(self, command: str, expression: str, arguments: Json) -> Json:
         if command == "layout":
-            call = f"__import__('distdebug').layout(({expression.strip()}))"
+            call = f"__import__('distdebug').layout(({expression.strip()}\n))"
             return await self._on_focus({**arguments, "expression": call, "context": "watch"})
         await self._inspection.frame_for(arguments.get("frameId"))  # says if it is not stopped
         focus, like = self._selected(arguments)

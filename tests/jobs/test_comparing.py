@@ -84,7 +84,7 @@ def test_one_compare_finds_the_planted_bug_and_nothing_else(launch, connect, arg
     if arguments:
         assert lines == ["same on ranks 0-1: 2 equal, 6 sharded"]
     else:
-        assert lines[0] == "1 tensor differs on ranks 0-1:"
+        assert lines[0] == "1 difference on ranks 0-1:"
         assert lines[1].startswith("  model.norm.weight.grad differs between rank 0 and rank 1")
         assert lines[2:] == ["the others: 1 equal, 6 sharded"]
     editor.vanish()

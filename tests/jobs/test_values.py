@@ -222,3 +222,60 @@ def test_results_are_bit_for_bit_the_same_with_and_without_looking(dtensors, deb
     assert job.wait() == 0
     assert len(re.findall(r"\b[0-9a-f]{64}\b", job.out)) == 2
     assert sorted(job.out.splitlines()) == sorted(run("-n", 2, script).out.splitlines())
+
+
+@pytest.mark.full
+def test_ways_round_the_dispatcher_are_guarded_and_compiling_still_works(gloo, debug):
+    script = gloo("""
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, ShardingStrategy
+        @torch.library.custom_op("test::total", mutates_args=())
+        def total(x: torch.Tensor) -> torch.Tensor:
+            dist.all_reduce(x := x.clone())
+            return x
+        graphs = []
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+        def double(x):
+            return x * 2
+        def build(**options):
+            torch.manual_seed(0)
+            layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+            return FSDP(layers, device_id=torch.device("cpu"), use_orig_params=True, **options)
+        model, copied = build(), build(sharding_strategy=ShardingStrategy.NO_SHARD)
+        x, freed = torch.ones(4), torch.ones(100_000)
+        row = freed[5000:5010]
+        freed.untyped_storage().resize_(0)
+        before = model(x)
+        before.sum().backward()
+        next(copied.parameters()).data += rank
+        if rank == 1:
+            pass  # @behind
+        future = dist.all_reduce(x.clone(), group=dist.group.WORLD, async_op=True).get_future()
+        if rank == 0:
+            pass  # @ahead
+        future.wait()
+        pass  # @together
+        print(torch.equal(before, model(x)), total(x).tolist(), double(x).tolist(), len(graphs))
+    """)
+    points = ("behind", "ahead", "together")
+    job, editor = debug(script, *points, ranks="all", options=["--keep-compile"])
+    editor.stops([0, 1])
+    assert "pending" in editor.refusal(0, "future.wait()")
+    editor.resume()
+    editor.stops([0, 1])
+    assert "would start all_reduce" in editor.refusal(0, "total(x)")
+    assert editor.evaluate(0, "all: total(x)[0].item()") == "ranks 0-1: 2.0"
+    assert "would start FSDP's all_gather" in editor.refusal(0, "model(x)")
+    assert "would start" in editor.refusal(0, "with FSDP.summon_full_params(model): pass")
+    for read in ("row.numpy()", "row.tolist()"):
+        assert "freed" in editor.refusal(0, read)
+    assert editor.evaluate(0, "double(x)").endswith("[2.0, 2.0, 2.0, 2.0]")
+    assert (
+        editor.evaluate(0, "torch.cond(x[0] > 0, lambda: x + 1, lambda: x - 1, ())[0].item()")
+        == "2.0"
+    )
+    assert editor.evaluate(0, "compare model").startswith("same on ranks 0-1")
+    assert editor.evaluate(0, "compare copied").startswith("1 difference on ranks 0-1")
+    assert "training differs" in editor.evaluate(0, "compare torch.nn.ReLU().train(RANK == 0)")
+    assert "bias: only on rank 0" in editor.evaluate(0, "compare torch.nn.Linear(0, 0, RANK == 0)")
+    finish(job, editor, script)
+    assert job.out.count("True [2.0, 2.0, 2.0, 2.0] [2.0, 2.0, 2.0, 2.0] 1") == 2

@@ -17,7 +17,7 @@ from distdebug.model.leaves import MAX_LEAVES, Leaf
 from distdebug.model.wire import Message
 from distdebug.rank import channel
 from distdebug.rank.patching import loaded_torch
-from distdebug.rank.values import figures, guard, leaves, looks, summary, tensors
+from distdebug.rank.values import figures, guard, leaves, looks, refusals, summary, tensors
 from distdebug.rank.values.gathering import Gathering
 from distdebug.rank.values.sharding import global_index
 
@@ -31,7 +31,7 @@ def serve(number: int, frame: FrameType) -> Any:
     while order := channel.ask("errand", number=number, answer=answer).get("order"):
         try:
             answer = getattr(errand, order.pop("do"))(**order)
-        except (UsageError, guard.Refused) as error:
+        except (UsageError, refusals.Refused) as error:
             answer = {"error": str(error)}
         except BaseException as error:  # the user's expression may even call sys.exit
             answer = {"error": f"{type(error).__name__}: {error}"[:2000]}

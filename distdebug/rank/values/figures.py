@@ -55,7 +55,8 @@ def plain(view: Any) -> Any:
         return values if values.dtype == torch.complex128 else values.to(torch.complex64)
     if values.is_floating_point():
         return values if values.dtype == torch.float64 else values.float()
-    return values.long()
+    signed = values.long()
+    return values.double() if values.dtype == torch.uint64 and (signed < 0).any() else signed
 
 
 def chunks(data: Any, deadline: float, widen: bool = True) -> Iterator[Any]:

@@ -15,8 +15,6 @@ _MARKS = {
     "is_moe_tensor": "ColossalAI",
     "tensor_model_parallel": "Megatron",
     "ds_tensor": "DeepSpeed ZeRO-3",
-    "_is_flat_param": "FSDP",
-    "_fsdp_flattened": "FSDP",
 }
 
 
@@ -31,8 +29,24 @@ def has_mark(tensor: Any) -> bool:
 def sharded_by(tensor: Any) -> str:
     """The framework that has sharded a plain tensor without saying how."""
     marks = vars(tensor)
+    if whole := marks.get("_unpadded_unsharded_size"):  # FSDP1's flat parameter
+        return "FSDP" if tensor.numel() < whole.numel() else ""
+    if marks.get("_fsdp_flattened") and tensor.dim() == 1:  # gathered, it has its own shape again
+        return "FSDP"
     found = (name for mark, name in _MARKS.items() if marks.get(mark, False) is not False)
     return next(found, "")
+
+
+def fsdp_shards(module: Any) -> dict[int, str]:
+    """For FSDP1's parameters, by id: which shard this rank has, or "" if it has the whole."""
+    found = {}
+    for wrapper in module.modules():
+        handle: Any = vars(wrapper).get("_handle")
+        if type(handle).__name__ == "FlatParamHandle":
+            flat = handle.flat_param
+            part = f"shard {handle.rank}" if sharded_by(flat) else ""
+            found.update({id(parameter): part for parameter in (flat, *(flat._params or ()))})
+    return found
 
 
 def sharding_of(tensor: Any) -> Sharding | None:

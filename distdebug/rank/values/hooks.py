@@ -10,7 +10,7 @@ from typing import Any
 from distdebug.model.leaves import BALLOT_MARK, ERRAND_MARK
 from distdebug.model.snapshot import short_place
 from distdebug.rank import channel
-from distdebug.rank.values import errands, guard, looks, presentation, readiness, tensors
+from distdebug.rank.values import errands, guard, looks, presentation, readiness, refusals, tensors
 from distdebug.rank.values.looks import Look
 
 _ASKS_FOR_LOCAL = re.compile(r"\.(to_local\(|_local_tensor\b)")
@@ -19,11 +19,11 @@ _ASKS_FOR_LOCAL = re.compile(r"\.(to_local\(|_local_tensor\b)")
 class Hooks:
     for_text = presentation.FOR_TEXT
     for_children = presentation.FOR_CHILDREN
-    refusal = guard.Refused  # we tell of it, without a traceback
+    refusal = refusals.Refused  # we tell of it, without a traceback
     childless = presentation.CHILDLESS
 
     def __init__(self, has_session: bool) -> None:
-        guard.has_session = has_session
+        refusals.has_session = has_session
 
     def stopped(self, wait: Callable[[], Any]) -> Any:
         readiness.thread_has_stopped()

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import collections
 import enum
+import itertools
 import random
 import time
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from distdebug.model.leaves import BUFFER, GRADIENT, PARAMETER, Leaf
+from distdebug.model.leaves import BUFFER, GRADIENT, MODE, PARAMETER, UNPLACED, Leaf
 from distdebug.rank import identity
 from distdebug.rank.patching import loaded_torch
-from distdebug.rank.values import figures, summary, tensors
+from distdebug.rank.values import figures, frameworks, summary, tensors
 from distdebug.rank.values.tensors import Examined
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -48,6 +49,7 @@ class Walk:
     def __init__(self, value: object, max_leaves: int, deadline: float) -> None:
         self.leaves: list[Leaf] = []
         self.tensors: dict[str, Examined] = {}
+        self._fsdp_shards: dict[int, str] = {}
         self._max_leaves = max_leaves
         self._deadline = deadline
         self._visit(value, "", ())
@@ -69,28 +71,37 @@ class Walk:
         else:
             is_sized = issubclass(type(value), (list, tuple, dict, collections.deque))
             title = f"{name} of {len(value)}" if is_sized else name
-            self._whole(path, title, title)
+            if is_sized:  # a subclass can have attributes too
+                parts = itertools.chain(parts, _attributes(value))
+            order = (
+                list(filter(_is_simple, value)) if type(value) is collections.OrderedDict else ""
+            )
+            self._whole(path, title, f"{title}{order}")
             for step, part in parts:
                 self._visit(part, path + step, (*parents, id(value)))
 
     def _module(self, module: Any, path: str) -> None:
-        before = len(self.leaves)
-        for name, parameter in module.named_parameters(remove_duplicate=True):
+        with tensors.unobserved():
+            self._fsdp_shards.update(frameworks.fsdp_shards(module))
+        for name, parameter in module.named_parameters():
             self._tensor(parameter, f"{path}.{name}", PARAMETER)
+            own = self.leaves[-1]
             with tensors.unobserved():
                 gradients = {"grad": tensors.gradient(parameter)}
             if "main_grad" in vars(parameter):  # where Megatron accumulates
                 gradients["main_grad"] = parameter.main_grad
             for attribute, gradient in gradients.items():
-                at = f"{path}.{name}.{attribute}"
-                if gradient is None:
-                    self._add(Leaf(at, "None", "None", role=GRADIENT))
+                none = Leaf(f"{path}.{name}.{attribute}", "None", "None", role=GRADIENT)
+                if gradient is not None:
+                    self._tensor(gradient, none.path, GRADIENT, parameter)
+                elif own.part and not own.mesh:  # an empty shard of FSDP1's never has one
+                    self._add(none._replace(form=own.form, part=own.part))
                 else:
-                    self._tensor(gradient, at, GRADIENT, parameter)
+                    self._add(none)
         for name, buffer in module.named_buffers():
             self._tensor(buffer, f"{path}.{name}", BUFFER)
-        if len(self.leaves) == before:
-            self._whole(path, type(module).__name__, type(module).__name__)
+        modes = " and ".join(sorted({str(part.training) for part in module.modules()}))
+        self._add(Leaf(f"{path}.training", modes, modes, role=MODE))
 
     def _tensor(self, tensor: Any, path: str, role: str = "", owner: Any = None) -> None:
         with tensors.unobserved():
@@ -103,7 +114,11 @@ class Walk:
                     leaf = leaf._replace(digest=leaf.text, unread="")
             except (RuntimeError, NotImplementedError) as error:
                 leaf = leaf._replace(unread=tensors.cannot_read(error))
-        self._add(_placed(leaf, found))
+        part = self._fsdp_shards.get(id(tensor if owner is None else owner))
+        if part is None or found.sharding:
+            self._add(_placed(leaf, found))
+        else:
+            self._add(leaf._replace(form="cut by FSDP" if part else "", part=part))
 
     def _with_digests(self, leaf: Leaf, found: Examined) -> Leaf:
         chunks = figures.digests(found.data, self._deadline)
@@ -133,7 +148,9 @@ def _placed(leaf: Leaf, found: Examined) -> Leaf:
     sharding = found.sharding
     if sharding is None:
         if found.sharded_by:
-            return leaf._replace(form=f"cut by {found.sharded_by}", part=str(identity.rank()))
+            return leaf._replace(
+                form=f"cut by {found.sharded_by}", part=f"{UNPLACED} {identity.rank()}"
+            )
         return leaf
     leaf = leaf._replace(form=f"{found.type_and_shape} {sharding}", mesh=sharding.ranks)
     if sharding.rank not in sharding.ranks:

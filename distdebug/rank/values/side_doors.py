@@ -1,0 +1,86 @@
+"""Guards the ways to wait, communicate or crash that the dispatcher shows too late, or never."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.model.calls import Call
+from distdebug.rank import groups, identity
+from distdebug.rank.patching import Function, loaded_torch, wrap
+from distdebug.rank.values import looks, refusals, tensors
+from distdebug.rank.values.looks import Look
+
+_RAW_READS = ("numpy", "tolist")
+_MAY_READ_RAW = re.compile(r"numpy|tolist|array")
+
+
+def watch() -> None:
+    for door in list(_doors):
+        module, path, name, check = door
+        owner: Any = sys.modules.get(module)
+        if owner and not getattr(owner.__spec__, "_initializing", False):
+            _doors.remove(door)
+            for step in path:
+                owner = getattr(owner, step)
+            wrap(owner, name, _during_a_look(check))
+
+
+@contextlib.contextmanager
+def checking_reads(look: Look) -> Iterator[None]:
+    """Only while an expression may need it: the compiler knows these methods by identity."""
+    kind = getattr(loaded_torch(), "Tensor", None) if _MAY_READ_RAW.search(look.source) else None
+    names = [name for name in _RAW_READS if kind and name not in vars(kind)]
+    for name in names:
+        wrap(kind, name, _during_a_look(_raw_read))
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(kind, name)
+
+
+def _during_a_look(check: Function) -> Function:
+    def around(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if look := looks.current():
+            check(look, *args[:1])
+        return original(*args, **kwargs)
+
+    return around
+
+
+def _raw_read(look: Look, tensor: Any) -> None:
+    with tensors.unobserved():
+        if tensors.is_freed(tensor):
+            refusals.refuse(look, refusals.FREED)
+
+
+def _wait(look: Look, awaited: Any) -> None:
+    is_done = getattr(awaited, "is_completed", None) or awaited.done
+    if look.ballot is None and not (look.may_wait or is_done()):
+        refusals.refuse_wait(look)
+
+
+def _new_group(look: Look, *_: object) -> None:
+    refusals.permit(look, Call("new_group", "new_group", tuple(range(identity.world_size()))))
+
+
+def _unshard(look: Look, module: Any) -> None:
+    """FSDP1 allocates before it gathers, and would then take that memory for the weights."""
+    group = module.process_group
+    if module.sharding_strategy.name != "NO_SHARD" and (members := groups.members(group)):
+        refusals.permit(look, Call("FSDP's all_gather", groups.name_of(group), members))
+
+
+_FSDP = "torch.distributed.fsdp"
+_doors: list[tuple[str, tuple[str, ...], str, Function]] = [
+    ("torch._C._distributed_c10d", ("Work",), "wait", _wait),
+    ("torch", ("_C", "Future"), "wait", _wait),
+    # Every new group is named here first, by a counter that must stay equal on all ranks.
+    ("torch.distributed.distributed_c10d", (), "_process_group_name", _new_group),
+    (_FSDP, ("FullyShardedDataParallel",), "forward", _unshard),
+    (_FSDP, ("_unshard_param_utils",), "_validate_unshard_params_args", _unshard),
+]
