@@ -76,9 +76,10 @@ def _activity(rank: Status, timed: bool = True) -> str:
 
 
 def _stacks(status: Status) -> list[str]:
-    return stacks.merged(
+    tree = stacks.merged(
         {rank["rank"]: [Frame(**frame) for frame in rank["stack"]] for rank in status["ranks"]}
     )
+    return ["stacks, outermost first:", *tree] if tree else []
 
 
 def _table(rows: list[list[str]]) -> list[str]:

@@ -27,16 +27,23 @@ for index in range(torch.cuda.device_count()):
 
 
 @contextlib.contextmanager
+def launched(program, *options):
+    arguments = ["run", *options, PROGRAMS, program, "cpu" if REHEARSAL else "cuda"]
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Job(arguments, folder, env)) as job,
+    ):
+        yield job
+
+
+@contextlib.contextmanager
 def debugged(program, world_size, ranks, *breakpoints):
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = ["run", "-n", world_size, "--debug-rank", ranks, "--port", 0, PROGRAMS]
-        arguments += [program, "cpu" if REHEARSAL else "cuda"]
-        env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
-        with (
-            contextlib.closing(Job(arguments, folder, env)) as job,
-            contextlib.closing(Editor.connect(job.port)) as editor,
-        ):
-            yield job, editor.attach(PROGRAMS, *breakpoints)
+    with (
+        launched(program, "-n", world_size, "--debug-rank", ranks, "--port", 0) as job,
+        contextlib.closing(Editor.connect(job.port)) as editor,
+    ):
+        yield job, editor.attach(PROGRAMS, *breakpoints)
 
 
 def breakpoints_in_autograd():
@@ -91,6 +98,11 @@ def look_while_a_peer_is_paused():
         assert job.out.count("mean 3.0") == 2
 
 
+def hang_behind_the_thread():
+    with launched("hang", "-n", 2, "--hang-after", 3) as job:
+        job.expect(f"straggler: rank 0 waits in all_reduce at {PROGRAMS.place('started')}; rank 1")
+
+
 def used_mebibytes():
     if REHEARSAL:
         import psutil
@@ -114,6 +126,7 @@ ROWS = [
     ("GPU memory is freed after the launcher is killed", 1, memory_after_a_kill),
     ("a tensor on a busy stream shows as pending", 1, look_while_the_gpu_is_busy),
     ("a tensor behind NCCL, with a peer paused, is pending", 2, look_while_a_peer_is_paused),
+    ("a hang under NCCL is traced to the line that started it", 2, hang_behind_the_thread),
     ("a pause past an NCCL timeout", 2, pause_past_a_timeout),
     ("a step over an NCCL all_reduce advances a held rank", 2, step_with_a_rank_behind),
 ]

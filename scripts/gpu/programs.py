@@ -83,6 +83,15 @@ def behind(device):
     dist.destroy_process_group()
 
 
+def hang(device):
+    join(device)
+    x = torch.ones(1, device=device)
+    if RANK == 1:
+        threading.Event().wait()
+    dist.all_reduce(x)  # @started
+    print("sum", x.item())
+
+
 def memory(device):
     block = torch.ones(1 << 28, device=device)  # 1 GiB
     print("holding", block.numel())  # @holding
