@@ -46,6 +46,7 @@ def _prepare(launch: dict[str, Any]) -> JobSpec | str:
         problem = error.format_message().rstrip(".")
         raise UsageError(f'{problem}; correct its DISTDEBUG_ variable in "env"') from None
     values["python"] = values["python"] or _interpreter(launch)
+    values["terminal"] = False  # DISTDEBUG_TERMINAL may be set for the user's shell
     values["debug_rank"] = values["debug_rank"] or "all"
     if launch.get("noDebug"):
         values.update(debug_rank=None, post_mortem=False)

@@ -37,6 +37,7 @@ RUN_OPTIONS = [
         ["-m", "--module", "is_module"], is_flag=True, help="Run a module, as python -m does."
     ),
     _option("--debug-rank", metavar="SET", help="Debug these ranks; the job waits for an editor."),
+    _flag("--terminal", "Debug in this terminal: all ranks, unless --debug-rank narrows it."),
     _flag("--no-wait", "Start at once; an editor can attach later."),
     _option(
         "--debug-host",

@@ -12,7 +12,11 @@ import click
 from distdebug.cli import options, other_launchers
 
 if TYPE_CHECKING:
+    from distdebug.dap.channel import Channel
+    from distdebug.display.screen import Screen
+    from distdebug.host.keyboard import Keyboard
     from distdebug.model.spec import JobSpec
+    from distdebug.terminal.prompt import Prompt
 
 
 @click.command(
@@ -29,6 +33,7 @@ def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -
     \b
       distdebug run -n 4 train.py --lr 3e-4
       distdebug run -n 4 --debug-rank all train.py
+      distdebug run -n 4 --terminal train.py
 
     A rank set is 2, 0,3-5 or all. Each option also reads DISTDEBUG_<NAME>, such as
     DISTDEBUG_DEBUG_RANK. The one-machine flags of torchrun and `colossalai run` work too.
@@ -41,12 +46,20 @@ def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -
         raise UsageError("--json goes with --dry-run; add that, or leave --json out")
     outer = outer_debugger.take_over()
     if outer is not None:
+        if values["terminal"]:
+            raise UsageError("this run is already under an editor's debugger; leave --terminal out")
         values["debug_rank"] = values["debug_rank"] or "0"
     spec = build_spec(command, values)
     if dry_run:
         click.echo(os.fsencode(describe_plan(spec, as_json)))
         return 0
-    return job.run(spec, outer)
+    return job.run(spec, outer, None if outer else _make_prompt)
+
+
+def _make_prompt(channel: Channel, screen: Screen, keyboard: Keyboard) -> Prompt:
+    from distdebug.terminal.prompt import Prompt
+
+    return Prompt(channel, screen, keyboard, owns_job=True)
 
 
 def describe_plan(spec: JobSpec, as_json: bool) -> str:

@@ -32,7 +32,10 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
     if not command:
         raise UsageError("name the script to run: distdebug run -n 4 train.py")
     world_size = _world_size(values.get("short_nproc") or values["nproc"])
-    debug_ranks = _rank_set("--debug-rank", values["debug_rank"], world_size)
+    if values["terminal"] and values["no_wait"]:
+        raise UsageError("--terminal stops before the first line, so leave --no-wait out")
+    chosen = values["debug_rank"] or ("all" if values["terminal"] else values["debug_rank"])
+    debug_ranks = _rank_set("--debug-rank", chosen, world_size)
     show_ranks = _rank_set("--show-ranks", values["show_ranks"], world_size)
     if show_ranks is None:
         show_ranks = _rank_set(
@@ -54,6 +57,7 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
         wait=not values["no_wait"],
         debug_host=values["debug_host"],
         port=values["port"],
+        terminal=values["terminal"],
         post_mortem=values["post_mortem"],
         hang_after=_hang_after(values["hang_after"]),
         exit_on_hang=values["exit_on_hang"],
@@ -74,6 +78,8 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
 def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
     """Check options that are stored for another day, when there may be more GPUs than now."""
     other_launchers.check(values)
+    if values["terminal"]:
+        raise UsageError("--terminal is not for an editor's configuration; leave it out")
     other_launchers.store_port(values)
     _hang_after(values["hang_after"])
     counted_later = values["nproc"] in ("auto", "gpu", "cpu")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 Source = tuple[int | None, int]  # the rank, or None for distdebug itself; the stream
 Write = Callable[[int, str], None]
 
+ANSWER = -1  # in place of a rank: the prompt's lines, which have no label
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
 _STYLE = r"\x1b\[[0-9;:]*m"
 _CONTROL = re.compile(
@@ -18,6 +19,8 @@ _CONTROL = re.compile(
 
 
 def label(rank: int | None) -> str:
+    if rank == ANSWER:
+        return ""
     return "distdebug: " if rank is None else f"[rank {rank}] "
 
 
@@ -81,6 +84,7 @@ class TerminalLayout:
         self._height = height
         self._live: dict[Source, list[str]] = {}
         self._drawn = 0
+        self.hides_unfinished = False  # while the prompt has the bottom row
 
     def show(self, source: Source, lines: list[str], unfinished: list[str]) -> None:
         if unfinished:
@@ -93,11 +97,16 @@ class TerminalLayout:
         rows = [
             self._render(owner, row[:1000]) for owner, rows in self._live.items() for row in rows
         ]
-        rows = rows[: max(1, self._height() - 1)]
+        rows = [] if self.hides_unfinished else rows[: max(1, self._height() - 1)]
         if rows:  # without wrapping, so that the count of rows to erase is right
             text += "\x1b[?7l" + "\n".join(rows) + "\x1b[?7h"
         self._drawn = len(rows)
         self._write(source[1], text)
+
+    def forget_rows(self, rank: int | None) -> None:
+        """The terminal has echoed something after them, so they can no longer be redrawn."""
+        self._live = {source: rows for source, rows in self._live.items() if source[0] != rank}
+        self._drawn = 0
 
     def tick(self, patience: int) -> None:
         """Nothing is held back on a terminal."""
@@ -107,7 +116,7 @@ class TerminalLayout:
 
     def _render(self, source: Source, line: str) -> str:
         text = _CONTROL.sub(self._replace_control, line)
-        if not self._colour:
+        if not self._colour or source[0] == ANSWER:
             return label(source[0]) + text
         style = 1 if source[0] is None else _COLOURS[source[0] % len(_COLOURS)]
         reset = "\x1b[0m" if "\x1b" in text else ""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 
-from distdebug.display.layouts import PlainLayout, TerminalLayout, Write
+from distdebug.display.layouts import ANSWER, PlainLayout, TerminalLayout, Write
 from distdebug.display.writer import Writer
-from distdebug.model.streams import STDERR, STDOUT
+from distdebug.model.streams import STDERR, STDIN, STDOUT
 
 _TICK_SECONDS = 0.5
 _PATIENCE_TICKS = 3
@@ -29,6 +30,10 @@ class Screen:
             self._layouts = dict.fromkeys(self._layouts, PlainLayout(lambda stream, text: None))
         self._mirror: PlainLayout | None = None
         self._mirrors_ranks = False
+        self._borrower: Callable[[str], None] | None = None
+        self.answer_stream = STDOUT
+        self.answers_in_colour = False
+        self.before_answer: Callable[[], None] = lambda: None
         self._tick()
 
     def mirror(self, write: Write | None, with_ranks: bool = False) -> None:
@@ -48,6 +53,71 @@ class Screen:
             if layout:
                 layout.show((rank, STDERR), text.splitlines(), [])
 
+    def answer_on_terminal(self, is_wanted: bool) -> None:
+        """The prompt must be seen even when the job's output goes to a file or a filter."""
+        if not is_wanted or os.isatty(self.answer_stream):
+            self.answers_in_colour = (
+                is_wanted and self._is_styled(self.answer_stream) and _has_colour()
+            )
+            return
+        try:
+            stream = (
+                STDERR
+                if os.isatty(STDERR)
+                else os.open(os.ttyname(STDIN), os.O_WRONLY | os.O_NOCTTY)
+            )
+        except OSError:  # another user's terminal, as after su
+            stream = STDIN
+        self.answer_stream = stream
+        self._layouts.setdefault(stream, self._layout_for(stream))
+        self.answer_on_terminal(True)
+
+    def answer(self, lines: list[str]) -> None:
+        self.before_answer()
+        self._layouts[self.answer_stream].show((ANSWER, self.answer_stream), lines, [])
+
+    def ask(self, prompt: str) -> None:
+        """For a terminal that cannot edit a line."""
+        self._layouts[self.answer_stream].close_line()
+        self._writer.write(self.answer_stream, prompt)
+
+    async def lend(self, write: Callable[[str], None]) -> None:
+        """Until `take_back`, what is meant for the terminal goes to a line editor to write."""
+        self.before_answer()
+        self._hide_unfinished(True)
+        with contextlib.suppress(asyncio.TimeoutError):  # a pipe's reader may have stalled
+            await asyncio.wait_for(self._writer.idle.wait(), _TICK_SECONDS)
+        self._borrower = write
+
+    def take_back(self) -> None:
+        self._borrower = None
+        self._hide_unfinished(False)
+
+    def note_echo(self, rank: int | None = None) -> bool:
+        """The terminal has echoed a line that `rank` asked for, or else Ctrl-C.
+
+        Returns whether the rank's unfinished line is on that terminal.
+        """
+        for layout in self._terminal_layouts():
+            layout.forget_rows(rank)
+        if rank is None:
+            self._write(self.answer_stream, "\n")
+        return isinstance(self._layouts[STDOUT], TerminalLayout)
+
+    def _terminal_layouts(self) -> dict[TerminalLayout, int]:
+        return {found: s for s, found in self._layouts.items() if isinstance(found, TerminalLayout)}
+
+    def _hide_unfinished(self, is_hidden: bool) -> None:
+        for layout, stream in self._terminal_layouts().items():
+            layout.hides_unfinished = is_hidden
+            layout.show((ANSWER, stream), [], [])
+
+    def _write(self, stream: int, text: str) -> None:
+        if self._borrower is None:
+            self._writer.write(stream, text)
+        elif text:
+            self._borrower(text)
+
     def show_unfinished(self, patience: int = 0) -> None:
         for layout in {*self._layouts.values(), self._mirror}:
             if layout:
@@ -63,11 +133,16 @@ class Screen:
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def _layout_for(self, stream: int) -> PlainLayout | TerminalLayout:
-        if not os.isatty(stream) or os.environ.get("TERM") == "dumb":
+        if not self._is_styled(stream):
             return PlainLayout(self._writer.write)
-        return TerminalLayout(
-            self._writer.write, not os.environ.get("NO_COLOR"), lambda: _height(stream)
-        )
+        return TerminalLayout(self._write, _has_colour(), lambda: _height(stream))
+
+    def _is_styled(self, stream: int) -> bool:
+        return os.isatty(stream) and os.environ.get("TERM") != "dumb"
+
+
+def _has_colour() -> bool:
+    return not os.environ.get("NO_COLOR")
 
 
 def _height(stream: int) -> int:

@@ -8,15 +8,19 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from distdebug.dap.channel import Channel
 from distdebug.host import jobs
 from distdebug.model import wire
 from distdebug.model.errors import UsageError
 
+SESSION = "session"
 _DEADLINE_SECONDS = 10.0
 
 
 async def serve(
-    folder: str, answer: Callable[[wire.Message], Awaitable[wire.Message]]
+    folder: str,
+    answer: Callable[[wire.Message], Awaitable[wire.Message]],
+    serve_prompt: Callable[[Channel], Awaitable[None]],
 ) -> asyncio.Server:
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         faults = (OSError, ValueError, wire.WireError, asyncio.TimeoutError, asyncio.CancelledError)
@@ -27,6 +31,9 @@ async def serve(
                     writer.write(wire.encode("reply", **await answer(message)))
                 except UsageError as error:
                     writer.write(wire.encode("reply", error=str(error)))
+                    continue
+                if message["kind"] == SESSION:
+                    await serve_prompt(Channel(reader, writer))
             await asyncio.wait_for(writer.drain(), _DEADLINE_SECONDS)
 
     listening = socket.socket(socket.AF_UNIX)
@@ -36,15 +43,27 @@ async def serve(
 
 
 def ask(job: jobs.RunningJob, kind: str, **fields: Any) -> wire.Message:
+    with socket.socket(socket.AF_UNIX) as connection:
+        return _exchange(connection, job, kind, fields)
+
+
+def open_session(job: jobs.RunningJob) -> socket.socket:
+    """A connection on which the launcher speaks DAP."""
+    connection = socket.socket(socket.AF_UNIX)
+    _exchange(connection, job, SESSION, {})
+    return connection
+
+
+def _exchange(
+    connection: socket.socket, job: jobs.RunningJob, kind: str, fields: wire.Message
+) -> wire.Message:
     try:
-        with (
-            socket.socket(socket.AF_UNIX) as connection,
-            jobs.control_address(job.folder) as address,
-        ):
+        with jobs.control_address(job.folder) as address:
             connection.settimeout(_DEADLINE_SECONDS)
             connection.connect(address)
-            connection.sendall(wire.encode(kind, **fields))
-            (reply,) = wire.Decoder().feed(connection.makefile("rb").readline())
+        connection.sendall(wire.encode(kind, **fields))
+        with connection.makefile("rb") as lines:
+            (reply,) = wire.Decoder().feed(lines.readline())
     except (OSError, ValueError, wire.WireError):
         raise UsageError(f"job {job.pid} does not answer; it may be suspended, or ending") from None
     if "error" in reply:

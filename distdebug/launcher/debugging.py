@@ -11,20 +11,22 @@ from collections.abc import Awaitable, Callable, Set
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.display.screen import Screen
-from distdebug.host import ports
+from distdebug.launcher.editor_port import EditorPort
 from distdebug.launcher.listeners import Listener
 from distdebug.launcher.probes import Probes
+from distdebug.launcher.prompting import MakePrompt, Prompting
 from distdebug.model.addresses import LOOPBACK
 from distdebug.model.errors import UsageError
 from distdebug.model.ranks import name_ranks
 from distdebug.model.snapshot import Snapshot
-from distdebug.model.spec import DEFAULT_PORT, JobSpec
+from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message
 from distdebug.mux.capabilities import CAPABILITIES
 from distdebug.mux.link import RankLink, Refusal, debugpy_file, token_for
 from distdebug.mux.session import Session
 from distdebug.mux.tasks import Tasks
 
+EDITOR, OWN_PROMPT, OTHER_PROMPT = "editor", "own prompt", "other prompt"
 _GREETING_SECONDS = 30.0
 _RANKS_START_SECONDS = 30.0
 
@@ -38,6 +40,7 @@ class Debugging:
         say_once: Callable[[str], None],
         terminate: Callable[[], None],
         status: Callable[[], Awaitable[Json]],
+        make_prompt: MakePrompt | None,
     ) -> None:
         self._spec = spec
         self._screen = screen
@@ -47,8 +50,16 @@ class Debugging:
         self._status = status
         self._secret = secrets.token_bytes(32)
         self._tasks = Tasks()
-        self._reserved: socket.socket | None = None
-        self._editor_port: Listener | None = None
+        self.port = EditorPort(spec, self._greet_editor, say_once)
+        self.prompting = Prompting(
+            make_prompt,
+            screen,
+            lambda channel: self._greet_editor(channel, OWN_PROMPT),
+            spec.terminal,
+        )
+        self._client = OWN_PROMPT
+        self._stops_on_entry = spec.stop_on_entry
+        self._skips_holds = False  # once a script of commands has ended, nobody will come
         self._rank_port: Listener | None = None
         self.session: Session | None = None
         self._wanted = set(spec.debug_ranks)
@@ -89,78 +100,66 @@ class Debugging:
     def scripts_have_begun(self) -> bool:
         return len(self._running) == self._spec.world_size
 
-    def open_port(self) -> str:
-        """Returns the address. Raises UsageError if there is no port to be had."""
-        if self._editor_port is None:
-            self._listen_on(ports.listen_for_editor(self._spec.debug_host, self._spec.port))
-        assert self._editor_port is not None
-        return self._editor_port.address
-
-    def _listen_on(self, listening: socket.socket, chosen: bool = False) -> None:
-        port = self._editor_port = Listener(listening, self._greet_editor, self._say_once)
-        if not chosen and self._spec.port is None and port.port != DEFAULT_PORT:
-            self._screen.say(
-                f"NOTE: port {DEFAULT_PORT} is in use, so this job listens on port {port.port}; "
-                f"set your editor to {port.port}"
-            )
-        if not port.is_private:
-            self._screen.say(
-                f"warning: anyone who can reach {port.address} can run code as you; "
-                "use this only in a container or on a network that you trust"
-            )
-
-    def reserve_port(self, cleanup: contextlib.ExitStack) -> None:
-        """Before any rank starts, so that a taken --port starts nothing."""
-        if self._spec.debug_ranks or self._spec.port is not None:
-            listening = ports.listen_for_editor(self._spec.debug_host, self._spec.port)
-            self._reserved = cleanup.enter_context(listening)
-
     def announce(self) -> None:
-        if self._reserved is None:
-            return
-        self._listen_on(self._reserved)
-        if self._gate_is_open:
-            self._screen.say(f"a debugger can attach on {self.open_port()}")
-        else:
+        if self._spec.terminal:
+            self._open_prompt()
+        elif self.port.reserved is not None and self._gate_is_open:
+            self._screen.say(f"a debugger can attach on {self.port.open()}")
+        elif self.port.reserved is not None:
             self._say_waiting()
 
     def listen_for_all(self, port: int | None) -> str:
         """`attach --listen`."""
-        if self._editor_port is None and port is not None:
-            self._listen_on(ports.listen_for_editor(self._spec.debug_host, port), chosen=True)
-        address = self.open_port()
-        if port and not address.endswith(f":{port}"):
-            raise UsageError(
-                f"the job already listens on {address}; attach there, or leave --port out"
-            )
+        address = self.port.open(port)
         self._screen.say(f"a debugger can attach on {address}")
         return address
 
     def serve_owner(self, editor: Channel, launch: Json) -> None:
-        self._tasks.start(self._serve_editor(editor, launch))
+        self._tasks.start(self._serve_editor(editor, EDITOR, launch))
 
-    async def _serve_editor(self, editor: Channel, launch: Json | None = None) -> None:
+    def check_is_free(self) -> None:
+        if self.session is not None or self.prompting.is_open:
+            holder = "an editor" if self._client == EDITOR else "a prompt in another terminal"
+            raise UsageError(f"{holder} is already attached to this job; leave that one first")
+
+    async def serve_prompt(self, channel: Channel) -> None:
+        """For `attach`."""
+        await self._greet_editor(channel, OTHER_PROMPT)
+
+    async def _serve_editor(self, editor: Channel, client: str, launch: Json | None = None) -> None:
         """With a `launch` request, the editor started the job, and the job ends with it."""
-        session = self.session = Session(editor, self, self._spec.world_size)
+        focus = self.session.hand_over() if self.session is not None else None
+        session = self.session = Session(editor, self, self._spec.world_size, focus)
+        self._client, session.shares_screen = client, client == OWN_PROMPT
+        self.prompting.withdraw_offer()
         for rank, how in self._lost.items():
             session.remove(rank, how)
         try:
             await session.serve(launch, ends_job=launch is not None)
         finally:
-            self.session, self._said_waiting = None, False
-            self._screen.mirror(None)
-        if session.attached and not session.ends_job and len(self._lost) < self._spec.world_size:
-            if self._holds or not self._gate_is_open:
-                self._say_waiting()
-            else:
-                self._screen.say(
-                    f"the debugger detached; the job runs on, and listens on {self.open_port()}"
-                )
+            if not session.is_handed_over:
+                self.session, self._said_waiting = None, False
+                self._screen.mirror(None)
+        if session.is_handed_over or session.ends_job or len(self._lost) == self._spec.world_size:
+            return
+        for link in self._links.values() if focus is not None else ():
+            link.end()  # it may have left before it took them on
+        if client == OWN_PROMPT and self.prompting.is_scripted:
+            self._skips_holds = True
+            self._release()
+        elif self._holds or not self._gate_is_open:
+            self._say_waiting()
+        elif session.attached and client == EDITOR:
+            self._screen.say(
+                f"the debugger detached; the job runs on, and listens on {self.port.open()}"
+            )
+        elif session.attached and client == OTHER_PROMPT:
+            self._screen.say("the prompt in the other terminal has detached; the job runs on")
 
     async def close(self, exit_code: int) -> None:
-        for listener in (self._editor_port, self._rank_port):
-            if listener is not None:
-                await listener.close()
+        await self.port.close()
+        if self._rank_port is not None:
+            await self._rank_port.close()
         if self.session is not None:
             await self.session.finish(exit_code)
 
@@ -176,6 +175,8 @@ class Debugging:
         elif kind == "debugger_failed":
             self._screen.say(f"rank {rank} cannot be debugged, and runs on: {message['reason']}")
             self._lose(rank, "cannot be debugged")
+        elif kind == "hold" and self._skips_holds and self.session is None:
+            self._hold(rank, message)
         elif (kind == "hold" or rank in self._wanted) and rank not in self._ordered:
             # Started on the asking thread, debugpy needs no way into a thread that is running.
             self._wanted.add(rank)
@@ -202,7 +203,8 @@ class Debugging:
         self._terminate()
 
     def report_stop(self, text: str) -> None:
-        self._screen.say(text, mirrored=False)
+        if self._client != OWN_PROMPT:
+            self._screen.say(text, mirrored=False)
         if self.session is not None and self._first_failure in self.session.stopped_ranks:
             self._first_failure_is_shown = True
             self._release()
@@ -216,7 +218,10 @@ class Debugging:
                 self._probes.peers[rank].send("debug", debug=self._order(rank))
 
     async def editor_attached(self, session: Session) -> None:
-        self._screen.mirror(session.write, session.wants_rank_output)
+        self._screen.mirror(
+            None if session.shares_screen else session.write, session.wants_rank_output
+        )
+        self._stops_on_entry |= self._client != EDITOR and not self._gate_is_open
         if not self._wanted and not session.ends_job:
             self.debug(set(range(self._spec.world_size)))
         for link in self._links.values():
@@ -224,15 +229,17 @@ class Debugging:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._until_prepared(session), _RANKS_START_SECONDS)
         if self._wanted:
-            self._screen.say(f"debugging {name_ranks(self._wanted)} of {self._spec.world_size}")
-            session.say("type `help distdebug` here for the console's commands")
+            text = f"debugging {name_ranks(self._wanted)} of {self._spec.world_size}"
+            self._screen.say(text + "; `h` lists the commands" * session.shares_screen)
+            if self._client == EDITOR:
+                session.say("type `help distdebug` here for the console's commands")
 
     def editor_configured(self) -> None:
         self._release()
 
     # Connections
 
-    async def _greet_editor(self, editor: Channel) -> None:
+    async def _greet_editor(self, editor: Channel, client: str = EDITOR) -> None:
         """A connection is an editor only once it has sent `initialize`, so probes harm nothing."""
         try:
             request = await asyncio.wait_for(editor.receive(), _GREETING_SECONDS)
@@ -242,12 +249,12 @@ class Debugging:
             return
         if request["command"] != "initialize":
             editor.refuse(request, "send initialize first")
-        elif self.session is not None:
+        elif self.session is not None and (client != EDITOR or self._client == EDITOR):
             reason = "another editor is already attached to this job; detach that one first"
             editor.refuse(request, reason, show_user=True)
         else:
             editor.respond(request, CAPABILITIES)
-            await self._serve_editor(editor)
+            await self._serve_editor(editor, client)
 
     async def _greet_rank(self, channel: Channel) -> None:
         link = RankLink(channel)
@@ -308,7 +315,13 @@ class Debugging:
         self._holds.append((rank, message))
         if self.session is not None and self.session.attached:
             return
+        if self._skips_holds:
+            self._say_once(f"rank {rank} {message['reason']}, and goes on: the commands have ended")
+            return
         self._screen.say(f"rank {rank} {message['reason']}")
+        if self.prompting.is_open or self.prompting.has_user:
+            self._open_prompt()
+            return
         try:
             self._say_waiting()
         except UsageError as error:
@@ -316,9 +329,16 @@ class Debugging:
                 f"{error}; rank {rank} waits for `distdebug attach --listen --port PORT`"
             )
 
+    def _open_prompt(self) -> None:
+        self.prompting.open()
+        if self.port.reserved is not None or not self.prompting.is_scripted:
+            with contextlib.suppress(UsageError):
+                self._say_once(f"a debugger can attach on {self.port.open()}, and takes over")
+
     def _say_waiting(self) -> None:
         if not self._said_waiting:
-            self._screen.say(f"waiting for a debugger on {self.open_port()} ...")
+            offer = " or press Enter to debug here" * self.prompting.offer()
+            self._screen.say(f"waiting for a debugger on {self.port.open()} ...{offer}")
             self._said_waiting = True
 
     def _release(self) -> None:
@@ -330,13 +350,15 @@ class Debugging:
         while self._gate_is_open and self._at_gate:
             rank, message = self._at_gate.popitem()
             self._running.add(rank)
-            self._probes.peers[rank].reply(message)
+            self._probes.peers[rank].reply(message, stop_on_entry=self._stops_on_entry)
         holds, self._holds = self._holds, []
         # The first failure is shown first, so that it gets the focus.
         first_is_done = self._first_failure_is_shown or self._first_failure in self._lost
         for rank, message in holds:
             has_turn = first_is_done or rank == self._first_failure or not message["failure"]
-            if rank in self._lost or (prepared is not None and rank in prepared and has_turn):
+            if self._skips_holds and prepared is None:
+                self._probes.peers[rank].reply(message)
+            elif rank in self._lost or (prepared is not None and rank in prepared and has_turn):
                 self._probes.peers[rank].reply(message, stop=rank not in self._lost)
             else:
                 self._holds.append((rank, message))

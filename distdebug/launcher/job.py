@@ -23,10 +23,12 @@ from distdebug.launcher.observer import Observer
 from distdebug.launcher.outcome import Outcome
 from distdebug.launcher.outer_debugger import Following, OuterDebugger
 from distdebug.launcher.probes import Probes
+from distdebug.launcher.prompting import MakePrompt
 from distdebug.launcher.watch import Watch
 from distdebug.model.errors import UsageError
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
+from distdebug.model.streams import STDIN
 from distdebug.model.wire import Message, RankSetup
 from distdebug.supervisor.blame import Ending, Verdict
 from distdebug.supervisor.guardian import GRACE_SECONDS
@@ -44,9 +46,9 @@ _HANG_EXIT_CODE = 124
 _SESSION_QUESTIONS = ("errand", "ballot")
 
 
-def run(spec: JobSpec, outer: OuterDebugger | None) -> int:
+def run(spec: JobSpec, outer: OuterDebugger | None, make_prompt: MakePrompt | None) -> int:
     async def main() -> int:
-        return await Job(spec, outer).run()
+        return await Job(spec, outer, make_prompt=make_prompt).run()
 
     return asyncio.run(main())
 
@@ -57,6 +59,7 @@ class Job:
         spec: JobSpec,
         outer: OuterDebugger | None = None,
         owner: tuple[Channel, Json] | None = None,
+        make_prompt: MakePrompt | None = None,
     ) -> None:
         """`owner` is an editor that starts the job itself, with its launch request."""
         self._spec = spec
@@ -79,7 +82,11 @@ class Job:
                 self._say_once,
                 self._terminate,
                 lambda: self._watch.status(),
+                make_prompt,
             )
+        )
+        self._prompting = (
+            self._debugging.prompting if isinstance(self._debugging, Debugging) else None
         )
         self._observer = Observer(
             spec.world_size,
@@ -112,9 +119,10 @@ class Job:
         with contextlib.ExitStack() as cleanup:
             master_port = cleanup.enter_context(ports.reserve_store_port(spec.master_port))
             if isinstance(self._debugging, Debugging) and self._owner is None:
-                self._debugging.reserve_port(cleanup)
+                self._debugging.port.reserve(cleanup)
             logs = open_logs(spec.log_dir, spec.world_size) if spec.log_dir else []
             self._output = Output(logs, spec.show_ranks, self._screen.show, self._screen.say)
+            self._screen.before_answer = self._output.drain
             self._handle_signals()
             folder = await self._open_folder(cleanup)
             kills_before = memory.out_of_memory_kills()
@@ -130,6 +138,8 @@ class Job:
             if verdict is not None:  # a mismatch can crash a rank before the others' calls are in
                 verdict = self._checking.verdict or verdict
             await self._end_processes(succeeded=verdict is None and not self._interrupted.is_set())
+            if self._prompting is not None:
+                await self._prompting.close()
             exit_code = self._conclude(verdict, memory.out_of_memory_kills() > kills_before)
             await self._debugging.close(exit_code)
         await self._flush()
@@ -155,7 +165,11 @@ class Job:
             # A folder with distdebug and nothing else, for a --python that lacks it.
             os.mkdir(os.path.join(folder, "path"))
             os.symlink(PACKAGE_FOLDER, os.path.join(folder, "path", "distdebug"))
-            cleanup.callback((await control.serve(folder, self._answer_command)).close)
+            cleanup.callback(
+                (
+                    await control.serve(folder, self._answer_command, self._debugging.serve_prompt)
+                ).close
+            )
         except OSError as error:
             self._screen.say(f"warning: `distdebug attach` will not find this job: {error}")
             return None
@@ -165,7 +179,10 @@ class Job:
         spec = self._spec
         plans = plan_ranks(spec, master_port, folder, os.environ)
         stdin_rank = min(spec.debug_ranks, default=0)
-        for rank, ends in enumerate(self._processes.start(plans, stdin_rank, folder)):
+        prompting = self._prompting
+        # A script of commands is ours alone. A terminal stays the rank's too, for its children.
+        reader = None if prompting and prompting.is_scripted else stdin_rank
+        for rank, ends in enumerate(self._processes.start(plans, reader, folder)):
             self._output.add(rank, ends)
             peer = self._probes.peers[rank] = Peer(ends.probe, functools.partial(self._hear, rank))
             setup = RankSetup(
@@ -177,7 +194,7 @@ class Job:
                 loopback_only=not spec.keep_network,
                 eager=bool(spec.debug_ranks) and not spec.keep_compile,
                 post_mortem=spec.post_mortem,
-                stop_on_entry=spec.stop_on_entry,
+                relays_input=bool(prompting and prompting.shares_input and rank == stdin_rank),
                 check_collectives=spec.check_collectives,
             )
             peer.send("setup", setup=setup)
@@ -250,6 +267,10 @@ class Job:
         elif self._ending or self._interrupted.is_set():
             if "id" in message and kind not in ("ready", "joining", *_CHECK_MESSAGES):
                 self._probes.peers[rank].reply(message)  # what fails now is our doing
+        elif kind == "input" and self._prompting is not None:
+            self._output.drain()
+            self._screen.show_unfinished()
+            self._prompting.relay_input(functools.partial(self._deliver_input, rank, message))
         elif kind in _CHECK_MESSAGES:
             self._checking.hear(rank, message)
         elif kind in _SESSION_QUESTIONS:
@@ -275,20 +296,30 @@ class Job:
         self._debugging.rank_exited(rank, "finished" if ending.code == 0 else ending.headline)
         self._observer.rank_exited(rank, "" if ending.code == 0 else ending.headline)
 
+    def _deliver_input(self, rank: int, question: Message, data: bytes) -> None:
+        if data.endswith(b"\n") and os.isatty(STDIN) and self._screen.note_echo(rank):
+            self._output.drop_unfinished(rank)
+        self._probes.peers[rank].reply(question, data=data.decode("latin-1"))
+
     def _is_over(self) -> bool:
         return self._outcome.is_failing or self._interrupted.is_set()
 
     def _hung(self, headline: str) -> None:
         if self._spec.exit_on_hang:
             self._interrupt(_HANG_EXIT_CODE, f"ended by --exit-on-hang: {headline}")
+        elif self._debugging.session is not None:
+            self._debugging.session.tell_of_hang(headline.partition(":")[0])
         elif not self._debugging.has_editor:
             self._screen.say(
-                f"the job is left to wait. To look inside: distdebug attach --listen {os.getpid()}"
+                f"the job is left to wait. To look inside: distdebug attach {os.getpid()}"
             )
 
     async def _answer_command(self, message: Message) -> Message:
         if message["kind"] == "status":
             return {"status": await self._watch.status()}
+        if message["kind"] == control.SESSION:
+            self._debugging.check_is_free()
+            return {}
         if message["kind"] != "listen":
             raise UsageError("this job was started by another version of distdebug")
         return {"address": self._debugging.listen_for_all(message.get("port"))}
@@ -304,6 +335,14 @@ class Job:
             self._screen.say(text)
 
     def _signalled(self, number: int) -> None:
+        is_running = not (self._ending or self._interrupted.is_set())
+        if (
+            number == signal.SIGINT
+            and is_running
+            and self._prompting
+            and self._prompting.takes_interrupt()
+        ):
+            return
         if self._interrupted.is_set() and number == signal.SIGINT:
             self._processes.signal(signal.SIGKILL)
         elif number == signal.SIGINT:

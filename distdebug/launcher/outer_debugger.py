@@ -95,6 +95,12 @@ class Following:
     def listen_for_all(self, port: int | None) -> str:
         raise UsageError("that job already runs under an editor's debugger; use that one")
 
+    def check_is_free(self) -> None:
+        self.listen_for_all(None)
+
+    async def serve_prompt(self, channel: object) -> None:
+        """Never reached, since the job is never free."""
+
     def hear(self, rank: int, message: Message) -> None:
         kind, peer = message["kind"], self._probes.peers[rank]
         if kind == "debugger_failed":

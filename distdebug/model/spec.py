@@ -21,6 +21,7 @@ class JobSpec:
     wait: bool = True
     debug_host: str = DEFAULT_HOST
     port: int | None = None
+    terminal: bool = False
     post_mortem: bool = False
     stop_on_entry: bool = False
     hang_after: float = DEFAULT_HANG_AFTER

@@ -28,7 +28,7 @@ class RankSetup(NamedTuple):
     loopback_only: bool
     eager: bool
     post_mortem: bool
-    stop_on_entry: bool
+    relays_input: bool
     check_collectives: bool
 
 

@@ -58,6 +58,12 @@ class Breakpoints:
         group.answered = True
         return {} if command == "setExceptionBreakpoints" else {"breakpoints": states}
 
+    def withdraw(self) -> None:
+        for group in self._groups.values():
+            if "breakpoints" in group.arguments:
+                for link in self._links.values():
+                    link.request(group.command, {**group.arguments, "breakpoints": []})
+
     def place_all(self, link: RankLink) -> list[Reply]:
         return [self._place(group, link) for group in self._groups.values()]
 

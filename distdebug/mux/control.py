@@ -96,6 +96,15 @@ class Control:
     def close(self) -> None:
         self._mover.close()
 
+    def adopt_stops(self, focus: ThreadKey) -> None:
+        """Those that the session before this one has left."""
+        self._stepping.prefer(focus)
+        for link in self._links.values():
+            for body in list(link.stops.values()):
+                key = link.key_of(body["threadId"])
+                if key not in self._stepping.stops and key not in self._locating:
+                    self.hear(link, "stopped", {**body, "hitBreakpointIds": []})
+
     def rank_joined(self, rank: int) -> None:
         self._apply(self._stepping.joined(rank))
         self.rename(rank)

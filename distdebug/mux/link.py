@@ -45,6 +45,7 @@ class RankLink:
         self._main_thread = 1
         self._replies: dict[int, Reply] = {}
         self._on_event: Callable[[RankLink, str, Json], None] | None = None
+        self.stops: dict[int, Json] = {}  # by thread: its event, for a session that takes over
         self.reading = asyncio.create_task(self._read())
 
     async def authenticate(self, secret: bytes) -> None:
@@ -73,9 +74,17 @@ class RankLink:
         self.request("configurationDone", {})
         return reply
 
+    def configure(self, settings: Json) -> Reply:
+        return self.request("attach", {**settings, "steppingResumesAllThreads": False})
+
+    def hand_over(self) -> None:
+        """Leave stopped threads as they are, for the next session."""
+        self._on_event = lambda *_: None
+
     def end(self) -> Reply:
         """Close an editor's session: remove its breakpoints and resume the rank."""
         self._on_event = None
+        self.stops.clear()
         self.request("setFunctionBreakpoints", {"breakpoints": []})  # disconnect leaves these
         return self.request("disconnect", {"terminateDebuggee": False})
 
@@ -110,7 +119,7 @@ class RankLink:
 
     def _greet(self, settings: Json) -> Reply:
         self.request("initialize", {"adapterID": "debugpy"})
-        return self.request("attach", {**settings, "steppingResumesAllThreads": False})
+        return self.configure(settings)
 
     def _ended(self) -> Json:
         return {"success": False, "message": f"rank {self.rank} has ended"}
@@ -130,7 +139,11 @@ class RankLink:
         if isinstance(number, int) and number in self._replies:
             self._replies.pop(number).set_result(message)
         elif message.get("type") == "event" and isinstance(body, dict) and self.rank >= 0:
+            if message["event"] == "continued":
+                self.stops.pop(body["threadId"], None)
             if self._on_event is not None:
+                if message["event"] == "stopped":
+                    self.stops[body["threadId"]] = body
                 self._on_event(self, message["event"], body)
             elif message["event"] == "stopped":  # just as the editor left
                 self.request("continue", {"threadId": body["threadId"]})

@@ -19,6 +19,7 @@ from distdebug.mux.across import Across
 from distdebug.mux.ballots import Answer
 from distdebug.mux.comparing import Comparing
 from distdebug.mux.console import Console
+from distdebug.mux.effects import ThreadKey
 from distdebug.mux.errands import Errands
 from distdebug.mux.ids import StaleId
 from distdebug.mux.link import DEADLINE_SECONDS, RankLink, Refusal
@@ -61,7 +62,13 @@ class DebuggedJob(control.Watched, Protocol):
 
 
 class Session:
-    def __init__(self, editor: Channel, job: DebuggedJob, world_size: int) -> None:
+    def __init__(
+        self, editor: Channel, job: DebuggedJob, world_size: int, inherited: ThreadKey | None = None
+    ) -> None:
+        """`inherited` is the focus of a session that this one takes over from."""
+        self._inherited = inherited
+        self.is_handed_over = False
+        self.shares_screen = False  # with the launcher, which shows what the ranks print
         self._editor = editor
         self._job = job
         self._links: dict[int, RankLink] = {}
@@ -120,6 +127,7 @@ class Session:
             "goto": self._inspection.goto,
             "evaluate": console.evaluate,
             "distdebugStatus": lambda _: job.status(),
+            "distdebugSettings": self._change_settings,
             "scopes": across.scopes,
             "variables": across.variables,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},
@@ -157,8 +165,22 @@ class Session:
                 self._job.terminate()
             else:
                 self._control.close()
-                for link in self._links.values():
+                for link in () if self.is_handed_over else self._links.values():
                     link.end()
+
+    def hand_over(self) -> ThreadKey:
+        """End this session, and leave the ranks stopped. Returns the focus."""
+        self.is_handed_over = True
+        self._closed.set()
+        self._breakpoints.withdraw()
+        for link in self._links.values():
+            link.hand_over()
+        self._editor.event("distdebugTakenOver")
+        self._editor.close()
+        return self._stepping.focus
+
+    def tell_of_hang(self, kind: str) -> None:
+        self._editor.event("distdebugHang", kind=kind)
 
     async def finish(self, exit_code: int) -> None:
         self._editor.event("exited", exitCode=exit_code)
@@ -212,6 +234,8 @@ class Session:
         elif event == "breakpoint":
             self._breakpoints.changed(link.rank, body["breakpoint"])
         elif event == "output" and body.get("category") != "telemetry":
+            if self.shares_screen and body.get("category") in ("stdout", "stderr"):
+                return
             self._rank_output(link.rank, body.get("category", "console"), body["output"])
 
     def _rank_output(self, rank: int, category: str, text: str) -> None:
@@ -222,7 +246,7 @@ class Session:
 
     def _dispatch(self, request: Json) -> bool:
         """Returns whether the session goes on."""
-        if not is_request(request):
+        if not is_request(request) or self.is_handed_over:
             return True
         command, arguments = request["command"], request.get("arguments")
         arguments = arguments if isinstance(arguments, dict) else {}
@@ -284,5 +308,15 @@ class Session:
         # debugpy answers in order, so these answers mean that the breakpoints are in place.
         await self._threads.listing()
         self.configured = True
+        if self._inherited is not None:
+            self._control.adopt_stops(self._inherited)
         self._job.editor_configured()
+        return {}
+
+    async def _change_settings(self, arguments: Json) -> Json:
+        settings = self._inspection.settings
+        settings.update({name: arguments[name] for name in _RANK_SETTINGS if name in arguments})
+        await asyncio.gather(
+            *(link.result(link.configure(settings)) for link in self._links.values())
+        )
         return {}

@@ -131,6 +131,9 @@ class Stepping:
         self._focus_is_due = not self._threads[key].shown
         return effects + self._announce(now)
 
+    def prefer(self, key: ThreadKey) -> None:
+        self._choose(key)
+
     def set_lockstep(self, on: bool) -> None:
         self._lockstep = on
 

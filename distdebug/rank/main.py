@@ -24,6 +24,7 @@ from distdebug.rank import (
     stops,
     surveys,
     timeouts,
+    typed_input,
     workers,
 )
 
@@ -37,6 +38,8 @@ def main(argv: list[str], installed: bool) -> None:
     _report_faults_to(setup.fault_fd)
     if not installed and setup.import_folder:
         sys.path.append(setup.import_folder)  # spawned workers import the script again
+    if setup.relays_input:
+        typed_input.relay()
     ending.silence_reported_errors()
     atexit.register(ending.let_gloo_settle)  # first in, so these run last
     atexit.register(rendezvous.linger_as_host)
@@ -49,7 +52,7 @@ def main(argv: list[str], installed: bool) -> None:
         raise SystemExit(1)  # the launcher has gone
     try:
         code, namespace = program.load(argv)
-        if setup.stop_on_entry and debugger.is_running():
+        if reply.get("stop_on_entry") and debugger.is_running():
             debugger.of_session().stop_on_entry()
         exec(code, namespace)
     except BaseException as error:

@@ -19,7 +19,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from distdebug.model import wire
-from distdebug.supervisor import process_tree
+from distdebug.supervisor import process_tree, terminal_modes
 
 if TYPE_CHECKING:
     import psutil
@@ -32,6 +32,7 @@ class Guardian:
     def __init__(self, launcher: socket.socket) -> None:
         self._launcher: socket.socket | None = launcher
         self._decoder = wire.Decoder()
+        self._terminal_modes = terminal_modes.save()
         self._ranks: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
         self._adopts_orphans = _adopt_orphans()
         self._run_id: str | None = None
@@ -81,6 +82,7 @@ class Guardian:
         if not data:
             self._selector.unregister(self._launcher)
             self._launcher = None
+            terminal_modes.restore(self._terminal_modes)
             self._end(signal.SIGTERM, GRACE_SECONDS)
         for message in self._decoder.feed(data):
             if message["kind"] == "start":

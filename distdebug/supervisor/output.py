@@ -81,6 +81,12 @@ class Output:
                 if not self._read(descriptor):
                     break
 
+    def drop_unfinished(self, rank: int) -> None:
+        """The rank's question has been answered on the terminal, where it stays."""
+        for owner, _, assembler in self._pipes.values():
+            if owner == rank:
+                assembler.finish()
+
     def finish(self) -> None:
         self.drain()
         for descriptor in list(self._pipes):

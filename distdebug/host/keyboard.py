@@ -1,0 +1,79 @@
+"""Standard input, which the prompt and one rank take turns to read. Nothing is read unasked."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+
+from distdebug.model.streams import STDIN
+
+MAX_LINE_BYTES = 1 << 20
+_BACKGROUND_POLL_SECONDS = 0.2
+
+
+class Keyboard:
+    def __init__(self) -> None:
+        self.is_terminal = os.isatty(STDIN)
+        self._unread = b""
+        self._turn = asyncio.Lock()
+        self._is_free = asyncio.Event()
+        self._is_free.set()
+        self._wake: asyncio.Future[None] | None = None
+
+    @property
+    def is_in_foreground(self) -> bool:
+        """In the background, what is typed is the shell's, and reading it would suspend us."""
+        try:
+            return os.tcgetpgrp(STDIN) == os.getpgrp()
+        except OSError:  # a terminal, but not the one that controls this process
+            return self.is_terminal
+
+    async def read(self) -> bytes:
+        """A line, or on a terminal whatever it delivers; nothing at the end of input."""
+        async with self._turn:
+            while b"\n" not in self._unread and len(self._unread) < MAX_LINE_BYTES:
+                data = await self._receive()
+                self._unread += data
+                if not data or self.is_terminal:
+                    break
+            line, newline, self._unread = self._unread.partition(b"\n")
+            return line + newline
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """For a line editor, which reads the terminal itself."""
+        self._is_free.clear()
+        asyncio.get_running_loop().remove_reader(STDIN)
+        self._rouse()
+        try:
+            yield
+        finally:
+            self._is_free.set()
+
+    async def _receive(self) -> bytes:
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._is_free.wait()
+            self._wake = loop.create_future()
+            with contextlib.suppress(PermissionError):  # a file, which is always ready
+                loop.add_reader(STDIN, self._rouse)
+                try:
+                    await self._wake
+                finally:
+                    if self._is_free.is_set():
+                        loop.remove_reader(STDIN)
+            if self.is_terminal and not self.is_in_foreground:
+                await asyncio.sleep(_BACKGROUND_POLL_SECONDS)
+            elif self._is_free.is_set():
+                try:
+                    return os.read(STDIN, 1 << 16)
+                except BlockingIOError:
+                    continue
+                except OSError:  # the terminal has gone
+                    return b""
+
+    def _rouse(self) -> None:
+        if self._wake is not None and not self._wake.done():
+            self._wake.set_result(None)

@@ -1,0 +1,1 @@
+"""The terminal debugger: a DAP client of the launcher, like any editor."""

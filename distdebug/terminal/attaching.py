@@ -1,0 +1,39 @@
+"""The prompt in a process of its own, on a job that runs elsewhere."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import socket
+
+from distdebug.dap.channel import Channel
+from distdebug.display.screen import Screen
+from distdebug.host.keyboard import Keyboard
+from distdebug.terminal.prompt import Prompt
+
+_FLUSH_SECONDS = 5.0
+
+
+async def attach(connection: socket.socket) -> int:
+    loop, keyboard, exit_code = asyncio.get_running_loop(), Keyboard(), 0
+
+    def leave(number: int) -> None:
+        nonlocal exit_code
+        exit_code = 128 + number
+        running.cancel()
+
+    screen = Screen(lambda is_full: None, lambda *_: leave(signal.SIGPIPE), mirror_only=False)
+    channel = Channel(*await asyncio.open_unix_connection(sock=connection))
+    prompt = Prompt(channel, screen, keyboard, owns_job=False)
+    running = asyncio.create_task(prompt.run())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        loop.add_signal_handler(number, leave, number)
+    if keyboard.is_terminal:
+        loop.add_signal_handler(signal.SIGINT, prompt.interrupt)
+    with contextlib.suppress(asyncio.CancelledError):
+        await running
+    flushed = screen.flushed()
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(flushed, _FLUSH_SECONDS if exit_code else None)
+    return exit_code

@@ -1,0 +1,209 @@
+"""The prompt's numbered breakpoints, and the commands that change them."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from distdebug.dap.framing import Json
+from distdebug.model.snapshot import short_place
+from distdebug.terminal import scopes
+from distdebug.terminal.connection import CommandError
+from distdebug.terminal.view import View, path_of
+
+_LINE = re.compile(r"(?:(.+):)?\s*([0-9]{1,9})")
+_DEFINED_AT = (
+    "(lambda code: (code.co_filename, code.co_firstlineno))"
+    "(__import__('inspect').unwrap({}).__code__)"
+)
+
+
+@dataclass
+class Breakpoint:
+    number: int
+    path: str
+    line: int
+    condition: str = ""
+    is_temporary: bool = False
+    is_enabled: bool = True
+
+    def __str__(self) -> str:
+        kind = "temporary breakpoint" if self.is_temporary else "breakpoint"
+        text = f"{kind} {self.number} at {short_place(self.path, self.line)}"
+        return (
+            text
+            + f", if {self.condition}" * bool(self.condition)
+            + " (disabled)" * (not self.is_enabled)
+        )
+
+
+class Breakpoints:
+    def __init__(self, view: View, show: Callable[[str], None]) -> None:
+        self._view = view
+        self._show = show
+        self._numbers = itertools.count(1)
+        self._points: dict[tuple[str, int], Breakpoint] = {}
+        self._passing: dict[str, list[int]] = {}  # lines where `until` stops
+        self._spent: set[str] = set()  # files whose temporary ones have been hit
+
+    def at(self, path: str, line: int) -> Breakpoint | None:
+        return self._points.get((os.path.realpath(path), line))
+
+    def note_hit(self, point: Breakpoint) -> None:
+        """It stays in place until the next move, so that slower ranks stop there too."""
+        if point.is_temporary:
+            del self._points[point.path, point.line]
+            self._spent.add(point.path)
+
+    async def before_moving(self, path: str = "", passing: Iterable[int] = ()) -> None:
+        files = self._spent | self._passing.keys()
+        self._spent, self._passing = set(), {os.path.realpath(path): list(passing)} if path else {}
+        for file in files | self._passing.keys():
+            await self._place(file)
+
+    async def place_all(self) -> None:
+        for path in {path for path, _ in self._points}:
+            await self._place(path)
+
+    async def add(self, argument: str, is_temporary: bool = False) -> None:
+        if not argument:
+            points = sorted(self._points.values(), key=lambda point: point.number)
+            self._show("\n".join(map(str, points)) or "there are no breakpoints")
+            return
+        place, _, condition = (part.strip() for part in argument.partition(","))
+        _check(condition)
+        for path, line in await self._find(place):
+            point = Breakpoint(0, path, line, condition, is_temporary)
+            before = dict(self._points)
+            self._points[path, line] = point
+            placed = (await self._place(path))[line]
+            if not placed.get("verified"):
+                self._points = before
+                await self._place(path)
+                raise CommandError(_why_not(point, placed))
+            if placed.get("line", line) != line:  # a blank line or a comment
+                del self._points[path, line]
+                if before.get((path, line)):
+                    self._points[path, line] = before[path, line]
+                point.line = placed["line"]
+                self._points[path, point.line] = point
+                await self._place(path)
+            replaced = before.get((path, point.line))
+            point.number = replaced.number if replaced else next(self._numbers)
+            self._show(str(point))
+
+    async def add_temporary(self, argument: str) -> None:
+        await self.add(argument, is_temporary=True)
+
+    async def clear(self, argument: str) -> None:
+        if ":" in argument:
+            points = [
+                self._points[key] for key in await self._find(argument) if key in self._points
+            ]
+        else:
+            points = self._numbered(argument) if argument else list(self._points.values())
+        for point in points:
+            del self._points[point.path, point.line]
+            await self._place(point.path)
+        self._show(
+            "\n".join(f"deleted {point}" for point in points) or "there is no such breakpoint"
+        )
+
+    async def set_condition(self, argument: str) -> None:
+        number, _, condition = argument.partition(" ")
+        _check(condition.strip())
+        for point in self._numbered(number):
+            point.condition = condition.strip()
+            await self._changed(point)
+
+    async def enable(self, argument: str, is_enabled: bool = True) -> None:
+        for point in self._numbered(argument):
+            point.is_enabled = is_enabled
+            await self._changed(point)
+
+    async def disable(self, argument: str) -> None:
+        await self.enable(argument, is_enabled=False)
+
+    async def _changed(self, point: Breakpoint) -> None:
+        await self._place(point.path)
+        self._show(str(point))
+
+    def _numbered(self, argument: str) -> list[Breakpoint]:
+        known = {str(point.number): point for point in self._points.values()}
+        numbers = list(dict.fromkeys(argument.replace(",", " ").split()))
+        if unknown := [number for number in numbers or ["?"] if number not in known]:
+            raise CommandError(f"there is no breakpoint {unknown[0]}; `b` lists them")
+        return [known[number] for number in numbers]
+
+    async def _place(self, path: str) -> dict[int, Json]:
+        wanted: dict[int, Json] = {
+            point.line: {"line": point.line, "condition": point.condition or None}
+            for point in self._points.values()
+            if point.path == path and point.is_enabled
+        }
+        wanted.update({line: {"line": line} for line in self._passing.get(path, ())})
+        answer = await self._view.connection.call(
+            "setBreakpoints", source={"path": path}, breakpoints=list(wanted.values())
+        )
+        return dict(zip(wanted, answer["breakpoints"], strict=True))
+
+    async def _find(self, place: str) -> list[tuple[str, int]]:
+        if found := _LINE.fullmatch(place):
+            path = await self._file(found[1])
+            count = scopes.extent(scopes.read(path), "", 0)[1]
+            if not 1 <= int(found[2]) <= count:
+                raise CommandError(f"{os.path.basename(path)} has lines 1 to {count}")
+            return [(path, int(found[2]))]
+        file, _, name = place.rpartition(":")
+        path = await self._file(file)
+        lines = scopes.entry_lines(scopes.read(path), name)
+        if not lines and not file:
+            try:
+                answer = await self._view.evaluate(_DEFINED_AT.format(name), context="clipboard")
+                defined_in, first = ast.literal_eval(answer)
+                path = os.path.realpath(defined_in)
+                lines = scopes.entry_lines(scopes.read(path), defined_at=first)
+            except (CommandError, ValueError, SyntaxError):
+                pass
+        if not lines:
+            raise CommandError(f"there is no function {name} yet; write FILE:LINE or FILE:FUNCTION")
+        return [(path, line) for line in ([lines[name]] if name in lines else lines.values())]
+
+    async def _file(self, name: str | None) -> str:
+        if not name:
+            return os.path.realpath(path_of(await self._view.frame()))
+        stack = await self._view.stack(self._view.thread)
+        folders = ["", *(os.path.dirname(path_of(frame)) for frame in stack)]
+        for is_last_try in (False, True):
+            for folder, suffix in itertools.product(folders, ("", ".py")):
+                if os.path.isfile(path := os.path.join(folder, os.path.expanduser(name) + suffix)):
+                    return os.path.realpath(path)
+            if not is_last_try:
+                folders = await self._import_path()
+        raise CommandError(f"there is no file {name} here, beside the script, or on its sys.path")
+
+    async def _import_path(self) -> list[str]:
+        try:
+            code = "'\\n'.join(map(__import__('os').path.abspath, __import__('sys').path))"
+            answer = await self._view.evaluate(code, format={"rawString": True})
+        except CommandError:
+            return []
+        return answer.split("\n")
+
+
+def _check(condition: str) -> None:
+    try:
+        ast.parse(condition or "None", mode="eval")
+    except (SyntaxError, ValueError, RecursionError):
+        raise CommandError(f"the condition is not a Python expression: {condition}") from None
+
+
+def _why_not(point: Breakpoint, placed: Json) -> str:
+    reason = str(placed.get("message") or "no rank accepts it").partition("\n")[0]
+    if "filters" in reason:
+        reason = "it is in a library; type `libraries on` first"
+    return f"no breakpoint at {short_place(point.path, point.line)}: {reason}"

@@ -1,0 +1,76 @@
+"""What the user is looking at: the focused thread and frame, and the ranks that are addressed."""
+
+from __future__ import annotations
+
+import re
+
+from distdebug.dap.framing import Json
+from distdebug.model.ranks import format_ranks, name_ranks
+from distdebug.terminal.connection import CommandError, Connection
+
+
+class View:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.stops: dict[int, Json] = {}  # by thread: its `stopped` event
+        self.thread = 0
+        self.depth = 0
+        self.addressed: frozenset[int] = frozenset()
+        self.main_threads: dict[int, int] = {}
+        self.names: dict[int, str] = {}
+        self.listed_to: int | None = None
+
+    @property
+    def world_size(self) -> int:
+        return len(self.main_threads)
+
+    @property
+    def prompt(self) -> str:
+        return f"(rank {self.rank_of(self.thread)} | {name_ranks(self.addressed)}) "
+
+    async def read_threads(self) -> None:
+        threads = (await self.connection.call("threads"))["threads"]
+        self.names.update({thread["id"]: thread["name"] for thread in threads})
+        for thread in threads:
+            self.main_threads.setdefault(self.rank_of(thread["id"]), thread["id"])
+        self.thread = self.thread or threads[0]["id"]
+        self.addressed = self.addressed or frozenset(self.main_threads)
+
+    def rank_of(self, thread: int) -> int:
+        found = re.match(r"rank (\d+)", self.names.get(thread, ""))
+        return int(found[1]) if found else 0
+
+    def thread_of(self, rank: int) -> int:
+        """The focused thread if it is this rank's, else one that is stopped, else the main one."""
+        main = self.main_threads[rank]
+        stopped = [thread for thread in (self.thread, main, *self.stops) if thread in self.stops]
+        return next((thread for thread in stopped if self.rank_of(thread) == rank), main)
+
+    def focus(self, thread: int, depth: int = 0) -> None:
+        self.thread, self.depth, self.listed_to = thread, depth, None
+
+    async def stack(self, thread: int) -> list[Json]:
+        try:
+            return list((await self.connection.call("stackTrace", threadId=thread))["stackFrames"])
+        except CommandError:  # it has just moved on, or ended
+            return []
+
+    async def frame(self) -> Json:
+        if not (stack := await self.stack(self.thread)):
+            rank = self.rank_of(self.thread)
+            raise CommandError(f"rank {rank} is not in your code; try `status`, or `rank N`")
+        return stack[min(self.depth, len(stack) - 1)]
+
+    async def evaluate(self, text: str, **options: object) -> str:
+        """In the selected frame. `text` can be any of the launcher's console commands."""
+        stack = await self.stack(self.thread)
+        frame = {"frameId": stack[min(self.depth, len(stack) - 1)]["id"]} if stack else {}
+        arguments = {"expression": text, "context": "repl", **frame, **options}
+        return str((await self.connection.call("evaluate", **arguments))["result"])
+
+    async def evaluate_addressed(self, code: str, **options: object) -> str:
+        return await self.evaluate(f"{format_ranks(self.addressed)}: {code}", **options)
+
+
+def path_of(frame: Json) -> str:
+    return str((frame.get("source") or {}).get("path", ""))

@@ -1,0 +1,223 @@
+"""The prompt's commands, given as a script on standard input."""
+
+import subprocess
+import textwrap
+
+import pytest
+
+from harness import EXAMPLES, Script
+
+MODEL = """
+class Model:
+    def forward(self, x):
+        "Doubles it."
+        doubled = 2 * x  # @forward
+        return doubled  # @return
+def train(steps):
+    total = 0  # @train
+    for step in range(steps):
+        total += Model().forward(step + rank)  # @call
+        # @comment
+        last = step  # @last
+    return total  # @after
+result = train(50)  # @main
+print("result", result)  # @end
+"""
+
+
+@pytest.fixture
+def play(launch):
+    """Returns the job, and its answers: the lines of standard output that are not a rank's."""
+
+    def play(script, commands, *options, code=0):
+        job = launch("-n", 2, "--terminal", *options, script, stdin=subprocess.PIPE)
+        job.process.stdin.write(textwrap.dedent(commands).encode())
+        job.process.stdin.close()
+        assert job.wait() == code
+        assert "\x1b" not in job.out and "(rank 0 |" not in job.out
+        lines = job.out.splitlines()[2:]  # after the stop at the first line
+        return job, [line for line in lines if not line.startswith("[rank")]
+
+    return play
+
+
+def stops(answers):
+    return [line for line in answers if " stopped at " in line]
+
+
+def test_stepping(plain, play):
+    script = plain(MODEL)
+    at = script.place
+    job, answers = play(
+        script,
+        f"""
+        tbreak train
+        c
+        until {script.line("call")}
+        s
+        r
+        n
+        until
+        u
+        n
+        p result
+        """,
+    )
+    assert stops(answers) == [
+        f"ranks 0-1 stopped at {at('train')} in train (breakpoint 1, now deleted)",
+        f"ranks 0-1 stopped at {at('call')} in train",
+        f"ranks 0-1 stopped at {at('forward')} in forward",
+        f"ranks 0-1 stopped at {at('call')} in train",
+        f"ranks 0-1 stopped at {at('last')} in train",
+        f"ranks 0-1 stopped at {at('after')} in train",
+        f"ranks 0-1 stopped at {at('end')} in <module>",
+    ]
+    assert "forward returned:\n  rank 0: 0\n  rank 1: 2\n" in job.out
+    assert answers[-2:] == ["rank 0: 2450", "rank 1: 2550"]
+    assert "[rank 1] result 2550" in job.out  # at the end of input, the job finishes
+
+
+def test_breakpoints_and_displays(plain, play, write):
+    write("def helper():\n    return 1\n", name="helpers.py")
+    script = plain("from helpers import helper" + MODEL + "helper()\n")
+    job, answers = play(
+        script,
+        f"""
+        b Model.forward, x == 3 + RANK
+        b {script.line("comment")}
+        b
+        disable 2
+        c
+        display doubled if 'doubled' in dir() else 0
+        p x
+        n
+        n
+        undisplay
+        cl 1
+        b helper
+        c
+        cl helpers:2
+        enable 2
+        condition 2 step > 99
+        cl
+        b
+        """,
+    )
+    first = f"breakpoint 1 at {script.place('forward')}, if x == 3 + RANK"
+    assert answers[0] == answers[2] == first
+    assert answers[4].endswith("(disabled)")
+    assert "rank 0: 3\nrank 1: 4\n" in job.out
+    assert "else 0:\n  rank 0: 6\n  rank 1: 8\n" in job.out
+    assert stops(answers)[-1] == "ranks 0-1 stopped at helpers.py:2 in helper (breakpoint 3)"
+    assert answers[-2].startswith("deleted breakpoint 2") and answers[-2].endswith("if step > 99")
+    assert answers[-1] == "there are no breakpoints"
+
+
+def test_looking_and_addressing(plain, play):
+    script = plain(MODEL)
+    job, answers = play(
+        script,
+        """
+        tbreak forward
+        c
+        ll
+        u
+        n = steps + rank
+        p n
+        rank + 1
+        d
+        lockstep off
+        rank 1
+        r
+        w
+        ranks 1
+        pp ["x" * 50] * 2
+        print("printed once")
+        compare rank
+        status
+        h tbreak
+        """,
+    )
+    assert answers[3:7] == [
+        f"{script.line('forward') - 2:4}         def forward(self, x):",
+        f'{script.line("forward") - 1:4}             "Doubles it."',
+        f"{script.line('forward'):4}  ->         doubled = 2 * x  # @forward",
+        f"{script.line('return'):4}             return doubled  # @return",
+    ]
+    assert "rank 0: 50\nrank 1: 51\nrank 0: 1\nrank 1: 2\n" in job.out
+    assert (
+        f"ranks 0-1\n  {script.place('main')} in <module>\n  {script.place('call')} in train\n"
+        f"  rank 0\n    {script.place('forward')} in forward\n> rank 1 is shown at"
+    ) in job.out
+    assert (
+        f"rank 1: ['{'x' * 50}',\n '{'x' * 50}']\n[rank 1] printed once\ndiffers between" in job.out
+    )
+    assert job.out.count("printed once") == 1
+    assert "paused: rank" in job.out and "break there once" in job.out
+
+
+def test_each_mistake_gets_one_message(plain, play):
+    mistakes = {
+        "b 999": "train.py has lines 1 to",
+        "b nowhere.py:1": "there is no file nowhere.py",
+        "b nothing": "there is no function nothing",
+        "b 1, x ==": "not a Python expression",
+        "b json/decoder.py:30": "type `libraries on` first",
+        "cl 7": "there is no breakpoint 7",
+        "l x": "write `l`",
+        "u": "outermost frame",
+        "until 1": "is not after this one",
+        "rank 2": "rank 2 is outside this job",
+        "rank all": "did you mean `ranks all`",
+        "ranks x": "not a set of ranks",
+        "p": "write an expression",
+        "p missing": "NameError",
+        "def": "SyntaxError",
+        "n 3": "takes no argument",
+        "compare": "write `compare EXPR`",
+        "undisplay x": "is not displayed",
+        "p " + "1" * (2 << 20): "over 1 MiB",
+    }
+    _, answers = play(plain("pass"), "\n".join([*mistakes, "b", "q"]), code=143)
+    for answer, expected in zip(answers, [*mistakes.values(), "no breakpoints"], strict=True):
+        assert expected in answer
+
+
+def test_libraries_input_and_breakpoint_calls_after_the_end(plain, play):
+    script = plain("""
+        import json
+        name = input() if rank == 1 else sys.stdin.read()
+        json.dumps(name)  # @dumps
+        breakpoint()
+        print("got", repr(name))
+    """)
+    commands = f"until {script.line('dumps')}\nAda\nlibraries on\ns\n"
+    job, answers = play(script, commands, "--debug-rank", 1)
+    assert stops(answers)[-1].endswith("in dumps")
+    assert "[rank 1] got 'Ada'" in job.out and "[rank 0] got ''" in job.out
+
+
+def test_attach_is_scriptable(plain, launch, start, tmp_path):
+    job = launch("-n", 2, plain("print('begun')\nwait_for('go')"))
+    job.expect("begun", 2)
+    attach = start("attach", stdin=subprocess.PIPE)
+    attach.process.stdin.write(b"p rank\n")
+    attach.process.stdin.close()
+    assert attach.wait() == 0
+    assert "rank 0: 0\nrank 1: 1\n" in attach.out
+    (tmp_path / "go").touch()
+    assert job.wait() == 0
+
+
+def test_the_planted_bug_is_found_from_the_prompt(play):
+    script = Script(EXAMPLES / "unreduced_gradient.py")
+    commands = f"""
+        b {script.line("break here")}
+        c
+        compare model
+        gather model.up.bias
+        layout model.up.bias
+    """
+    job, _ = play(script, commands)
+    assert "model.norm.weight.grad differs" in job.out
+    assert "float32[8] cpu: [" in job.out and "| rank 0 | rank 1 |" in job.out
