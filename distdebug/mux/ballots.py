@@ -18,14 +18,21 @@ class Ballot:
         self._ranks = ranks
         self._stopped = stopped
         self._running = set(ranks)
+        self._counts: dict[int, int | None] = {}
         self._waiting: dict[int, tuple[Call, bool, Answer]] = {}
 
     @property
     def is_over(self) -> bool:
         return not self._running
 
-    def propose(self, rank: int, call: Call, is_quiet: bool, answer: Answer) -> None:
-        """`is_quiet`: none of the program's own collectives is under way in the group."""
+    def propose(
+        self, rank: int, call: Call, is_quiet: bool, count: int | None, answer: Answer
+    ) -> None:
+        """`is_quiet`: none of the program's own collectives is under way in the group.
+
+        `count`: how many the rank has started there, if that is known.
+        """
+        self._counts[rank] = count
         if outside := set(call.members) - self._ranks:
             advice = "use `all:`"
             if running := outside - self._stopped:
@@ -54,7 +61,7 @@ class Ballot:
                 self._refuse(set(here), call, f"{name_ranks(gone)} did not start it")
             elif len(here) < len(call.members):
                 continue
-            elif busy := [r for r in here if not self._waiting[r][1]]:
+            elif busy := self._ahead(set(here)):
                 reason = (
                     f"{name_ranks(busy, 'is', 'are')} in one of the program's own collectives, "
                     "which it would pair with; step the other ranks past that first"
@@ -68,6 +75,11 @@ class Ballot:
                 self._settle(set(here), go=True)
         if self._waiting and self._waiting.keys() == self._running:
             self._settle(set(self._waiting), reason="refused: the ranks use different groups")
+
+    def _ahead(self, ranks: Set[int]) -> list[int]:
+        counts = {rank: count for rank in ranks if (count := self._counts[rank]) is not None}
+        least = min(counts.values(), default=0)
+        return [rank for rank in ranks if not self._waiting[rank][1] or counts.get(rank, 0) > least]
 
     def _refuse(self, ranks: Set[int], call: Call, reason: str) -> None:
         self._settle(ranks, reason=f"{call.name} is refused: {reason}")

@@ -109,7 +109,7 @@ class Errands:
             self._errands[number].hear(message["answer"], reply)
         elif message["kind"] == "ballot" and number in self._ballots:
             call = Call.from_wire(message["call"])
-            self._ballots[number].propose(rank, call, message["is_quiet"], reply)
+            self._ballots[number].propose(rank, call, message["is_quiet"], message["count"], reply)
         else:
             reply()
 

@@ -1,10 +1,12 @@
-"""The GPU check's own logic. Neither test says anything about a GPU."""
+"""The demo, and the GPU check's own logic. No test here says anything about a GPU."""
 
+import re
 import sys
 
 import pytest
 
-from harness import EXAMPLES
+from harness import EXAMPLES, wait_until
+from harness.terminal import Terminal
 
 GPU_CHECK = [EXAMPLES.parent / "gpu-check"]
 
@@ -21,3 +23,20 @@ def test_the_gpu_checks_steps_work_on_the_cpu(start):
     for rows in range(1, 8):
         job.expect("passed", rows)
     assert job.wait() == 0
+
+
+@pytest.mark.full
+def test_the_demos_own_instructions_work_on_a_terminal(start, cleanup, tmp_path):
+    env = {"XDG_STATE_HOME": str(tmp_path), "DISTDEBUG_PORT": "0"}
+    terminal = Terminal(start, program=[EXAMPLES.parent / "demo"], env=env)
+    cleanup.callback(terminal.close)
+    terminal.wait_for_prompt()
+    *lines, last = re.findall(r"^  (\w(?: \w+)?)   +\w", terminal.text, re.MULTILINE)
+    answers = [terminal.command(line) for line in lines[:2]]
+    wait_until(lambda: "not stopped" not in terminal.command("p 1"), "all ranks to stop")
+    answers += [terminal.command(line) for line in lines[2:]]
+    assert "rank 3: float32[2, 8]" in answers[2]
+    assert answers[4].startswith("ranks 0-3: float32[2, 8]")
+    terminal.type(last + "\r")
+    assert terminal.job.wait() == 0
+    terminal.expect("init vscode")

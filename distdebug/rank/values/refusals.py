@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from distdebug.model.calls import Call
 from distdebug.model.ranks import name_ranks
-from distdebug.rank import channel
+from distdebug.rank import channel, notes
 from distdebug.rank.values import readiness
 from distdebug.rank.values.looks import Look
 
@@ -34,7 +34,8 @@ def permit(look: Look, call: Call) -> None:
             f"the job. {_advice(look)}",
         )
     is_quiet = look.has_communicated or not call.group or readiness.group_is_quiet(call.group)
-    verdict = channel.ask("ballot", number=look.ballot, call=call, is_quiet=is_quiet)
+    count = notes.issued().get(call.group)
+    verdict = channel.ask("ballot", number=look.ballot, call=call, is_quiet=is_quiet, count=count)
     if not verdict.get("go"):
         refuse(look, verdict.get("reason") or "the editor has left")
     look.has_communicated, look.note = True, ""
