@@ -68,16 +68,17 @@ def describe_plan(spec: JobSpec, as_json: bool) -> str:
 
     with ports.reserve_store_port(spec.master_port) as port:
         plans = plan_ranks(spec, port, jobs.folder_for(spec.run_id), os.environ)
-    gpu_of = dict(enumerate(gpus.visible_gpus()))
+    visible = gpus.visible_gpus() if spec.gpus is None else spec.gpus
+    gpu_of = {plan.rank: gpus.gpu_of(plan.rank, visible, spec.share_gpus) for plan in plans}
     if as_json:
         ranks = [
-            {"rank": p.rank, "argv": p.argv, "env": p.env, "gpu": gpu_of.get(p.rank)} for p in plans
+            {"rank": p.rank, "argv": p.argv, "env": p.env, "gpu": gpu_of[p.rank]} for p in plans
         ]
         return json.dumps({"schema": 1, "ranks": ranks}, indent=2)
     shared = {k: v for k, v in plans[0].env.items() if all(p.env[k] == v for p in plans)}
     lines = ["on every rank:", *(f"  {k}={shlex.quote(v)}" for k, v in shared.items())]
     for plan in plans:
-        notes = [f"GPU {gpu_of[plan.rank]}" if plan.rank in gpu_of else "no GPU"]
+        notes = [f"GPU {gpu_of[plan.rank]}" if gpu_of[plan.rank] else "no GPU"]
         notes += ["debugged"] if plan.rank in spec.debug_ranks else []
         lines.append(f"rank {plan.rank} ({', '.join(notes)}):")
         lines += [f"  {k}={shlex.quote(v)}" for k, v in plan.env.items() if k not in shared]

@@ -31,7 +31,9 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
     other_launchers.check(values)
     if not command:
         raise UsageError("name the script to run: distdebug run -n 4 train.py")
-    world_size = _world_size(values.get("short_nproc") or values["nproc"])
+    nproc = values.get("short_nproc") or values["nproc"]
+    visible = _gpus(values, are_counted=nproc in ("auto", "gpu"))
+    world_size = _world_size(nproc, visible or [])
     if values["terminal"] and values["no_wait"]:
         raise UsageError("--terminal stops before the first line, so leave --no-wait out")
     chosen = values["debug_rank"] or ("all" if values["terminal"] else values["debug_rank"])
@@ -62,6 +64,11 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
         hang_after=_hang_after(values["hang_after"]),
         exit_on_hang=values["exit_on_hang"],
         check_collectives=values["check_collectives"],
+        gpus=None if visible is None else tuple(visible),
+        picks_gpus=values["gpus"] is not None,
+        share_gpus=values["share_gpus"],
+        cpu=values["cpu"],
+        share_ray=values["share_ray"],
         keep_timeouts=values["keep_timeouts"],
         keep_compile=values["keep_compile"],
         keep_children=values["keep_children"],
@@ -83,7 +90,8 @@ def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
     other_launchers.store_port(values)
     _hang_after(values["hang_after"])
     counted_later = values["nproc"] in ("auto", "gpu", "cpu")
-    world_size = MAX_RANKS if counted_later else _world_size(values["nproc"])
+    world_size = MAX_RANKS if counted_later else _world_size(values["nproc"], [])
+    _check_placement(values)
     _rank_set("--debug-rank", values["debug_rank"], world_size)
     _rank_set("--show-ranks", values["show_ranks"], world_size)
     if values["is_module"] and not command:
@@ -98,11 +106,30 @@ def _hang_after(seconds: float) -> float:
     return seconds
 
 
-def _world_size(text: str) -> int:
+def _check_placement(values: dict[str, Any]) -> None:
+    if values["cpu"] and (values["share_gpus"] or values["gpus"] is not None):
+        other = "--share-gpus" if values["share_gpus"] else "--gpus"
+        raise UsageError(f"--cpu uses no GPU, so leave out either it or {other}")
+
+
+def _gpus(values: dict[str, Any], are_counted: bool) -> list[str] | None:
+    """None where the start need not wait for nvidia-smi."""
+    _check_placement(values)
+    if values["cpu"]:
+        return []
+    if values["gpus"] is not None:
+        return gpus.pick(values["gpus"])
+    visible = gpus.visible_gpus() if are_counted or values["share_gpus"] else gpus.listed_gpus()
+    if values["share_gpus"] and not visible:
+        raise UsageError("--share-gpus found no GPU to share; use --cpu, which needs none")
+    return visible
+
+
+def _world_size(text: str, visible: Sequence[str]) -> int:
     if text == "cpu":
         count = os.cpu_count() or 1
     elif text in ("auto", "gpu"):
-        count = len(gpus.visible_gpus())
+        count = len(visible)
         if count == 0 and text == "gpu":
             raise UsageError("-n gpu found no GPU; give a number, such as -n 2")
         count = count or _DEFAULT_WITHOUT_GPUS

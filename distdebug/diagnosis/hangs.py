@@ -107,7 +107,12 @@ class _Case:
         calls = {}
         for rank in members if wait.number is not None else ():
             survey = self._surveys[rank]
-            for record in (*survey.records, *survey.waits):
+            # A finished call beyond the rank's count is from a destroyed group of the same name.
+            is_issued = survey.issued.get(wait.group, 0) >= (wait.number or 0)
+            for record in (
+                *(r for r in survey.records if is_issued or not r.is_done),
+                *survey.waits,
+            ):
                 if (record.kind, record.group, record.number) == (
                     COLLECTIVE,
                     wait.group,

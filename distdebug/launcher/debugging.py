@@ -117,6 +117,11 @@ class Debugging:
     def serve_owner(self, editor: Channel, launch: Json) -> None:
         self._tasks.start(self._serve_editor(editor, EDITOR, launch))
 
+    def tell_of_hang(self, kind: str) -> None:
+        """A prompt that waits for a stop would wait for ever."""
+        if self.session is not None and self._client != EDITOR:
+            self.session.tell_of_hang(kind)
+
     def check_is_free(self) -> None:
         if self.session is not None or self.prompting.is_open:
             holder = "an editor" if self._client == EDITOR else "a prompt in another terminal"

@@ -16,7 +16,7 @@ from distdebug.dap.channel import Channel
 from distdebug.dap.framing import Json
 from distdebug.display.screen import Screen
 from distdebug.host import jobs, memory, ports
-from distdebug.launcher import control, report
+from distdebug.launcher import control, placement, ray_cluster, report
 from distdebug.launcher.checking import Checking
 from distdebug.launcher.debugging import Debugging
 from distdebug.launcher.observer import Observer
@@ -94,7 +94,9 @@ class Job:
             lambda: self._debugging.held_ranks,
             lambda rank: self._output.read_stack(rank),
         )
-        self._watch: Watch = Watch(spec, self._probes, self._observer, self._tell, self._hung)
+        self._watch: Watch = Watch(
+            spec, self._probes, self._observer, self._tell, self._hung, self._debugging.tell_of_hang
+        )
         self._outcome = Outcome(
             spec,
             self._probes,
@@ -107,6 +109,12 @@ class Job:
             lambda: spec.post_mortem or self._debugging.has_editor,
             self._tell,
             self._outcome.fail,
+        )
+        gpus = ",".join(spec.gpus or ()) if spec.cpu or spec.picks_gpus else None
+        self._ray = ray_cluster.RayCluster(
+            self._probes,
+            os.environ.get("CUDA_VISIBLE_DEVICES") if gpus is None else gpus,
+            self._say_once,
         )
         self._said: set[str] = set()
         self._interrupted = asyncio.Event()
@@ -129,6 +137,7 @@ class Job:
             self._start_ranks(master_port, folder)
             if isinstance(self._debugging, Debugging) and self._owner is not None:
                 self._debugging.serve_owner(*self._owner)
+            announcing = placement.announce(spec, self._screen.say)
             self._debugging.announce()
 
             watching = asyncio.create_task(self._watch.run(self._is_over))
@@ -138,6 +147,7 @@ class Job:
             if verdict is not None:  # a mismatch can crash a rank before the others' calls are in
                 verdict = self._checking.verdict or verdict
             await self._end_processes(succeeded=verdict is None and not self._interrupted.is_set())
+            await placement.finish_announcing(announcing)
             if self._prompting is not None:
                 await self._prompting.close()
             exit_code = self._conclude(verdict, memory.out_of_memory_kills() > kills_before)
@@ -192,10 +202,13 @@ class Job:
                 import_folder=folder and os.path.join(folder, "path"),
                 lift_timeouts=not spec.keep_timeouts,
                 loopback_only=not spec.keep_network,
-                eager=bool(spec.debug_ranks) and not spec.keep_compile,
+                eager=bool(spec.debug_ranks or spec.cpu) and not spec.keep_compile,
                 post_mortem=spec.post_mortem,
                 relays_input=bool(prompting and prompting.shares_input and rank == stdin_rank),
                 check_collectives=spec.check_collectives,
+                emulates_gpus=spec.cpu,
+                shared_gpus=len(spec.gpus or ()) if spec.share_gpus else 0,
+                shares_ray=spec.share_ray,
             )
             peer.send("setup", setup=setup)
 
@@ -214,7 +227,10 @@ class Job:
 
     async def _end_processes(self, succeeded: bool) -> None:
         gone = self._processes.gone
-        if succeeded:
+        if self._ray.is_wanted:
+            self._ray.end()
+        # Some of Ray's processes outlast their cluster by a minute, so they are not waited for.
+        if succeeded and (self._spec.keep_children or not self._ray.is_wanted):
             await self._unless_interrupted(gone.wait(), _HELPERS_EXIT_SECONDS)
             if not gone.is_set() and (children := self._processes.leftovers()):
                 self._output.drain()
@@ -241,7 +257,7 @@ class Job:
         verdict = verdict or self._checking.verdict or self._outcome.known_failure()
         # PyCharm's Stop signals the ranks before the launcher: that is no failure of theirs.
         if verdict is not None and verdict.exit_code != exit_code:
-            report.print_failure(verdict, self._output, self._screen, killed_for_memory)
+            report.print_failure(verdict, self._spec, self._output, self._screen, killed_for_memory)
             return exit_code if exit_code == 128 + signal.SIGINT else verdict.exit_code
         if last_line:
             self._screen.say(last_line)
@@ -271,6 +287,8 @@ class Job:
             self._output.drain()
             self._screen.show_unfinished()
             self._prompting.relay_input(functools.partial(self._deliver_input, rank, message))
+        elif kind in ray_cluster.MESSAGES:
+            self._ray.hear(rank, message)
         elif kind in _CHECK_MESSAGES:
             self._checking.hear(rank, message)
         elif kind in _SESSION_QUESTIONS:
@@ -307,8 +325,6 @@ class Job:
     def _hung(self, headline: str) -> None:
         if self._spec.exit_on_hang:
             self._interrupt(_HANG_EXIT_CODE, f"ended by --exit-on-hang: {headline}")
-        elif self._debugging.session is not None:
-            self._debugging.session.tell_of_hang(headline.partition(":")[0])
         elif not self._debugging.has_editor:
             self._screen.say(
                 f"the job is left to wait. To look inside: distdebug attach {os.getpid()}"

@@ -95,6 +95,9 @@ class Following:
     def listen_for_all(self, port: int | None) -> str:
         raise UsageError("that job already runs under an editor's debugger; use that one")
 
+    def tell_of_hang(self, kind: str) -> None:
+        """There is no prompt to tell."""
+
     def check_is_free(self) -> None:
         self.listen_for_all(None)
 

@@ -57,16 +57,17 @@ class Prompting:
             self._visit = asyncio.create_task(self._run())
 
     def offer(self) -> bool:
-        """Let Enter open the prompt. Returns whether anyone is there to press it."""
+        """Let Enter open the prompt. Returns whether there is a terminal to press it on."""
 
         async def on_enter() -> None:
             if await self.keyboard.read():
                 self._offer = None
                 self.open()
 
-        if self.has_user and self._offer is None:
+        is_possible = self.shares_input and self.keyboard.is_terminal
+        if is_possible and self._offer is None:
             self._offer = asyncio.create_task(on_enter())
-        return self.has_user
+        return is_possible
 
     def withdraw_offer(self) -> None:
         if self._offer is not None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import signal
 
 from distdebug.display.screen import Screen
+from distdebug.launcher import placement
+from distdebug.model.spec import JobSpec
 from distdebug.supervisor.blame import Verdict
 from distdebug.supervisor.faults import crashed_stack
 from distdebug.supervisor.output import Output
 
 
 def print_failure(
-    verdict: Verdict, output: Output, screen: Screen, killed_for_memory: bool
+    verdict: Verdict, spec: JobSpec, output: Output, screen: Screen, killed_for_memory: bool
 ) -> None:
     rank = verdict.rank
     evidence = verdict.traceback.splitlines() or crashed_stack(output.fault_dump(rank))
@@ -21,6 +23,8 @@ def print_failure(
         screen.say("\n".join(evidence), rank)
     for note in verdict.notes:
         screen.say(note)
+    if hint := placement.advice(spec, "\n".join([verdict.headline, *_messages(evidence)])):
+        screen.say(hint)
     if verdict.signal == signal.SIGKILL:
         screen.say(
             "the kernel killed a process for lack of memory during this job; "
@@ -29,3 +33,8 @@ def print_failure(
             else "distdebug did not send this SIGKILL; its usual sender is an out-of-memory killer"
         )
     screen.say(f"rank {rank} failed first: {verdict.headline}")
+
+
+def _messages(traceback: list[str]) -> list[str]:
+    """Its indented lines are the script's source, which names CUDA whatever went wrong."""
+    return [line for line in traceback if not line.startswith(" ")]

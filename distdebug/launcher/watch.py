@@ -30,12 +30,14 @@ class Watch:
         observer: Observer,
         say: Callable[[str], None],
         on_hang: Callable[[str], None],
+        while_hung: Callable[[str], None],
     ) -> None:
         self._spec = spec
         self._probes = probes
         self._observer = observer
         self._say = say
         self._on_hang = on_hang
+        self._while_hung = while_hung
         self._hang: Status | None = None
         self._reported: set[tuple[int, int]] = set()  # waits, by rank and progress
         self._reported_kind = ""
@@ -108,7 +110,8 @@ class Watch:
         ranks = await self._observer.observe(with_stacks=False)
         verdict = hangs.judge(ranks)
         if verdict.kind not in hangs.HANGS:
-            self._note_no_hang(has_moved=verdict.kind == hangs.RUNNING)
+            waiting = {(r, rank.survey.progress) for r, rank in ranks.items() if rank.survey.waits}
+            self._note_no_hang(has_moved=not waiting & self._reported)
             return
         earlier, self._hang = self._hang, explaining.as_json(verdict, ranks)
         waits = {(rank, ranks[rank].survey.progress) for rank in verdict.waiters or ranks}
@@ -116,10 +119,11 @@ class Watch:
             self._reported |= waits
         else:
             self._reported, self._reported_kind = set(), ""
+        is_long = verdict.seconds >= self._spec.hang_after
         if verdict.kind == hangs.DEADLOCK:
             is_due = self._reported_kind != hangs.DEADLOCK
         else:
-            is_due = not self._reported_kind and verdict.seconds >= self._spec.hang_after
+            is_due = not self._reported_kind and is_long
         # Ranks are not surveyed at one instant, so a verdict must be reached more than once.
         if is_due and earlier and earlier["verdict"]["kind"] == verdict.kind:
             ranks = await self._observer.observe(with_stacks=True)
@@ -128,6 +132,8 @@ class Watch:
                 self._hang = explaining.as_json(confirmed, ranks)
                 self.tell_of_current_hang()
                 self._on_hang(status_text.headline(self._hang))
+        if self._reported_kind and (verdict.kind == hangs.DEADLOCK or is_long):
+            self._while_hung(verdict.kind)
 
     def _note_no_hang(self, has_moved: bool = True) -> None:
         self._hang = None

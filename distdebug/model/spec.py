@@ -27,6 +27,11 @@ class JobSpec:
     hang_after: float = DEFAULT_HANG_AFTER
     exit_on_hang: bool = False
     check_collectives: bool = False
+    gpus: tuple[str, ...] | None = None  # those that ranks will see; None until nvidia-smi is asked
+    picks_gpus: bool = False
+    share_gpus: bool = False
+    cpu: bool = False
+    share_ray: bool = False
     keep_timeouts: bool = False
     keep_compile: bool = False
     keep_children: bool = False

@@ -30,6 +30,9 @@ class RankSetup(NamedTuple):
     post_mortem: bool
     relays_input: bool
     check_collectives: bool
+    emulates_gpus: bool
+    shared_gpus: int  # how many the device numbers wrap round; 0 if they do not
+    shares_ray: bool
 
 
 class WireError(Exception):

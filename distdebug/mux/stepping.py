@@ -89,10 +89,14 @@ class Stepping:
         effects += self._move(key, command)
         if alone or not self._lockstep or place is None or command == STEP_INTO_TARGET:
             return effects
-        for other, thread in sorted(self._threads.items()):
-            if other.rank == key.rank:
+        moved = {key.rank}  # one thread of a rank, and its namesake if that is there
+        for other, thread in sorted(
+            self._threads.items(), key=lambda t: (t[0].rank, t[0].id != key.id, t[0].id)
+        ):
+            if other.rank in moved:
                 continue
             if thread.stop is not None and thread.stop.place == place:
+                moved.add(other.rank)
                 effects += self._move(other, command)
                 thread.trail = []
                 self._expected.add(other)

@@ -7,6 +7,7 @@ flight recorder.
 from __future__ import annotations
 
 import linecache
+import re
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -20,6 +21,7 @@ _ROOTED = ("broadcast", "gather", "reduce", "scatter")
 _COLLECTIVE_PREFIXES = ("all_gather", "all_reduce", "all_to_all", "barrier", "monitored_barrier")
 _GROUP_MAKERS = (JOINING, "new_group", "new_subgroups", "split_group")
 _TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
+_CALLS_WAIT = re.compile(r"wait\w*\(")
 _TENSOR_ARGUMENTS = ("tensor", "input_tensor", "input")
 
 store_waits = 0
@@ -162,5 +164,6 @@ def _could_be_waiting(top: FrameType) -> bool:
     """A script may sleep, or wait for a queue, while an asynchronous collective is under way."""
     file = top.f_code.co_filename
     return is_in_torch(top) or (
-        not frames.is_standard(file) and "wait" in linecache.getline(file, top.f_lineno or 0)
+        not frames.is_standard(file)
+        and bool(_CALLS_WAIT.search(linecache.getline(file, top.f_lineno or 0)))
     )

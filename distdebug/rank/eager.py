@@ -18,7 +18,10 @@ def force(torch: Any) -> None:
             with channel.degrading("run torch.compile eagerly"):
                 _switch_off(torch)
                 channel.notice(
-                    "torch.compile runs eagerly on all ranks, so that breakpoints hit; "
+                    "torch.compile runs eagerly on all ranks, so that breakpoints hit and --cpu "
+                    "sees every call; --keep-compile turns that off"
+                    if channel.setup and channel.setup.emulates_gpus
+                    else "torch.compile runs eagerly on all ranks, so that breakpoints hit; "
                     "--keep-compile turns that off"
                 )
         # Still called, so that modules keep their wrapper and checkpoints their `_orig_mod` keys.

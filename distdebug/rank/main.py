@@ -7,6 +7,7 @@ import faulthandler
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 from distdebug.model.wire import CHANNEL_VARIABLE, STACK_SIGNAL, Message, RankSetup
 from distdebug.rank import (
@@ -16,6 +17,7 @@ from distdebug.rank import (
     debugger,
     eager,
     ending,
+    frameworks,
     import_hook,
     native_threads,
     program,
@@ -44,6 +46,9 @@ def main(argv: list[str], installed: bool) -> None:
     atexit.register(ending.let_gloo_settle)  # first in, so these run last
     atexit.register(rendezvous.linger_as_host)
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
+
+    import_hook.after_import("pdb", stops.replace_pdb_set_trace)
+    frameworks.adapt_when_imported()
 
     channel.serve(_answer)
     while debug_order := (reply := channel.ask("ready", pid=os.getpid())).get("debug"):
@@ -76,7 +81,7 @@ def _report_faults_to(descriptor: int) -> None:
 
 
 def _adapt_torch(torch: object, setup: RankSetup) -> None:
-    steps = [
+    steps: list[tuple[bool, str, Callable[[object], None]]] = [
         (setup.lift_timeouts, "lift timeouts", timeouts.lift),
         (setup.loopback_only, "keep the store on loopback", rendezvous.keep_store_on_loopback),
         (True, "check the ranks that init_process_group is given", rendezvous.report_claims),
@@ -85,12 +90,26 @@ def _adapt_torch(torch: object, setup: RankSetup) -> None:
         (True, "watch DataLoader workers", workers.warn_of_missed_breakpoints),
         (True, "trace native threads", native_threads.trace_callbacks),
         (setup.check_collectives, "check collectives", checking.check_collectives),
+        (setup.emulates_gpus, "emulate CUDA", _emulate_gpus),
+        (bool(setup.shared_gpus), "share GPUs", lambda torch: _share_gpus(torch, setup)),
         (setup.eager, "run torch.compile eagerly", eager.force),
     ]
     for wanted, purpose, step in steps:
         if wanted:
             with channel.degrading(purpose):
                 step(torch)
+
+
+def _emulate_gpus(torch: object) -> None:
+    from distdebug.rank.devices import emulation
+
+    emulation.emulate(torch)
+
+
+def _share_gpus(torch: object, setup: RankSetup) -> None:
+    from distdebug.rank.devices import sharing
+
+    sharing.share(torch, setup.shared_gpus)
 
 
 def _answer(message: Message) -> Message:

@@ -68,10 +68,13 @@ def parse(entries: Sequence[Any], members_of: Mapping[str, Sequence[int] | None]
     """The entries that are worth keeping, in their order."""
     records = []
     kept: Counter[str] = Counter()
+    newest: dict[str, int] = {}
     batch_is_done: dict[str, bool] = {}
     for entry in reversed(entries):
         group = entry["process_group"][0]  # its pg_id differs between ranks
         backend, _, name = str(entry["profiling_name"]).partition(":")
+        if newest.setdefault(group, entry["pg_id"]) != entry["pg_id"]:
+            continue  # of a group that was destroyed, and whose name has been used again
         # gloo's `state` never changes. NCCL's says so before its watchdog retires the entry.
         is_done = entry["retired"] or entry["state"] == "completed"
         transfer = _TRANSFER.fullmatch(name)

@@ -55,6 +55,12 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
         debugger.stop_at_error(error, always=True)
 
 
+def replace_pdb_set_trace(pdb: Any) -> None:
+    """pdb would read end of file on every rank but one, and end it with BdbQuit."""
+    if os.environ.get("PYTHONBREAKPOINT") == BREAKPOINT_HOOK:
+        pdb.set_trace = breakpoint_hook
+
+
 def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
     if not (is_culprit or debugger.is_running()):
         channel.ask(

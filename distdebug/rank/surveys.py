@@ -8,14 +8,16 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from types import FrameType
 
 from distdebug.model.survey import TRANSFER, Record, Survey
 from distdebug.model.wire import Message
-from distdebug.rank import communication, frames, groups, notes, recorder
+from distdebug.rank import communication, frames, groups, notes, recorder, snapshots
+from distdebug.rank.reachable import reachable_code
 
 _SETTLED_SECONDS = 0.3  # a rank that has communicated since is spared the recorder's dump
-_QUIET_WINDOW_SECONDS = 0.4
+_QUIET_WINDOW_SECONDS = 0.35
 _QUIET_SHARE_OF_CPU = 0.1
 _ASYNCHRONOUS = ("isend", "irecv", "batch_isend_irecv")
 
@@ -34,34 +36,36 @@ class _Unchanged:
 
 
 class _Load:
-    """Whether native threads, or the main one, are working: gloo moves data on those."""
+    """Whether some threads' CPU clock has nearly stood still of late."""
 
     def __init__(self) -> None:
         self._last = (0.0, 0.0)
         self._is_quiet = False
 
-    def is_quiet(self) -> bool:
+    def is_quiet(self, clock: Callable[[], float]) -> bool:
         now, (then, before) = time.monotonic(), self._last
         if now - then >= _QUIET_WINDOW_SECONDS:
-            self._last = (now, _native_cpu_seconds())
-            is_recent = now - then < 10 * _QUIET_WINDOW_SECONDS
+            self._last = (now, clock())
+            is_recent = now - then < 20 * _QUIET_WINDOW_SECONDS
             share = (self._last[1] - before) / (now - then)
             self._is_quiet = is_recent and 0 <= share < _QUIET_SHARE_OF_CPU
         return self._is_quiet
 
 
-_position, _progress, _load = _Unchanged(), _Unchanged(), _Load()
+_position, _top, _progress = _Unchanged(), _Unchanged(), _Unchanged()
+_main_load, _native_load = _Load(), _Load()  # gloo moves data on native threads
 
 
 def pulse() -> Message:
     tops = sys._current_frames()
-    stack = list(frames.outward(tops.get(_main())))
+    is_paused, stack = _is_paused(tops), _leading_stack(tops)
     progress = communication.progress()
     _progress.seconds(progress)
+    _is_idle(stack)
     is_alone = groups.is_followed and not groups.has_full_group
     return {
         "still_for": _still_for(stack, progress),
-        "is_paused": _is_paused(tops),
+        "is_paused": is_paused,
         "trains_alone": is_alone and any(f.f_code.co_name == "backward" for f in stack),
     }
 
@@ -73,31 +77,46 @@ def take() -> Survey:
     records = recorder.recent() if is_settled else []
     tops = sys._current_frames()
     del tops[threading.get_ident()]
-    is_paused, top = _is_paused(tops), tops.pop(_main(), None)
-    stack = list(frames.outward(top))
-    still_for = _still_for(stack, communication.progress())
+    is_paused, stack = _is_paused(tops), _leading_stack(tops)
+    top = stack[0] if stack else None
 
     pending = _numbered([record for record in records if not record.is_done], issued)
-    is_idle = still_for >= _SETTLED_SECONDS
-    waits = communication.waits_of(top, pending, is_idle) if top and not is_paused else []
-    by_thread = [(t, communication.waits_of(t, [], is_idle=False)) for t in tops.values()]
-    elsewhere = [wait for _, found in by_thread for wait in found]
+    waits = communication.waits_of(top, pending, _is_idle(stack)) if top and not is_paused else []
+    elsewhere = [w for t in tops.values() for w in communication.waits_of(t, [], is_idle=False)]
     is_sure = bool(waits and top and (waits[0].on_gpu or communication.is_in_torch(top)))
-    if not waits and any(_joins_a_thread(frame) for frame in stack[:3]):
-        waits = elsewhere
+    if not waits and any(_is_standard(frame, "result") for frame in stack[:3]):
+        waits = elsewhere  # a future's, which may be any thread's work
     return Survey(
         stack=frames.visible_stack(top),
-        still_for=still_for,
+        still_for=_still_for(stack, communication.progress()),
         progress=progress,
         waits=waits,
         is_sure=is_sure,
         records=[*records, *elsewhere],
         issued=issued,
         groups_made=groups.world().group_count if groups.is_followed else 0,
-        is_quiet=_load.is_quiet(),
+        is_quiet=_native_load.is_quiet(_native_cpu_seconds),
         has_helper=any(_may_communicate(thread) for thread in tops.values()),
         is_paused=is_paused,
     )
+
+
+def _leading_stack(tops: dict[int, FrameType]) -> list[FrameType]:
+    """The main thread's, or that of the thread that it has joined. Both are taken out of `tops`."""
+    stack = list(frames.outward(tops.pop(_main(), None)))
+    for frame in stack[:3]:
+        joined = frame.f_locals.get("self") if _is_standard(frame, "join") else None
+        if isinstance(joined, threading.Thread) and joined.ident in tops:
+            return list(frames.outward(tops.pop(joined.ident)))
+    return stack
+
+
+def _is_idle(stack: list[FrameType]) -> bool:
+    """A thread that computes inside torch is not waiting, whatever is under way beside it."""
+    is_in_place = _top.seconds([(id(f), f.f_lasti) for f in stack[:1]]) >= _SETTLED_SECONDS
+    is_main = bool(stack) and frames.is_ours(stack[-1].f_code.co_filename)
+    is_quiet = _main_load.is_quiet(lambda: snapshots.clocks(_main())[1])
+    return is_in_place and is_quiet and is_main
 
 
 def _main() -> int:
@@ -127,20 +146,22 @@ def _numbered(pending: list[Record], issued: dict[str, int]) -> list[Record]:
     return numbered
 
 
-def _joins_a_thread(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("join", "result") and frames.is_standard(
-        frame.f_code.co_filename
-    )
+def _is_standard(frame: FrameType, function: str) -> bool:
+    return frame.f_code.co_name == function and frames.is_standard(frame.f_code.co_filename)
 
 
 def _may_communicate(top: FrameType) -> bool:
-    """Whether the script's code on this thread names a function that communicates."""
-    codes = [frame.f_code for frame in frames.outward(top) if frames.is_users(frame)]
+    """Whether the script's code on this thread leads to a function that communicates."""
+    roots: list[object] = []
     for frame in frames.outward(top):
-        if frame.f_code is threading.Timer.run.__code__:
-            function = frame.f_locals["self"].function
-            codes += [function.__code__] if hasattr(function, "__code__") else []
-    names = {name for code in codes for name in (code.co_name, *code.co_names)}
+        if frames.is_users(frame):
+            code = frame.f_code
+            roots += [code, *map(frame.f_globals.get, code.co_names)]
+            roots += map(frame.f_locals.get, ("self", *code.co_freevars))
+        elif frame.f_code is threading.Timer.run.__code__:
+            roots.append(frame.f_locals["self"].function)
+    own = (code for code in reachable_code(roots) if not frames.is_library(code.co_filename))
+    names = {name for code in own for name in code.co_names}
     return any(communication.is_communication(name) or name in _ASYNCHRONOUS for name in names)
 
 

@@ -65,6 +65,12 @@ def _shared_variables(spec: JobSpec, port: int, inherited: Mapping[str, str]) ->
         MARKER: spec.run_id,
     }
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONBREAKPOINT": BREAKPOINT_HOOK}
+    if spec.cpu or spec.picks_gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus or ())
+    if spec.picks_gpus and "CUDA_VISIBLE_DEVICES" not in inherited:
+        defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the numbers are nvidia-smi's
+    if spec.share_ray and not spec.keep_network:
+        defaults["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, it means loopback only
     if spec.world_size > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     env.update({name: value for name, value in defaults.items() if not inherited.get(name)})

@@ -61,6 +61,7 @@ SECTIONS = {
         Command(
             "ranks", "[SET]", "looking.choose_ranks", "choose who is addressed: 2, 0,3-5 or all"
         ),
+        Command("thread", "[N]", "looking.choose_thread", "list stopped threads, or focus one"),
         Command("status", "", "looking.status", "what every rank is doing, and why the job waits"),
         Command("compare", "EXPR", "launcher.compare", "whose values differ; takes a module too"),
         Command("layout", "EXPR", "launcher.layout", "draw which rank holds which part"),
@@ -87,6 +88,7 @@ def parse(line: str) -> tuple[Command, str]:
     text = line.strip()
     if text.startswith("!"):
         return STATEMENT, text[1:].strip()
+    text = re.sub(r"^(q|quit|exit)\(\)$", r"\1", re.sub(r"^(pp?)\(", r"\1 (", text))
     name, argument = (*text.split(maxsplit=1), "", "")[:2]
     command = BY_NAME.get(name)
     # `n = 3` and `rank + 1` are about the script's variables.

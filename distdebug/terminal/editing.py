@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import re
+import signal
 from collections.abc import AsyncGenerator, Iterable
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import in_terminal
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.data_structures import Size
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output.vt100 import Vt100_Output
 
 from distdebug.display.screen import Screen
@@ -31,7 +35,11 @@ class LineEditor:
         # A terminal's report of its cursor could arrive after the line, and be read by a rank.
         output = Vt100_Output(file, lambda: _size(stream), os.environ.get("TERM"), enable_cpr=False)
         self._session: PromptSession[str] = PromptSession(
-            history=_history(), completer=_Names(view), complete_while_typing=False, output=output
+            history=_history(),
+            completer=_Names(view),
+            complete_while_typing=False,
+            output=output,
+            key_bindings=_suspending(),
         )
 
     async def read(self) -> str | None:
@@ -62,6 +70,18 @@ class LineEditor:
             app.output.write_raw(text)
             app.output.flush()
         app.invalidate()
+
+
+def _suspending() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("c-z")
+    async def suspend(event: object) -> None:
+        async with in_terminal():
+            os.kill(0, signal.SIGTSTP)
+            await asyncio.sleep(0.1)  # the launcher's own handler runs on the event loop
+
+    return keys
 
 
 class _LineDropped(Exception):

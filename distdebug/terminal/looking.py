@@ -157,6 +157,22 @@ class Looking:
             view.focus(view.thread_of(rank))
         await self._show_focus()
 
+    async def choose_thread(self, argument: str) -> None:
+        view = self._view
+        await view.read_threads()
+        stopped = {str(thread): thread for thread in sorted(view.stops)}
+        if argument in stopped:
+            view.focus(stopped[argument])
+            await self._show_focus()
+        elif argument:
+            raise CommandError(f"no thread {argument} is stopped; `thread` lists those that are")
+        else:
+            rows = (
+                f"{'>' if t == view.thread else ' '} {t:3} {view.names[t]}"
+                for t in stopped.values()
+            )
+            self._show("\n".join(rows) or "no thread is stopped")
+
     async def choose_ranks(self, argument: str) -> None:
         view = self._view
         view.addressed = self._ranks(argument) if argument else view.addressed

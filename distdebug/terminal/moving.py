@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Callable
 
@@ -89,7 +90,10 @@ class Moving:
         function = (await self._view.frame())["name"]
         if await self._move(*["stepOut"] * (self._view.depth + 1)):
             answer = await self._view.evaluate_addressed(_RETURNED.format(function))
-            if not any(f": {error}: " in answer for error in ("NameError", "IndexError")):
+            # debugpy also notes None when the function has raised.
+            if not re.search(
+                r"^ranks? [\d,-]+: (None$|NameError|IndexError)", answer, re.MULTILINE
+            ):
                 separator = "\n  " if "\n" in answer else " "
                 self._show(f"{function} returned:{separator}" + answer.replace("\n", separator))
 
@@ -167,6 +171,7 @@ class Moving:
         while time.monotonic() < deadline:
             await view.read_threads()
             stopped = {view.rank_of(thread) for thread in view.stops}
+            stopped |= {r for r, t in view.main_threads.items() if "not debugged" in view.names[t]}
             if len(stopped) == view.world_size:
                 return
             ranks = (await view.connection.call("distdebugStatus"))["ranks"]

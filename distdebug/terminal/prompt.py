@@ -98,6 +98,7 @@ class Prompt:
         await call("attach", redirectOutput=not self._owns_job, showReturnValue=True)
         await self._is_initialized.wait()
         await self._view.read_threads()
+        await call("setExceptionBreakpoints", filters=["uncaught"])
         await call("configurationDone")
         if not self._owns_job and not any(rank["state"] == "paused" for rank in ranks):
             self._moving.pause()

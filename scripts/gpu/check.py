@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import Editor, Job, Script, wait_until
 
 PROGRAMS = Script(Path(__file__).resolve().parent / "programs.py")
-BUDGET_SECONDS = 220  # no row starts after this, so the check ends within five minutes
+BUDGET_SECONDS = 420  # no row starts after this, so the check ends within ten minutes
 REHEARSAL = sys.argv[1:] == ["--rehearse"]
 DESCRIBE_GPUS = """
 import torch
@@ -28,7 +28,8 @@ for index in range(torch.cuda.device_count()):
 
 @contextlib.contextmanager
 def launched(program, *options):
-    arguments = ["run", *options, PROGRAMS, program, "cpu" if REHEARSAL else "cuda"]
+    sharing = [] if REHEARSAL else ["--share-gpus"]  # with a GPU a rank, it changes no number
+    arguments = ["run", *sharing, *options, PROGRAMS, program, "cpu" if REHEARSAL else "cuda"]
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -74,6 +75,22 @@ def step_with_a_rank_behind():
         assert editor.evaluate(1, "total") == "3.0"
         editor.resume()
         assert job.wait() == 0
+
+
+def four_ranks_in_lockstep():
+    ranks = range(4)
+    with debugged("shards", 4, "all", "reduce") as (job, editor):
+        editor.stops(ranks)
+        assert editor.values(0, "Across ranks")["x"].startswith("differs on every rank")
+        assert editor.step(2) == PROGRAMS.line("reduced")
+        editor.stops([0, 1, 3])
+        wait_until(lambda: editor.evaluate(0, "compare x").startswith("same"), "equal sums", 20)
+        assert "this rank holds [2:4]: [2.0, 3.0]" in editor.values(1)["sharded"]
+        assert editor.evaluate(0, "gather sharded").endswith("5.0, 6.0, 7.0]")
+        assert "would start" in editor.refusal(0, "sharded.full_tensor()")
+        editor.resume()
+        assert job.wait() == 0
+        assert job.out.count("sum 6.0") == 4
 
 
 def look_while_the_gpu_is_busy():
@@ -124,6 +141,7 @@ def memory_after_a_kill():
 ROWS = [
     ("breakpoints in CUDA forward, backward and a hook", 1, breakpoints_in_autograd),
     ("GPU memory is freed after the launcher is killed", 1, memory_after_a_kill),
+    ("four ranks in lock-step over NCCL, with tensor views", 4, four_ranks_in_lockstep),
     ("a tensor on a busy stream shows as pending", 1, look_while_the_gpu_is_busy),
     ("a tensor behind NCCL, with a peer paused, is pending", 2, look_while_a_peer_is_paused),
     ("a hang under NCCL is traced to the line that started it", 2, hang_behind_the_thread),
@@ -153,15 +171,14 @@ def main():
         sys.exit(f"gpu-check: {version} sees no GPU, so nothing was checked")
     print("REHEARSAL on the CPU and gloo" if REHEARSAL else ", ".join(gpus), f"({version})")
     failed = False
-    for title, needed, check in ROWS:
-        if needed > len(gpus) and not REHEARSAL:
-            result = f"not run: needs {needed} GPUs, and there is {len(gpus)}"
-        elif time.monotonic() - started > BUDGET_SECONDS:
+    for title, ranks, check in ROWS:
+        if time.monotonic() - started > BUDGET_SECONDS:
             result = "FAILED: out of time"
         else:
             result = run_row(check)
         failed |= result.startswith("FAILED")
-        print(f"{title:56}{result}", flush=True)
+        shared = " (on shared GPUs)" * (0 < len(gpus) < ranks)
+        print(f"{title:60}{result}{shared}", flush=True)
     sys.exit(failed)
 
 

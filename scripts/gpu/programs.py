@@ -63,6 +63,18 @@ def branch(device):
     dist.destroy_process_group()
 
 
+def shards(device):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    join(device)
+    mesh = init_device_mesh(device.type, (4,))
+    sharded = distribute_tensor(torch.arange(8.0, device=device), mesh, [Shard(0)])
+    x = torch.full((100,), float(RANK), device=device)
+    dist.all_reduce(x)  # @reduce
+    print("sum", x[0].item(), sharded.shape)  # @reduced
+    dist.destroy_process_group()
+
+
 def busy(device):
     x = torch.arange(100.0, device=device)
     print("sum", x.sum().item())  # @idle
@@ -100,6 +112,6 @@ def memory(device):
 if __name__ == "__main__":
     device = torch.device(sys.argv[2])
     if device.type == "cuda":
-        device = torch.device("cuda", RANK % torch.cuda.device_count())
+        device = torch.device("cuda", RANK)
         torch.cuda.set_device(device)
     globals()[sys.argv[1]](device)

@@ -49,6 +49,15 @@ def other_operation_after_transfers():
     dist.all_reduce(x)
 
 
+def on_a_joined_thread():
+    def work():
+        dist.barrier() if rank == 0 else dist.all_reduce(x)  # @on_a_joined_thread
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
 def uneven_batches():
     model = DistributedDataParallel(torch.nn.Linear(4, 1))
     for _ in range(3 + (rank == 1)):

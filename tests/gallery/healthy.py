@@ -108,10 +108,37 @@ def asynchronous_in_any_order():
         work.wait()
 
 
+def joins_a_second_time():
+    dist.broadcast(x, 0)
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo")
+    dawdle(1)
+    dist.all_reduce(x)
+
+
+def computes_beside_a_collective():
+    if rank == 0:
+        work = dist.all_reduce(x.clone(), async_op=True)
+        layer, batch = torch.nn.Linear(1000, 1000).requires_grad_(False), torch.ones(1000, 1000)
+        started = time.monotonic()
+        layer(batch)
+        torch.nn.Sequential(*[layer] * int(6 / (time.monotonic() - started)))(batch)
+        dist.send(x, 1)
+        work.wait()
+    else:
+        dist.recv(x, 0)
+        dist.all_reduce(x)
+
+
+def flush():
+    dist.send(x.clone(), 1)
+
+
 def a_thread_ends_the_cycle():
     def answer():
         dawdle(0)
-        dist.send(x.clone(), 1)
+        flush()
 
     if rank == 0:
         threading.Thread(target=answer).start()

@@ -15,7 +15,24 @@ import psutil
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 90))
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
 EDITOR_TOOLS = Path(__file__).parents[2] / ".venv" / "editors"  # from scripts/setup-editors
+FRAMEWORKS = Path(__file__).parents[2] / ".venv" / "frameworks"  # from scripts/setup-frameworks
+# Runs a command in a network namespace that has only loopback.
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "-",
+]
 DISTDEBUG = [sys.executable, "-m", "distdebug"]
+
+
+def can_isolate():
+    with contextlib.suppress(OSError):
+        return subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+    return False
 
 
 def wait_until(condition, what, deadline=DEADLINE):

@@ -221,3 +221,35 @@ def test_the_planted_bug_is_found_from_the_prompt(play):
     job, _ = play(script, commands)
     assert "model.norm.weight.grad differs" in job.out
     assert "float32[8] cpu: [" in job.out and "| rank 0 | rank 1 |" in job.out
+
+
+def test_errors_set_trace_and_threads(plain, play):
+    script = plain("""
+        import pdb, threading
+        def work():
+            first = 1  # @work
+            second = 2
+        pdb.set_trace()  # @trace
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()  # @join
+        raise ValueError("boom")  # @raise
+    """)
+    commands = f"""
+        b {script.line("join")}, typo > 1
+        c
+        sys.exit(3)
+        p(rank)
+        tbreak work
+        c
+        thread
+        c
+        exit()
+    """
+    job, answers = play(script, commands, code=1)
+    first, second, third = stops(answers)
+    assert script.place("trace") in first and ", on Thread-" in second
+    assert third.endswith(f"{script.place('raise')} in <module> (ValueError: boom)")
+    assert "an expression cannot end a rank" in job.out and "rank 0: 0\nrank 1: 1\n" in job.out
+    assert sum(" (work)" in line and "stopped" not in line for line in answers) == 2
+    assert job.err.count(f"condition at {script.place('join')} raised NameError") == 1

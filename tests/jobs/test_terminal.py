@@ -224,5 +224,7 @@ def test_a_deadlock_brings_the_prompt_back(gloo, on_terminal):
     assert "distdebug: deadlock: " in answer
     assert f"ranks 0-1 stopped at {script.place('recv')} in <module> (waiting in recv)" in answer
     assert terminal.command("status").startswith("deadlock: ")
+    again = terminal.command("c")
+    assert "(waiting in recv)" in again and "distdebug: " not in again
     terminal.type("q\r")
     assert terminal.job.wait() == 143

@@ -67,20 +67,6 @@ def test_when_a_gpu_counts_as_busy(torch, monkeypatch, is_idle, is_capturing, un
     assert readiness.gpu_is_busy(torch.device("cuda", 0)) == is_busy
 
 
-def test_the_public_functions_outside_a_job(torch, monkeypatch, capsys):
+def test_layout_outside_a_job(torch, capsys):
     assert "a plain tensor" in distdebug.layout(torch.ones(2))
     assert "float32[2] cpu" in capsys.readouterr().out
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
-    assert (distdebug.get_rank(), distdebug.get_local_rank(), distdebug.get_world_size()) == (
-        0,
-        0,
-        1,
-    )
-    for name, value in (("RANK", "5"), ("LOCAL_RANK", "1"), ("WORLD_SIZE", "8")):
-        monkeypatch.setenv(name, value)
-    assert (distdebug.get_rank(), distdebug.get_local_rank(), distdebug.get_world_size()) == (
-        5,
-        1,
-        8,
-    )

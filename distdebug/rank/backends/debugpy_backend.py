@@ -61,13 +61,27 @@ class Debugpy(Pydevd):
             return hooks.expression(lambda code: original(pydb, frame, code, is_exec), text, frame)
 
         def condition(original: Function, info: Any, point: Any, frame: FrameType) -> Any:
-            self.keep_quiet_about(hooks.refusal)
-            return hooks.condition(lambda: original(info, point, frame), point.condition, frame)
+            def test() -> Any:
+                # Only an error that is to stop the thread is recorded.
+                self.pydb.skip_suspend_on_breakpoint_exception = ()
+                result = original(info, point, frame)
+                failure, info.conditional_breakpoint_exception = (
+                    info.conditional_breakpoint_exception,
+                    None,
+                )
+                if failure:
+                    hooks.condition_raised(failure[0].partition("Error:\n")[2].strip(), frame)
+                return False if failure else result
+
+            self.keep_quiet_about(Exception)
+            return hooks.condition(test, point.condition, frame)
 
         def logpoint(original: Function, point: Any, info: Any, frame: FrameType) -> None:
             hooks.condition(lambda: original(point, info, frame), "", frame)
 
         super().route_looks(hooks)
+        if hooks.has_session:  # which says itself when an answer is late, in one line
+            self.constants.PYDEVD_WARN_EVALUATION_TIMEOUT = 1e6
         wrap(part("pydevd_vars"), "evaluate_expression", expression)
         wrap(self.pydb, "handle_breakpoint_condition", condition)
         wrap(self.pydb, "handle_breakpoint_expression", logpoint)

@@ -10,7 +10,16 @@ from typing import Any
 from distdebug.model.leaves import BALLOT_MARK, ERRAND_MARK
 from distdebug.model.snapshot import short_place
 from distdebug.rank import channel
-from distdebug.rank.values import errands, guard, looks, presentation, readiness, refusals, tensors
+from distdebug.rank.values import (
+    errands,
+    guard,
+    looks,
+    nodes,
+    presentation,
+    readiness,
+    refusals,
+    tensors,
+)
 from distdebug.rank.values.looks import Look
 
 _ASKS_FOR_LOCAL = re.compile(r"\.(to_local\(|_local_tensor\b)")
@@ -23,7 +32,7 @@ class Hooks:
     childless = presentation.CHILDLESS
 
     def __init__(self, has_session: bool) -> None:
-        refusals.has_session = has_session
+        self.has_session = refusals.has_session = has_session
 
     def stopped(self, wait: Callable[[], Any]) -> Any:
         readiness.thread_has_stopped()
@@ -43,7 +52,10 @@ class Hooks:
         else:
             look = Look(looks.EXPRESSION, text)
         with guard.guarding(look):
-            result = evaluate(look.source)
+            try:
+                result = evaluate(look.source)
+            except SystemExit:  # the debugger would never answer
+                return nodes.Text("an expression cannot end a rank; stop the job, or detach")
         note = look.note or (_ASKS_FOR_LOCAL.search(look.source) and "this rank's local part")
         if not note or type(result).__name__ == "ExceptionOnEvaluate" or _says_so(result):
             return result
@@ -59,6 +71,11 @@ class Hooks:
         if look.note:
             print(f"({look.note})")
         return outcome
+
+    def condition_raised(self, error: str, frame: FrameType) -> None:
+        place = short_place(frame.f_code.co_filename, frame.f_lineno)
+        if "distdebug.Refused" not in error:
+            channel.notice(f"the condition at {place} raised {error}, so it does not stop")
 
     def condition(self, test: Callable[[], Any], source: str | None, frame: FrameType) -> Any:
         """A condition that is refused stops the thread, so that it is not missed."""

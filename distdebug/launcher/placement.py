@@ -1,0 +1,91 @@
+"""What the user is told about GPUs: at the start, and when a failure is about them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+import threading
+from collections.abc import Callable
+
+from distdebug.host import gpus
+from distdebug.model.ranks import name_ranks
+from distdebug.model.spec import JobSpec
+
+_LAST_CHANCE_SECONDS = 1.0
+_TOO_FEW = re.compile(
+    r"duplicate GPU|using the same GPU|invalid device (ordinal|id)|GPU device may be out of range"
+    r"|device_id \S+ is out of range|ranks but only \d+",
+    re.IGNORECASE,
+)
+_NONE = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|doesn't have NCCL|no GPUs found"
+    r"|_cuda_setDevice|Cannot access accelerator",
+    re.IGNORECASE,
+)
+_ABOUT_GPUS = re.compile(r"cuda|\bGPUs?\b|nccl|triton|flash_attn|'CPU' backend", re.IGNORECASE)
+
+
+def announce(spec: JobSpec, say: Callable[[str], None]) -> asyncio.Future[None]:
+    """nvidia-smi can take seconds, so the ranks do not wait for it."""
+    loop = asyncio.get_running_loop()
+    done = loop.create_future()
+
+    def tell(visible: list[str]) -> None:
+        if not done.done():
+            done.set_result(None)
+            for line in _lines(spec, visible):
+                say(line)
+
+    def ask() -> None:
+        visible = gpus.visible_gpus()
+        with contextlib.suppress(RuntimeError):  # the job has ended
+            loop.call_soon_threadsafe(tell, visible)
+
+    if spec.gpus is None:
+        threading.Thread(target=ask, daemon=True).start()
+    else:
+        tell(list(spec.gpus))
+    return done
+
+
+async def finish_announcing(announcing: asyncio.Future[None]) -> None:
+    await asyncio.wait([announcing], timeout=_LAST_CHANCE_SECONDS)
+    announcing.cancel()
+
+
+def advice(spec: JobSpec, evidence: str) -> str | None:
+    if spec.cpu:
+        return (
+            "--cpu only emulates a GPU. Custom kernels, and libraries that call CUDA themselves, "
+            "need a real one, which --share-gpus can give to several ranks"
+            if _ABOUT_GPUS.search(evidence)
+            else None
+        )
+    if not spec.share_gpus and (_TOO_FEW.search(evidence) or _NONE.search(evidence)):
+        return (
+            "the script needs more GPUs than it has. --share-gpus puts several ranks on one GPU, "
+            "and --cpu runs it with none"
+        )
+    return None
+
+
+def _lines(spec: JobSpec, visible: list[str]) -> list[str]:
+    if spec.cpu:
+        return ["--cpu: CUDA and NCCL are emulated on the CPU and gloo; no GPU is used"]
+    if not visible:
+        return []
+    groups: dict[str | None, list[int]] = {}
+    for rank in range(spec.world_size):
+        groups.setdefault(gpus.gpu_of(rank, visible, spec.share_gpus), []).append(rank)
+    places = (
+        f"{name_ranks(ranks)} on {f'GPU {gpu}' if gpu else 'no GPU'}"
+        for gpu, ranks in groups.items()
+    )
+    lines = [", ".join(places)]
+    if None in groups:
+        lines.append(
+            f"there are more ranks than GPUs ({spec.world_size} and {len(visible)}). That is fine "
+            "for gloo; otherwise use --share-gpus or --cpu"
+        )
+    return lines

@@ -1,0 +1,247 @@
+"""--cpu: torch.cuda and torch.accelerator, autocast, and what cannot be emulated."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import types
+from collections import Counter
+from typing import Any, NoReturn
+
+from distdebug.rank import identity, import_hook
+from distdebug.rank.devices import callers, residence, streams
+from distdebug.rank.devices.interception import is_gpu, replace_argument
+from distdebug.rank.patching import Function, wrap
+
+NAME = "CPU (emulating a GPU)"
+_CAPABILITY = (8, 0)
+_TENSOR_TYPES = (
+    "BFloat16",
+    "Bool",
+    "Byte",
+    "Char",
+    "Double",
+    "Float",
+    "Half",
+    "Int",
+    "Long",
+    "Short",
+)
+_IDLE = ("synchronize", "init", "empty_cache", "ipc_collect", "set_per_process_memory_fraction")
+
+
+class _Memory:
+    """Of the tensors that are on the GPU. The peak is the most that a query has seen."""
+
+    peak = 0
+
+    def now(self, device: object = None) -> int:
+        held = residence.bytes_held()
+        self.peak = max(self.peak, held)
+        return held
+
+    def most(self, device: object = None) -> int:
+        return max(self.now(), self.peak)
+
+    def reset(self, device: object = None) -> None:
+        self.peak = 0
+
+    def free_and_total(self, device: object = None) -> tuple[int, int]:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return total - self.now(), total
+
+    def statistics(self, device: object = None) -> Counter[str]:
+        sizes = {"current": self.now(), "peak": self.most()}
+        kinds = ("allocated", "reserved", "active")
+        return Counter({f"{k}_bytes.all.{when}": n for k in kinds for when, n in sizes.items()})
+
+
+def emulate(torch: Any) -> None:
+    memory = _Memory()
+    shared = {
+        **dict.fromkeys(_IDLE, _nothing),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), memory.now),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), memory.most),
+        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), memory.reset),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), memory.free_and_total),
+        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), streams.set_device),
+        **dict.fromkeys(
+            ("current_device", "current_device_index", "current_device_idx"), residence.current
+        ),
+        "memory_stats": memory.statistics,
+        "reset_accumulated_memory_stats": _nothing,
+        "memory_summary": lambda *_, **__: f"{NAME}: {memory.now()} bytes in tensors",
+        "current_stream": streams.current_stream,
+        "default_stream": streams.default_stream,
+        "set_stream": streams.set_stream,
+        "stream": lambda stream: stream or contextlib.nullcontext(),
+        "device_index": streams.DeviceScope,
+        "is_current_stream_capturing": lambda: False,
+        "is_bf16_supported": lambda including_emulation=True: True,
+        "get_device_name": lambda device=None: NAME,
+        "get_device_properties": lambda device=None: _properties(memory.free_and_total()[1]),
+    }
+    accelerator = getattr(torch, "accelerator", None)
+    for module in filter(None, (torch.cuda, torch.cuda.memory, accelerator)):
+        for name in shared.keys() & vars(module).keys():
+            # torch's own code uses the accelerator, if it has one, and must go on finding none.
+            _replace(module, name, shared[name], for_all=module is not accelerator)
+        _replace(module, "is_available", lambda: True)
+        _replace(module, "device_count", identity.world_size)
+    _replace(accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
+    _replace(torch.cuda, "is_initialized", lambda: True)
+    _replace(torch.distributed, "is_nccl_available", lambda: True)
+    vars(torch.cuda).update(
+        Stream=streams.Stream,
+        Event=streams.Event,
+        device=streams.DeviceScope,
+        device_of=lambda tensor: streams.DeviceScope(residence.gpu_of(tensor)),
+        get_device_capability=lambda device=None: _CAPABILITY,
+        **{f"{kind}Tensor": _tensor_type(torch, kind) for kind in _TENSOR_TYPES},
+    )
+    torch.Tensor.record_stream = _nothing
+    vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _nothing))
+    _stand_in(torch, "Generator", lambda *_, **__: torch._C.Generator())
+    _stand_in(torch, "Stream", streams.Stream, by_default=True)
+    _stand_in(torch, "Event", streams.Event, by_default=True)
+    _autocast_on_cpu(torch)
+    _refuse_kernels(torch)
+    wrap(torch.serialization, "default_restore_location", _restore)
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    """There is no queue, cache or profiler to act on."""
+
+
+def _replace(module: Any, name: str, emulated: Any, for_all: bool = False) -> None:
+    def choose(original: Function, *args: Any, **kwargs: Any) -> Any:
+        return (emulated if for_all or callers.is_script() else original)(*args, **kwargs)
+
+    if hasattr(module, name):
+        wrap(module, name, choose)
+
+
+def _properties(memory: int) -> types.SimpleNamespace:
+    major, minor = _CAPABILITY
+    return types.SimpleNamespace(
+        name=NAME,
+        major=major,
+        minor=minor,
+        total_memory=memory,
+        multi_processor_count=os.cpu_count(),
+    )
+
+
+def _tensor_type(torch: Any, kind: str) -> type:
+    host = getattr(torch, f"{kind}Tensor")
+
+    class Meta(type):
+        emulates, dtype = f"torch.cuda.{kind}Tensor", host.dtype
+
+        def __call__(cls, *args: Any, device: Any = None) -> Any:
+            return host(*args).cuda(device)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, host) and residence.gpu_of(value) is not None
+
+    return Meta(f"{kind}Tensor", (), {})
+
+
+def _stand_in(torch: Any, name: str, emulated: Function, by_default: bool = False) -> None:
+    """For a class of C++'s, whose constructor cannot be wrapped."""
+    real = getattr(torch, name)
+
+    class Meta(type(real)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:
+                return super().__call__(*args, **kwargs)
+            device = args[0] if args else kwargs.get("device")
+            wants_gpu = is_gpu(device) or (device is None and by_default and callers.is_script())
+            return (emulated if wants_gpu else real)(*args, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return (
+                isinstance(value, real)
+                if cls is stand_in
+                else bool(super().__instancecheck__(value))
+            )
+
+    stand_in = Meta(name, (real,), {"__module__": real.__module__})
+    setattr(torch, name, stand_in)
+
+
+def _autocast_on_cpu(torch: Any) -> None:
+    def enter(
+        original: Function,
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if is_gpu(device_type):
+            is_on = torch.is_autocast_enabled("cpu")
+            device_type, dtype = (
+                "cpu",
+                dtype or (torch.get_autocast_dtype("cpu") if is_on else torch.float16),
+            )
+        original(self, device_type, dtype, *args, **kwargs)
+
+    def ask(original: Function, device_type: str = "cuda") -> Any:
+        return original(_on_cpu(device_type))
+
+    wrap(torch.autocast, "__init__", enter)
+    wrap(torch, "is_autocast_enabled", ask)
+    wrap(torch, "get_autocast_dtype", ask)
+    wrap(torch.amp.GradScaler, "__init__", _scale_on_cpu)
+
+
+def _scale_on_cpu(
+    original: Function, self: Any, device: str = "cuda", *args: Any, **kwargs: Any
+) -> None:
+    original(self, _on_cpu(device), *args, **kwargs)
+
+
+def _on_cpu(device: Any) -> Any:
+    return "cpu" if is_gpu(device) else device
+
+
+def _restore(original: Function, storage: Any, location: str) -> Any:
+    if not is_gpu(location):
+        return original(storage, location)
+    residence.put_on(storage, int(location.partition(":")[2] or residence.current()))
+    return storage
+
+
+def _refuse_kernels(torch: Any) -> None:
+    def refusal(what: str) -> Function:
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise RuntimeError(f"distdebug --cpu cannot emulate {what}; it needs a real GPU")
+
+        return refuse
+
+    def refuse_cuda_sources(sources: Any) -> Any:
+        names = [sources] if isinstance(sources, str) else sources or []
+        return (
+            refusal("a custom CUDA kernel")()
+            if any(str(n).endswith(".cu") for n in names)
+            else sources
+        )
+
+    def in_extensions(module: Any) -> None:
+        replace_argument(module, "load", 1, "sources", refuse_cuda_sources)
+        replace_argument(
+            module,
+            "load_inline",
+            2,
+            "cuda_sources",
+            lambda code: code and refusal("a custom CUDA kernel")(),
+        )
+
+    def in_triton(jit: Any) -> None:
+        jit.JITFunction.run = refusal("a Triton kernel (try TRITON_INTERPRET=1)")
+
+    for name in ("CUDAGraph", "graph"):
+        getattr(torch.cuda, name).__new__ = refusal("a CUDA graph")
+    import_hook.after_import("torch.utils.cpp_extension", in_extensions)
+    import_hook.after_import("triton.runtime.jit", in_triton)

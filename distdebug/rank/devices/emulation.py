@@ -1,0 +1,106 @@
+"""--cpu: runs a script that is written for CUDA and NCCL on the CPU and gloo."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from distdebug.rank import import_hook
+from distdebug.rank.devices import cuda_api, randomness, residence, tensor_calls
+from distdebug.rank.devices.interception import intercept, is_gpu, replace_argument
+from distdebug.rank.patching import Function, wrap
+
+
+def emulate(torch: Any) -> None:
+    cuda_api.emulate(torch)
+    randomness.emulate(torch)
+    _distribute_on_cpu(torch)
+    intercept(torch, tensor_calls.handle)
+
+
+def _distribute_on_cpu(torch: Any) -> None:
+    def dropped(_: object) -> None:
+        return None
+
+    def on_gloo(backend: Any) -> Any:
+        return "gloo" if "nccl" in str(backend).lower() or "cuda" in str(backend) else backend
+
+    def join(original: Function, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(on_gloo(backend or "gloo"), *args, **kwargs)
+
+    def mesh_on_cpu(device_type: str) -> str:
+        residence.has_gpu_mesh |= is_gpu(device_type)
+        return "cpu" if is_gpu(device_type) else device_type
+
+    def in_fsdp(fsdp: Any) -> None:
+        def build(original: Function, *args: Any, **kwargs: Any) -> None:
+            original(*args, **{**kwargs, "device_id": torch.device("cpu")})
+
+        wrap(fsdp.FullyShardedDataParallel, "__init__", build)
+
+    for module in (torch.distributed, torch.distributed.distributed_c10d):
+        wrap(module, "init_process_group", join)
+        replace_argument(module, "new_group", 2, "backend", on_gloo)
+        for name in ("init_process_group", "new_group"):
+            replace_argument(module, name, -1, "device_id", dropped)
+            replace_argument(module, name, -1, "pg_options", dropped)
+        replace_argument(module, "barrier", 2, "device_ids", dropped)
+    meshes = importlib.import_module("torch.distributed.device_mesh")
+    replace_argument(meshes.DeviceMesh, "__init__", 1, "device_type", mesh_on_cpu)
+    parallel = torch.nn.parallel.DistributedDataParallel
+    replace_argument(parallel, "__init__", 2, "device_ids", dropped)
+    replace_argument(parallel, "__init__", 3, "output_device", dropped)
+    parallel._passing_sync_batchnorm_handle = lambda *_: None  # it only refuses the CPU
+    wrap(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks(torch))
+    import_hook.after_import("torch.distributed.fsdp", in_fsdp)
+
+
+def _normalize_across_ranks(torch: Any) -> Function:
+    """torch has SyncBatchNorm's kernels only for GPUs."""
+
+    class Summed(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, values: Any, group: Any) -> Any:
+            context.group, total = group, values.clone()
+            torch.distributed.all_reduce(total, group=group)
+            return total
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> Any:
+            return Summed.apply(gradient.contiguous(), context.group), None
+
+    def forward(original: Function, layer: Any, batch: Any) -> Any:
+        distributed, group = torch.distributed, layer.process_group
+        if not (
+            layer.training
+            and distributed.is_initialized()
+            and distributed.get_world_size(group) > 1
+        ):
+            return original(layer, batch)
+        values = batch.transpose(0, 1).flatten(1).double()
+        own = [
+            values.sum(1),
+            values.square().sum(1),
+            values.new_full((len(values),), values.shape[1]),
+        ]
+        total, squares, count = Summed.apply(torch.stack(own), group)
+        mean = total / count
+        variance = squares / count - mean.square()
+        if layer.track_running_stats:
+            layer.num_batches_tracked += 1
+            weight = (
+                layer.momentum
+                if layer.momentum is not None
+                else 1 / layer.num_batches_tracked.item()
+            )
+            with torch.no_grad():
+                for kept, new in (
+                    (layer.running_mean, mean),
+                    (layer.running_var, variance * count / (count - 1)),
+                ):
+                    kept.lerp_(new.to(kept.dtype), weight)
+        result = (batch.movedim(1, -1) - mean) / (variance + layer.eps).sqrt()
+        result = result * layer.weight + layer.bias if layer.affine else result
+        return result.movedim(-1, 1).to(batch.dtype)
+
+    return forward

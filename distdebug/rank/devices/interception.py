@@ -1,0 +1,76 @@
+"""Passes every torch call through a handler, on every thread and in backward too."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from distdebug.rank.patching import Function, loaded_torch, wrap
+
+Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def intercept(torch: Any, handler: Handler) -> None:
+    class Devices(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(
+            self, function: Function, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handler(function, args, kwargs or {})
+
+    def inside_mode(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if any(mode is ours for mode in torch.overrides._get_current_function_mode_stack()):
+            return original(*args, **kwargs)
+        with ours:
+            return original(*args, **kwargs)
+
+    def with_default_device(
+        original: Function, context: Any, function: Function, *rest: Any, **named: Any
+    ) -> Any:
+        """torch puts this mode beneath all others, so ours never sees the device that it adds."""
+        call = dict(zip(("types", "args", "kwargs"), rest, strict=False), **named)
+        kwargs = dict(call.get("kwargs") or {})
+        if function in default_device._device_constructors() and kwargs.get("device") is None:
+            return handler(function, call.get("args", ()), {**kwargs, "device": context.device})
+        return original(context, function, *rest, **named)
+
+    def entered_thread(original: Function, thread: threading.Thread) -> Any:
+        with ours:
+            return original(thread)
+
+    ours = Devices()
+    default_device = importlib.import_module("torch.utils._device")
+    wrap(default_device.DeviceContext, "__torch_function__", with_default_device)
+    # A mode is off while it handles a call, and backward() is one.
+    wrap(torch.autograd, "_engine_run_backward", inside_mode)
+    wrap(threading.Thread, "_bootstrap_inner", entered_thread)
+    ours.__enter__()
+
+
+def is_gpu(device: object) -> bool:
+    """In any spelling: 1, "cuda", "cuda:1" or a torch.device."""
+    if isinstance(device, str):
+        return device.partition(":")[0] == "cuda"
+    return type(device) is int or (type(device) is loaded_torch().device and device.type == "cuda")  # type: ignore[attr-defined]
+
+
+def index_of(device: Any) -> int | None:
+    if isinstance(device, str):
+        number = device.partition(":")[2]
+        return int(number) if number else None
+    return device if device is None or isinstance(device, int) else device.index
+
+
+def replace_argument(owner: Any, name: str, position: int, keyword: str, change: Function) -> None:
+    """Pass one argument of `owner.name` through `change`, if it is given."""
+
+    def around(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if keyword in kwargs:
+            kwargs[keyword] = change(kwargs[keyword])
+        elif 0 <= position < len(args):
+            args = (*args[:position], change(args[position]), *args[position + 1 :])
+        return original(*args, **kwargs)
+
+    if hasattr(owner, name):
+        wrap(owner, name, around)

@@ -1,0 +1,88 @@
+"""The emulated GPU's random numbers.
+
+They come from the host's generator, so that results equal those of the same script on the CPU,
+until the script gives the GPU a seed or state of its own. From then on the two are apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.rank.devices import callers
+from distdebug.rank.patching import Function, loaded_torch, wrap
+
+_own: Any = None  # a generator
+
+
+def emulate(torch: Any) -> None:
+    def seed_both(original: Function, *args: Any, **kwargs: Any) -> Any:
+        global _own
+        result = original(*args, **kwargs)
+        _own = None
+        return result
+
+    # Activation checkpointing saves only the host's state, since its tensors are on the CPU.
+    def get_both(original: Function) -> Any:
+        state = original()
+        if not callers.is_script():
+            state.gpu = _own and _own.get_state()
+        return state
+
+    def set_both(original: Function, state: Any) -> None:
+        global _own
+        original(state)
+        if "gpu" in vars(state):
+            _own = None if state.gpu is None else torch._C.Generator().set_state(state.gpu)
+
+    for module in (torch, torch.random):
+        wrap(module, "manual_seed", seed_both)
+        wrap(module, "seed", seed_both)
+        wrap(module, "get_rng_state", get_both)
+        wrap(module, "set_rng_state", set_both)
+    for module in (torch.cuda, torch.cuda.random):
+        vars(module).update(
+            manual_seed=_seed,
+            manual_seed_all=_seed,
+            seed=lambda: _seed(torch._C.Generator().seed()),
+            seed_all=lambda: _seed(torch._C.Generator().seed()),
+            initial_seed=lambda: _generator().initial_seed(),
+            get_rng_state=lambda device=None: _generator().get_state(),
+            get_rng_state_all=lambda: [_generator().get_state()],
+            set_rng_state=lambda new_state, device=None: _set_state(new_state),
+            set_rng_state_all=lambda new_states: [*map(_set_state, new_states)] and None,
+        )
+
+
+@contextlib.contextmanager
+def on_gpu() -> Iterator[None]:
+    own, host = _own, loaded_torch().default_generator
+    if own is None:
+        yield
+        return
+    saved = host.get_state()
+    host.set_state(own.get_state())
+    try:
+        yield
+    finally:
+        own.set_state(host.get_state())
+        host.set_state(saved)
+
+
+def _generator() -> Any:
+    return _own or loaded_torch().default_generator
+
+
+def _seed(seed: int) -> None:
+    global _own
+    torch = loaded_torch()
+    seeded = torch._C.Generator().manual_seed(int(seed))
+    with torch._C._DisableTorchDispatch():
+        is_hosts = torch.equal(seeded.get_state(), torch.default_generator.get_state())
+    _own = None if is_hosts else seeded
+
+
+def _set_state(state: Any) -> None:
+    global _own
+    _own = loaded_torch()._C.Generator().set_state(state)

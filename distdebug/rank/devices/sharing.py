@@ -1,0 +1,83 @@
+"""--share-gpus: device numbers wrap round, and the script sees one GPU for each rank."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from distdebug.rank import channel, identity, import_hook
+from distdebug.rank.devices import callers
+from distdebug.rank.devices.interception import index_of, intercept, is_gpu, replace_argument
+from distdebug.rank.patching import Function, wrap
+
+_NCCL_WITH_SWITCH = (2, 30)
+_RANKS_WITH_SWITCH = 2  # a GPU: NCCL's manual warns of hangs beyond that
+
+
+def share(torch: Any, gpus: int) -> None:
+    def wrapped(device: Any) -> Any:
+        if isinstance(device, list):
+            return list(map(wrapped, device))
+        if not is_gpu(device) or (index := index_of(device)) is None or index < gpus:
+            return device
+        return index % gpus if isinstance(device, int) else torch.device("cuda", index % gpus)
+
+    def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("to", "cuda") and len(args) > 1:
+            args = (args[0], wrapped(args[1]), *args[2:])
+        elif name == "_parse_to" and args:
+            args = (wrapped(args[0]), *args[1:])
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": wrapped(kwargs["device"])}
+        result = function(*args, **kwargs)
+        # So that it equals the device of the tensors that are moved to it.
+        return wrapped(result) if function is torch.device else result
+
+    def count(original: Function) -> int:
+        return max(original(), identity.world_size()) if callers.is_script() else int(original())
+
+    intercept(torch, handle)
+    accelerator = getattr(torch, "accelerator", None)
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.nccl):
+        replace_argument(module, "_get_device_index", 0, "device", wrapped)
+    for name in ("get_rng_state", "set_rng_state"):
+        replace_argument(torch.cuda, name, int(name[0] == "s"), "device", wrapped)
+    replace_argument(torch.cuda.Stream, "__new__", 1, "device", wrapped)
+    for name in ("set_device_index", "set_device_idx", "synchronize", "current_stream"):
+        replace_argument(accelerator, name, 0, "device", wrapped)
+    for module in filter(None, (torch.cuda, accelerator)):
+        wrap(module, "device_count", count)
+    replace_argument(
+        torch.serialization, "default_restore_location", 1, "location", lambda at: str(wrapped(at))
+    )
+    for module in (torch.distributed, torch.distributed.distributed_c10d):
+        replace_argument(module, "init_process_group", -1, "device_id", wrapped)
+        replace_argument(module, "new_group", -1, "device_id", wrapped)
+        replace_argument(module, "barrier", 2, "device_ids", wrapped)
+    parallel = torch.nn.parallel.DistributedDataParallel
+    replace_argument(parallel, "__init__", 2, "device_ids", wrapped)
+    replace_argument(parallel, "__init__", 3, "output_device", wrapped)
+    import_hook.after_import(
+        "torch.distributed.fsdp",
+        lambda fsdp: replace_argument(
+            fsdp.FullyShardedDataParallel, "__init__", -1, "device_id", wrapped
+        ),
+    )
+    os.environ.update(nccl_variables(_nccl_version(torch), gpus))
+
+
+def nccl_variables(version: tuple[int, ...], gpus: int) -> dict[str, str]:
+    """NCCL refuses two ranks that have the same GPU and the same host id."""
+    if version >= _NCCL_WITH_SWITCH and identity.world_size() <= _RANKS_WITH_SWITCH * gpus:
+        return {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+    # Ranks on what NCCL takes for different hosts talk over a network: keep that to sockets.
+    run_id = os.environ.get("DISTDEBUG_RUN_ID", "")
+    return {"NCCL_HOSTID": f"distdebug-{run_id}-{identity.rank()}", "NCCL_IB_DISABLE": "1"}
+
+
+def _nccl_version(torch: Any) -> tuple[int, ...]:
+    if torch.distributed.is_nccl_available():
+        with channel.degrading("read NCCL's version"):
+            return tuple(torch.cuda.nccl.version()[:2])
+    return ()

@@ -1,0 +1,169 @@
+"""--cpu: what a torch call does when it names a GPU, or is given a tensor that is on one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.rank.devices import callers, randomness, residence
+from distdebug.rank.devices.interception import index_of, is_gpu
+from distdebug.rank.patching import Function, loaded_torch
+
+_BACKWARD = ("backward", "grad")
+_KEEP_THEIR_SOURCE = ("as_tensor", "asarray")
+
+
+def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    torch = loaded_torch()
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return _attribute(function, args[0])
+    if name in ("device", "_parse_to") and args and type(args[0]) is int:
+        return function(torch.device("cuda", args[0]), *args[1:], **kwargs)
+    if name in ("device", "_parse_to"):
+        number = kwargs.get("device")
+        return function(
+            *args, **{**kwargs, "device": f"cuda:{number}"} if type(number) is int else kwargs
+        )
+    if name in _METHODS and args and isinstance(args[0], torch.Tensor):
+        return _METHODS[name](function, *args, **kwargs)
+    if kwargs.get("pin_memory"):
+        kwargs = {**kwargs, "pin_memory": False}
+    given = list(_tensors([*args, *kwargs.values()]))
+    device = kwargs.get("device")
+    if is_gpu(device):
+        index, kwargs = _index(device), {**kwargs, "device": "cpu"}
+    elif device is not None and callers.is_script():
+        index = None
+    else:
+        index = next((i for i in map(residence.gpu_of, given) if i is not None), None)
+    if index is None:
+        return function(*args, **kwargs)
+    if name == "scaled_dot_product_attention" and type(args[0]).__name__ == "DTensor":
+        function = _attention_on_shards
+    if name in _BACKWARD:  # the calls inside come here on their own
+        result = function(*args, **kwargs)
+    else:
+        with randomness.on_gpu():
+            result = function(*args, **kwargs)
+    if (
+        name in _KEEP_THEIR_SOURCE
+        and device is not None
+        and (not given or residence.gpu_of(given[0]) != index)
+    ):
+        result = result.clone()
+    old = [residence.holder(tensor) for tensor in given]
+    for holder in map(residence.holder, _tensors([result])):
+        if not any(holder is other for other in old):  # else a view, or a write such as copy_
+            residence.put_on(holder, index)
+    return result
+
+
+def _index(device: Any) -> int:
+    index = index_of(device)
+    return residence.current() if index is None else index
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, loaded_torch().Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
+            yield from _tensors(value)
+
+
+def _attribute(getter: Any, tensor: Any) -> Any:
+    name, value = getattr(getter.__self__, "__name__", ""), getter(tensor)
+    if name not in ("device", "is_cuda", "is_cpu", "grad") or value is None:
+        return value
+    if (index := residence.gpu_of(tensor)) is None:
+        return value
+    if name == "grad":  # C++ made it
+        residence.put_on(residence.holder(value), index)
+    elif callers.is_script() and not tensor.is_meta:
+        return loaded_torch().device("cuda", index) if name == "device" else name == "is_cuda"
+    return value
+
+
+def _move(tensor: Any, index: int | None, *args: Any, **kwargs: Any) -> Any:
+    """`index` None is the host. As between real devices, only a change of place copies."""
+    options = dict(zip(("dtype", "non_blocking", "copy"), args, strict=False), **kwargs)
+    options["copy"] = options.get("copy", False) or residence.gpu_of(tensor) != index
+    moved = tensor.to("cpu", **options)
+    if moved is not tensor:
+        residence.put_on(residence.holder(moved), index)
+    return moved
+
+
+def _to(function: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    torch = loaded_torch()
+    options = dict(kwargs)
+    target, rest = (args[0], args[1:]) if args else (options.pop("device", None), ())
+    if is_gpu(target):
+        return _move(tensor, _index(target), *rest, **options)
+    if isinstance(target, torch.Tensor) and not target.is_meta:
+        return _move(tensor, residence.gpu_of(target), target.dtype, *rest, **options)
+    # To a library, "cpu" is where everything already is.
+    if (
+        isinstance(target, (str, torch.device))
+        and str(target).startswith("cpu")
+        and callers.is_script()
+    ):
+        return _move(tensor, None, *rest, **options)
+    result = function(tensor, *args, **kwargs)
+    if result is not tensor and not result.is_meta:
+        residence.put_on(residence.holder(result), residence.gpu_of(tensor))
+    return result
+
+
+def _cuda(
+    function: Function, tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any
+) -> Any:
+    return _move(tensor, _index(device), **options)
+
+
+def _type(function: Function, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "emulates", "")
+    if name.startswith("torch.cuda."):
+        return _move(function(tensor, name.replace(".cuda", "")), residence.current())
+    if dtype is None:
+        is_there = residence.gpu_of(tensor) is not None and callers.is_script()
+        return function(tensor).replace("torch.", "torch.cuda." if is_there else "torch.")
+    result = function(tensor, dtype, *args, **kwargs)
+    residence.put_on(residence.holder(result), residence.gpu_of(tensor))
+    return result
+
+
+def _get_device(function: Function, tensor: Any) -> Any:
+    index = residence.gpu_of(tensor)
+    return index if index is not None and callers.is_script() else function(tensor)
+
+
+_METHODS: dict[str, Function] = {
+    "to": _to,
+    "cuda": _cuda,
+    "cpu": lambda function, tensor, **options: _move(tensor, None, **options),
+    "type_as": lambda function, tensor, other: _to(loaded_torch().Tensor.to, tensor, other),
+    "type": _type,
+    "get_device": _get_device,
+    "pin_memory": lambda function, tensor, device=None: tensor.clone(),
+}
+
+
+def _attention_on_shards(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """DTensor has no rule for the CPU's attention. Batches and heads are independent."""
+    attention = loaded_torch().nn.functional.scaled_dot_product_attention
+    mesh, placements = query.device_mesh, query.placements
+    is_independent = all(
+        p.is_replicate() or (p.is_shard() and p.dim % query.dim() < query.dim() - 2)
+        for p in placements
+    )
+    if not is_independent or any(type(item) is type(query) for item in (*args, *kwargs.values())):
+        return attention(query, key, value, *args, **kwargs)
+    parts = (part.redistribute(mesh, placements).to_local() for part in (query, key, value))
+    shape = (*query.shape[:-1], value.shape[-1])
+    stride = loaded_torch().empty(shape, device="meta").stride()
+    local = attention(*parts, *args, **kwargs).contiguous()
+    return query.from_local(
+        local, mesh, placements, run_check=False, shape=loaded_torch().Size(shape), stride=stride
+    )

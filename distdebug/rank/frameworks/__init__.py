@@ -1,0 +1,27 @@
+"""Special handling of frameworks: a file each, loaded once the script has imported it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from types import ModuleType
+
+from distdebug.rank import channel, import_hook
+
+# Our file, and the module of theirs that it needs.
+_TRIGGERS = {
+    "accelerate": "accelerate.state",
+    "colossalai": "colossalai.accelerator.cpu_accelerator",
+    "ray": "ray",
+}
+
+
+def adapt_when_imported() -> None:
+    for name, trigger in _TRIGGERS.items():
+        import_hook.after_import(trigger, functools.partial(_adapt, name))
+
+
+def _adapt(name: str, theirs: ModuleType) -> None:
+    if channel.setup is not None:
+        with channel.degrading(f"adapt to {name}"):
+            importlib.import_module(f"{__name__}.{name}").adapt(theirs, channel.setup)

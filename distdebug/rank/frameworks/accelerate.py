@@ -1,0 +1,25 @@
+"""accelerate, and the Trainer built on it, form a group on the CPU only when they are told to."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from distdebug.model.wire import RankSetup
+from distdebug.rank.patching import Function, loaded_torch, wrap
+
+_VARIABLE = "ACCELERATE_USE_CPU"
+
+
+def adapt(state: Any, setup: RankSetup) -> None:
+    def prepare(original: Function, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        """PartialState alone does not read the variable."""
+        return original(self, True, *args, **kwargs)
+
+    torch = loaded_torch()
+    kinds = (getattr(torch, name, None) for name in ("cuda", "xpu", "mps", "npu", "hpu"))
+    # Counting, unlike is_available(), does not start CUDA: the script may yet choose its GPUs.
+    has_gpu = any(getattr(kind, "device_count", int)() for kind in kinds)
+    if setup.world_size > 1 and not has_gpu and _VARIABLE not in os.environ:
+        os.environ[_VARIABLE] = "true"
+        wrap(state.PartialState, "_prepare_backend", prepare)

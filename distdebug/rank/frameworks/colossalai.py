@@ -1,0 +1,20 @@
+"""ColossalAI's parallel layers seed and save the accelerator's RNG, which its CPU one cannot do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distdebug.model.wire import RankSetup
+from distdebug.rank.patching import loaded_torch
+
+
+def adapt(module: Any, setup: RankSetup) -> None:
+    if not setup.emulates_gpus:
+        return
+    host, accelerator = loaded_torch().default_generator, module.CpuAccelerator
+    accelerator.get_rng_state = lambda self, device=None: host.get_state()
+    accelerator.set_rng_state = lambda self, new_state, device=None: host.set_state(new_state)
+    accelerator.manual_seed = accelerator.manual_seed_all = lambda self, seed: host.manual_seed(
+        seed
+    )
+    accelerator.initial_seed = lambda self: host.initial_seed()

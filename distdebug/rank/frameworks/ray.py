@@ -1,0 +1,87 @@
+"""ray.init() starts a whole cluster in every rank. With --share-ray, the job gets one.
+
+A process of its own holds that cluster, so that no rank's ray.shutdown() or exit ends it.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+from typing import Any
+
+from distdebug.model.wire import RankSetup
+from distdebug.rank import channel
+from distdebug.rank.patching import Function, wrap
+
+# The other arguments describe the cluster, and Ray refuses them from a driver that only connects.
+_DRIVERS_OWN = (
+    "configure_logging",
+    "ignore_reinit_error",
+    "job_config",
+    "log_to_driver",
+    "logging_config",
+    "logging_format",
+    "logging_level",
+    "namespace",
+    "runtime_env",
+)
+_RANKS_OWN = ("RANK", "LOCAL_RANK", "ROLE_RANK", "CUDA_VISIBLE_DEVICES")
+_HOLDER = """
+import os, pickle, signal, sys
+import ray
+context = ray.init(address="local", log_to_driver=False, **pickle.load(sys.stdin.buffer))
+os.write(int(sys.argv[1]), context.address_info["gcs_address"].encode() + b"\\n")
+while True:
+    signal.pause()
+"""
+
+
+def adapt(ray: Any, setup: RankSetup) -> None:
+    def init(original: Function, address: str | None = None, **options: Any) -> Any:
+        starts_cluster = (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
+        if channel.setup is None or not starts_cluster or ray.is_initialized():
+            return original(address, **options)
+        if not setup.shares_ray:
+            channel.send("ray_started")
+            return original(address, **options)
+        own = {name: options.pop(name) for name in _DRIVERS_OWN if name in options}
+        return original(_shared_address(options), **own)
+
+    wrap(ray, "init", init)
+
+
+def _shared_address(cluster: dict[str, Any]) -> str:
+    reply = channel.ask("ray_wanted")
+    if "environment" in reply:  # this rank is the first to ask
+        address, pid = "", None
+        try:
+            address, pid = _start_holder(cluster, reply["environment"])
+        finally:
+            channel.send("ray_ready", address=address, pid=pid)
+        reply = {"address": address}
+    if not reply.get("address"):
+        raise RuntimeError("the job's shared Ray cluster did not start; Ray's own error is above")
+    return str(reply["address"])
+
+
+def _start_holder(cluster: dict[str, Any], of_job: dict[str, str]) -> tuple[str, int]:
+    environment = {name: value for name, value in os.environ.items() if name not in _RANKS_OWN}
+    reading, writing = os.pipe()
+    with open(reading) as answer:
+        try:
+            holder = subprocess.Popen(
+                [sys.executable, "-c", _HOLDER, str(writing)],
+                env={**environment, **of_job},
+                stdin=subprocess.PIPE,
+                pass_fds=[writing],
+                start_new_session=True,
+            )
+        finally:
+            os.close(writing)
+        assert holder.stdin is not None
+        with holder.stdin:
+            pickle.dump(cluster, holder.stdin)
+        holder.returncode = 0  # the guardian ends it, so Python need not warn that it still runs
+        return answer.readline().strip(), holder.pid

@@ -1,0 +1,178 @@
+"""Which rank gets which GPU, --share-gpus and --cpu. No test here has a GPU."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import distdebug
+from distdebug.rank.devices import sharing
+
+from harness import Script
+
+FOR_CUDA = Script(Path(__file__).parents[1] / "gallery/for_cuda.py")
+SHOW = 'print(os.environ["LOCAL_RANK"], repr(os.environ.get("CUDA_VISIBLE_DEVICES")))'
+
+
+@pytest.fixture
+def nvidia_smi(write):
+    def nvidia_smi(commands):
+        program = write(f"#!/bin/sh\n{commands}\n", name="bin/nvidia-smi").path
+        program.chmod(0o755)
+        return {"CUDA_VISIBLE_DEVICES": None, "PATH": f"{program.parent}:{os.environ['PATH']}"}
+
+    return nvidia_smi
+
+
+def test_gpus_are_picked_among_the_visible_ones(plain, run):
+    script, env = plain(SHOW), {"CUDA_VISIBLE_DEVICES": "10,5,MIG-a/1,7"}
+    job = run("--gpus", "7,MIG-a/1", script, env=env)
+    assert sorted(job.out.splitlines()) == ["[rank 0] 0 '7,MIG-a/1'", "[rank 1] 1 '7,MIG-a/1'"]
+    assert job.err == "distdebug: rank 0 on GPU 7, rank 1 on GPU MIG-a/1\n"
+    refusal = run("--gpus", "5,1", script, env=env, code=2).last_line
+    assert "--gpus 5,1 names GPU 1" in refusal and refusal.endswith("gives 10,5,MIG-a/1,7")
+
+
+@pytest.mark.parametrize(
+    ("options", "visible", "message"),
+    [
+        (["--gpus", "0"], "-1", "gives none"),
+        (["--gpus", "5,5"], "5", "not a list of different GPUs"),
+        (["--gpus", ""], "5", "not a list of different GPUs"),
+        (["--share-gpus"], "", "use --cpu"),
+        (["--cpu", "--share-gpus"], "0", "--cpu uses no GPU"),
+    ],
+)
+def test_placements_that_cannot_work(plain, run, options, visible, message):
+    assert (
+        message
+        in run(*options, plain(SHOW), env={"CUDA_VISIBLE_DEVICES": visible}, code=2).last_line
+    )
+
+
+def test_nvidia_smi_is_asked_when_no_list_is_set(plain, run, nvidia_smi):
+    script = plain(SHOW)
+    env = nvidia_smi('[ "$1" = -L ] && echo "GPU 0: H100 (UUID: GPU-ab)" || printf "0\\n1\\n"')
+    job = run("-n", 3, script, env=env)
+    assert "rank 1 on GPU 1, rank 2 on no GPU\ndistdebug: there are more ranks than GPUs" in job.err
+    assert "[rank 2] 2 None" in job.out
+    (rank,) = json.loads(run("--gpus", "GPU-ab", "--dry-run", "--json", script, env=env).out)[
+        "ranks"
+    ]
+    assert (rank["gpu"], rank["env"]["CUDA_DEVICE_ORDER"]) == ("GPU-ab", "PCI_BUS_ID")
+    plan = json.loads(run("-n", 3, "--share-gpus", "--dry-run", "--json", script, env=env).out)
+    assert [rank["gpu"] for rank in plan["ranks"]] == ["0", "1", "0"]
+
+
+@pytest.mark.parametrize("options", [["-n", 2], []])
+def test_a_stuck_nvidia_smi_does_not_stop_the_job(plain, run, nvidia_smi, options):
+    assert len(run(*options, plain(SHOW), env=nvidia_smi("sleep 1000")).out.splitlines()) == 2
+
+
+def test_a_failure_for_lack_of_gpus_names_both_options(plain, run):
+    script = plain('assert rank == 0, "CUDA error: invalid device ordinal"')
+    lines = run("-n", 2, script, env={"CUDA_VISIBLE_DEVICES": "0"}, code=1).err.splitlines()
+    assert "--share-gpus" in lines[-2] and "--cpu" in lines[-2]
+    assert "--cpu" not in run("-n", 1, plain("device = 'cuda'; 1 / 0"), code=1).err
+
+
+def test_device_numbers_wrap_round_on_fake_tensors(plain, run):
+    script = plain("""
+        import torch
+        from torch._subclasses import FakeTensorMode
+        with FakeTensorMode():
+            made = [torch.empty(1, device=d) for d in (f"cuda:{rank}", torch.device("cuda", rank))]
+        indices = {tensor.device.index for tensor in made}
+        indices.add(torch._C._nn._parse_to(f"cuda:{rank}")[0].index)
+        indices.add(torch.cuda._get_device_index(rank))
+        host = os.environ["NCCL_HOSTID"]
+        print(os.environ["LOCAL_RANK"], *indices, torch.cuda.device_count(), host)
+    """)
+    job = run("-n", 3, "--share-gpus", script, env={"CUDA_VISIBLE_DEVICES": "4,6"})
+    rows = [line.split()[2:] for line in sorted(job.out.splitlines())]
+    assert [row[:3] for row in rows] == [["0", "0", "3"], ["1", "1", "3"], ["2", "0", "3"]]
+    assert len({row[3] for row in rows}) == 3
+    assert "ranks 0,2 on GPU 4, rank 1 on GPU 6" in job.err and "cannot" not in job.err
+
+
+@pytest.mark.parametrize(
+    ("version", "size", "variable"),
+    [
+        ((2, 29), 2, "NCCL_HOSTID"),
+        ((2, 30), 2, "NCCL_MULTI_RANK_GPU_ENABLE"),
+        ((2, 30), 4, "NCCL_HOSTID"),
+    ],
+)
+def test_nccls_own_switch_is_used_where_it_is_meant_to_work(monkeypatch, version, size, variable):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", str(size))
+    assert variable in sharing.nccl_variables(version, gpus=1)
+
+
+def test_a_cuda_script_matches_its_reference_on_the_cpu(run):
+    job = run("-n", 2, "--cpu", FOR_CUDA)
+    assert job.out.count("passed") == 2 * 9
+    assert job.err.count("distdebug: ") == job.err.count("are emulated") == 1
+
+
+@pytest.mark.full
+def test_emulation_under_the_debugger(launch, connect):
+    job = launch("-n", 2, "--cpu", "--debug-rank", 1, "--port", 0, FOR_CUDA)
+    editor = connect(job.port).attach(FOR_CUDA, "backward")
+    thread = editor.event("stopped")["threadId"]
+    (frame, *_) = editor.request("stackTrace", threadId=thread)["stackFrames"]
+    expression = "(gradient.cuda(1) * 3).item(), torch.ones(1, device=1).device"
+    answer = editor.request("evaluate", expression=expression, frameId=frame["id"], context="repl")
+    assert answer["result"] == "(3.0, device(type='cuda', index=1))"
+    editor.vanish()
+    assert job.wait() == 0
+    assert job.out.count("passed") == 2 * 9
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("torch.cuda.CUDAGraph()", "cannot emulate a CUDA graph"),
+        ("load_inline('k', '', '__global__ void k() {}')", "cannot emulate a custom CUDA kernel"),
+        ("kernel(torch.ones(1).cuda())", "Custom kernels"),
+    ],
+)
+def test_what_cannot_be_emulated_says_so(write, run, code, cause):
+    script = write(f"""
+        import torch
+        from torch.utils.cpp_extension import load_inline
+        @torch.library.custom_op("test::kernel", mutates_args=(), device_types="cuda")
+        def kernel(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+        {code}
+    """)
+    assert cause in "".join(run("-n", 1, "--cpu", script, code=1).err.splitlines()[-2:])
+
+
+MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_SIZE=4"
+SLURM = "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NTASKS=8"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 0, 1)),
+        ("RANK=x", (0, 0, 1)),
+        (f"RANK=3 LOCAL_RANK=3 WORLD_SIZE=4 {SLURM}", (3, 3, 4)),
+        (SLURM, (5, 1, 8)),
+        (f"{SLURM} ENVIRONMENT=BATCH", (0, 0, 1)),
+        (f"{SLURM} ENVIRONMENT=BATCH SLURM_STEP_ID=0", (5, 1, 8)),
+        (f"{MPI} {SLURM}", (2, 0, 4)),
+        ("PMI_RANK=3 MPI_LOCALRANKID=1 PMI_SIZE=4", (3, 1, 4)),
+        ("LOCAL_RANK=1 WORLD_SIZE=2 NODE_RANK=0", (1, 1, 2)),
+        ("LOCAL_RANK=1 WORLD_SIZE=2 SLURM_PROCID=0 SLURM_NTASKS=1", (1, 1, 2)),
+        ("LOCAL_RANK=1 WORLD_SIZE=8 NODE_RANK=1 CUDA_VISIBLE_DEVICES=0,1,2,3", (5, 1, 8)),
+    ],
+)
+def test_the_rank_helpers_under_each_launcher(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+    found = (distdebug.get_rank(), distdebug.get_local_rank(), distdebug.get_world_size())
+    monkeypatch.undo()
+    assert found == expected
