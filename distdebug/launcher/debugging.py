@@ -235,7 +235,10 @@ class Debugging:
             await asyncio.wait_for(self._until_prepared(session), _RANKS_START_SECONDS)
         if self._wanted:
             text = f"debugging {name_ranks(self._wanted)} of {self._spec.world_size}"
-            self._screen.say(text + "; `h` lists the commands" * session.shares_screen)
+            if session.shares_screen:
+                text += "; `debug all` adds the rest" * (len(self._wanted) < self._spec.world_size)
+                text += "; `h` lists the commands"
+            self._screen.say(text)
             if self._client == EDITOR:
                 session.say("type `help distdebug` here for the console's commands")
 

@@ -16,7 +16,7 @@ from distdebug.dap.channel import Channel
 from distdebug.dap.framing import Json
 from distdebug.display.screen import Screen
 from distdebug.host import jobs, memory, ports
-from distdebug.launcher import control, placement, ray_cluster, report
+from distdebug.launcher import control, placement, ray_cluster, report, teardown
 from distdebug.launcher.checking import Checking
 from distdebug.launcher.debugging import Debugging
 from distdebug.launcher.observer import Observer
@@ -28,17 +28,15 @@ from distdebug.launcher.watch import Watch
 from distdebug.model.errors import UsageError
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
-from distdebug.model.streams import STDIN
-from distdebug.model.wire import Message, RankSetup
+from distdebug.model.wire import Message
 from distdebug.supervisor.blame import Ending, Verdict
 from distdebug.supervisor.guardian import GRACE_SECONDS
 from distdebug.supervisor.output import Output, open_logs
 from distdebug.supervisor.peer import Peer
-from distdebug.supervisor.plan import plan_ranks
+from distdebug.supervisor.plan import plan_ranks, setup_for
 from distdebug.supervisor.processes import Processes
 
-CHILDREN_GRACE_SECONDS = 5.0
-_HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their parent
+_LAST_NEWS_SECONDS = 1.0
 _GRACE_UNDER_DEBUGGER_SECONDS = 0.5  # PyCharm kills the whole tree 1 s after Stop
 _DEBUGGING_MESSAGES = ("ready", "hold", "debugger_started", "debugger_failed")
 _CHECK_MESSAGES = ("collective", "parked_at_mismatch", "mismatch_seen")
@@ -110,12 +108,7 @@ class Job:
             self._tell,
             self._outcome.fail,
         )
-        gpus = ",".join(spec.gpus or ()) if spec.cpu or spec.picks_gpus else None
-        self._ray = ray_cluster.RayCluster(
-            self._probes,
-            os.environ.get("CUDA_VISIBLE_DEVICES") if gpus is None else gpus,
-            self._say_once,
-        )
+        self._ray = ray_cluster.RayCluster(spec, self._probes, self._say_once)
         self._said: set[str] = set()
         self._interrupted = asyncio.Event()
         self._interruption: tuple[int, str | None] = (0, None)  # exit code, last line
@@ -195,22 +188,10 @@ class Job:
         for rank, ends in enumerate(self._processes.start(plans, reader, folder)):
             self._output.add(rank, ends)
             peer = self._probes.peers[rank] = Peer(ends.probe, functools.partial(self._hear, rank))
-            setup = RankSetup(
-                rank=rank,
-                world_size=spec.world_size,
-                fault_fd=ends.fault_fd_in_rank,
-                import_folder=folder and os.path.join(folder, "path"),
-                lift_timeouts=not spec.keep_timeouts,
-                loopback_only=not spec.keep_network,
-                eager=bool(spec.debug_ranks or spec.cpu) and not spec.keep_compile,
-                post_mortem=spec.post_mortem,
-                relays_input=bool(prompting and prompting.shares_input and rank == stdin_rank),
-                check_collectives=spec.check_collectives,
-                emulates_gpus=spec.cpu,
-                shared_gpus=len(spec.gpus or ()) if spec.share_gpus else 0,
-                shares_ray=spec.share_ray,
+            relays_input = bool(prompting and prompting.shares_input and rank == stdin_rank)
+            peer.send(
+                "setup", setup=setup_for(spec, rank, ends.fault_fd_in_rank, folder, relays_input)
             )
-            peer.send("setup", setup=setup)
 
     async def _unless_interrupted(self, work: Awaitable[Any], timeout: float | None = None) -> Any:
         task = asyncio.ensure_future(work)
@@ -218,7 +199,7 @@ class Job:
         waits = [task, *map(asyncio.ensure_future, stops)]
         await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if not task.done() and self._processes.gone.is_set():
-            await asyncio.wait([task], timeout=_HELPERS_EXIT_SECONDS * 2)  # its last news is in
+            await asyncio.wait([task], timeout=_LAST_NEWS_SECONDS)
             if not task.done():
                 self._interrupt(1, "the guardian process was killed, so the job is ended")
         for wait in waits:
@@ -226,31 +207,13 @@ class Job:
         return task.result() if task.done() and not task.cancelled() else None
 
     async def _end_processes(self, succeeded: bool) -> None:
-        gone = self._processes.gone
-        if self._ray.is_wanted:
-            self._ray.end()
+        self._ray.end()
         # Some of Ray's processes outlast their cluster by a minute, so they are not waited for.
         if succeeded and (self._spec.keep_children or not self._ray.is_wanted):
-            await self._unless_interrupted(gone.wait(), _HELPERS_EXIT_SECONDS)
-            if not gone.is_set() and (children := self._processes.leftovers()):
-                self._output.drain()
-                names = ", ".join(children[:8]) + (
-                    f" and {len(children) - 8} more" if children[8:] else ""
-                )
-                if self._spec.keep_children:
-                    self._screen.say(f"the ranks have finished; leaving their children: {names}")
-                    self._output.hand_over()
-                    self._processes.release()
-                else:
-                    self._screen.say(
-                        f"the ranks have finished; their children get {CHILDREN_GRACE_SECONDS:g} s "
-                        f"to do so too (--keep-children leaves them alone): {names}"
-                    )
-                    await self._unless_interrupted(gone.wait(), CHILDREN_GRACE_SECONDS)
-        self._processes.signal(signal.SIGTERM)
-        if survivors := await self._processes.wait():
-            self._screen.say(f"warning: even SIGKILL has not yet ended {', '.join(survivors)}")
-        self._output.finish()
+            await teardown.see_to_children(
+                self._spec, self._processes, self._output, self._screen, self._unless_interrupted
+            )
+        await teardown.end_all(self._processes, self._output, self._screen)
 
     def _conclude(self, verdict: Verdict | None, killed_for_memory: bool) -> int:
         exit_code, last_line = self._interruption
@@ -273,7 +236,7 @@ class Job:
         await asyncio.wait([flushed], timeout=GRACE_SECONDS / 2)
 
     def _hear(self, rank: int, message: Message) -> None:
-        kind = message["kind"]
+        kind, reply = message["kind"], functools.partial(self._probes.peers[rank].reply, message)
         if kind == "ended" and message.get("raised"):
             self._output.drain()
             self._output.log(rank, message["crash"][1].encode(errors="backslashreplace"))
@@ -282,17 +245,14 @@ class Job:
             self._say_once(message["text"], message.get("topic"))
         elif self._ending or self._interrupted.is_set():
             if "id" in message and kind not in ("ready", "joining", *_CHECK_MESSAGES):
-                self._probes.peers[rank].reply(message)  # what fails now is our doing
+                reply()  # what fails now is our doing
         elif kind == "input" and self._prompting is not None:
-            self._output.drain()
-            self._screen.show_unfinished()
-            self._prompting.relay_input(functools.partial(self._deliver_input, rank, message))
+            self._prompting.relay_input(rank, self._output, reply)
         elif kind in ray_cluster.MESSAGES:
             self._ray.hear(rank, message)
         elif kind in _CHECK_MESSAGES:
             self._checking.hear(rank, message)
         elif kind in _SESSION_QUESTIONS:
-            reply = functools.partial(self._probes.peers[rank].reply, message)
             if session := self._debugging.session:
                 session.answer_rank(rank, message, reply)
             else:
@@ -313,11 +273,6 @@ class Job:
             ending = self._outcome.exited(rank, code)
         self._debugging.rank_exited(rank, "finished" if ending.code == 0 else ending.headline)
         self._observer.rank_exited(rank, "" if ending.code == 0 else ending.headline)
-
-    def _deliver_input(self, rank: int, question: Message, data: bytes) -> None:
-        if data.endswith(b"\n") and os.isatty(STDIN) and self._screen.note_echo(rank):
-            self._output.drop_unfinished(rank)
-        self._probes.peers[rank].reply(question, data=data.decode("latin-1"))
 
     def _is_over(self) -> bool:
         return self._outcome.is_failing or self._interrupted.is_set()

@@ -12,6 +12,7 @@ from distdebug.display.screen import Screen
 from distdebug.host.keyboard import Keyboard
 from distdebug.model.errors import UsageError
 from distdebug.mux.tasks import Tasks
+from distdebug.supervisor.output import Output
 
 
 class Prompt(Protocol):
@@ -80,10 +81,15 @@ class Prompting:
         self._prompt.interrupt()
         return True
 
-    def relay_input(self, deliver: Callable[[bytes], None]) -> None:
+    def relay_input(self, rank: int, output: Output, reply: Callable[..., None]) -> None:
         async def relay() -> None:
-            deliver(await self.keyboard.read())
+            data = await self.keyboard.read()
+            if data.endswith(b"\n") and self.keyboard.is_terminal and self._screen.note_echo(rank):
+                output.drop_unfinished(rank)
+            reply(data=data.decode("latin-1"))
 
+        output.drain()
+        self._screen.show_unfinished()  # the rank's question
         self._tasks.start(relay())
 
     async def close(self) -> None:

@@ -8,14 +8,16 @@ import signal
 from collections.abc import Callable
 
 from distdebug.launcher.probes import Probes
+from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message
+from distdebug.supervisor.plan import gpu_list
 
 MESSAGES = ("ray_started", "ray_wanted", "ray_ready")
 
 
 class RayCluster:
-    def __init__(self, probes: Probes, gpus: str | None, say_once: Callable[[str], None]) -> None:
-        """`gpus` is the job's CUDA_VISIBLE_DEVICES, which a rank may have narrowed for itself."""
+    def __init__(self, spec: JobSpec, probes: Probes, say_once: Callable[[str], None]) -> None:
+        gpus = gpu_list(spec, os.environ)  # a rank may have narrowed its own
         self._probes = probes
         self._environment = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}
         self._say_once = say_once
@@ -44,7 +46,7 @@ class RayCluster:
             self._probes.peers[waiter].reply(question, address=self._ready["address"])
 
     def end(self) -> None:
-        """For --keep-children, which spares every other process."""
+        """Needed under --keep-children, which spares every other process."""
         if self._ready and self._ready["address"]:
             with contextlib.suppress(OSError):
                 os.killpg(self._ready["pid"], signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Each rank's command line and environment."""
+"""Each rank's command line, environment and first message."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from distdebug.model.addresses import LOOPBACK, LOOPBACK_INTERFACE
 from distdebug.model.limits import NCCL_WITHOUT_TIMEOUTS
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import BREAKPOINT_HOOK
+from distdebug.model.wire import BREAKPOINT_HOOK, RankSetup
 from distdebug.supervisor.process_tree import MARKER
 
 BOOT_FILE = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
@@ -42,6 +42,32 @@ def plan_ranks(
     return plans
 
 
+def setup_for(
+    spec: JobSpec, rank: int, fault_fd: int, job_folder: str | None, relays_input: bool
+) -> RankSetup:
+    return RankSetup(
+        rank=rank,
+        world_size=spec.world_size,
+        fault_fd=fault_fd,
+        import_folder=job_folder and os.path.join(job_folder, "path"),
+        lift_timeouts=not spec.keep_timeouts,
+        loopback_only=not spec.keep_network,
+        eager=bool(spec.debug_ranks or spec.cpu) and not spec.keep_compile,
+        post_mortem=spec.post_mortem,
+        relays_input=relays_input,
+        check_collectives=spec.check_collectives,
+        emulates_gpus=spec.cpu,
+        shared_gpus=len(spec.gpus or ()) if spec.share_gpus else 0,
+        shares_ray=spec.share_ray,
+    )
+
+
+def gpu_list(spec: JobSpec, inherited: Mapping[str, str]) -> str | None:
+    """The ranks' CUDA_VISIBLE_DEVICES."""
+    is_ours = spec.cpu or spec.picks_gpus
+    return ",".join(spec.gpus or ()) if is_ours else inherited.get("CUDA_VISIBLE_DEVICES")
+
+
 def without_stale(inherited: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in inherited.items() if not k.startswith(_STALE_PREFIXES)}
 
@@ -66,7 +92,7 @@ def _shared_variables(spec: JobSpec, port: int, inherited: Mapping[str, str]) ->
     }
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONBREAKPOINT": BREAKPOINT_HOOK}
     if spec.cpu or spec.picks_gpus:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus or ())
+        env["CUDA_VISIBLE_DEVICES"] = gpu_list(spec, inherited) or ""
     if spec.picks_gpus and "CUDA_VISIBLE_DEVICES" not in inherited:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the numbers are nvidia-smi's
     if spec.share_ray and not spec.keep_network:

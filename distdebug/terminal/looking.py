@@ -189,6 +189,7 @@ class Looking:
     async def _show_focus(self) -> None:
         view = self._view
         name, stack = view.names[view.thread], await view.stack(view.thread)
+        name = re.sub(r", \S+:\d+\)$", ")", name)  # the place follows
         if view.thread not in view.stops and "(" not in name:
             name += " (running)"
         self._show(f"{name} is at {_place(await view.frame())}" if stack else name)
