@@ -109,6 +109,13 @@ def random_numbers():
     generator = torch.Generator(device="cuda").manual_seed(7 + RANK)
     assert isinstance(generator, torch.Generator)
     assert torch.equal(first, torch.randn(3, device="cuda", generator=generator))
+    torch.manual_seed(2)
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
+    drawn = torch.rand(1).item(), torch.rand(1, device="cuda").item()
+    torch.cuda._lazy_call(lambda: torch.cuda.default_generators[RANK].set_state(states[1]))
+    torch.set_rng_state(states[0])
+    assert drawn == (torch.rand(1).item(), torch.rand(1, device="cuda").item())
+    torch.cuda.manual_seed(3)
     x = torch.ones(64, device="cuda", requires_grad=True)
     kept = checkpoint(lambda x: nn.functional.dropout(x).square(), x, use_reentrant=False)
     kept.sum().backward()
@@ -122,6 +129,7 @@ def autocast():
     with torch.autocast("cuda"):
         loss = layer(x).float().sum()
         assert layer(x).dtype == torch.float16
+        assert (x.new_ones(512, 256) @ x.new_ones(256, 4)).sum().item() == 512 * 256 * 4
     scaler, optimizer = torch.amp.GradScaler(init_scale=4), torch.optim.SGD(layer.parameters())
     scaler.scale(loss).backward()
     assert layer.bias.grad.tolist() == [8] * 4
@@ -175,6 +183,30 @@ def fsdp2():
     check_training(model, reference, batches, batches.chunk(SIZE)[RANK], SIZE)
 
 
+def snapshots_and_stacked_collectives():
+    from torch.distributed import fsdp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+    host, mesh = torch.zeros(2), init_device_mesh("cuda", (SIZE,))
+    for make in (distribute_tensor, DTensor.from_local):
+        spread = make(host, mesh, [Replicate()])
+        spread += 1
+        assert host.tolist() == [0, 0] and spread.full_tensor().is_cuda
+    reference = nn.Linear(2, 2)
+    model = copy.deepcopy(reference).cuda()
+    kept = get_model_state_dict(model, options=StateDictOptions(cpu_offload=True))
+    model.requires_grad_(False).weight.zero_()
+    assert_close(kept["weight"], reference.weight)
+    sharded = fsdp.FullyShardedDataParallel(copy.deepcopy(reference).cuda(), device_id=RANK)
+    config = fsdp.FullStateDictConfig(offload_to_cpu=True)
+    with sharded.state_dict_type(sharded, fsdp.StateDictType.FULL_STATE_DICT, config):
+        assert_close(sharded.state_dict()["weight"], reference.weight)
+    stacked = torch.empty(SIZE, 3, device="cuda")
+    dist.all_gather_into_tensor(stacked, torch.full((3,), float(RANK), device="cuda"))
+    assert stacked[:, 0].tolist() == list(range(SIZE))
+
+
 def sequence_parallel_attention():
     from torch.distributed.tensor import Shard, parallel
 
@@ -213,6 +245,7 @@ PARTS = [
     threads_and_backward,
     ddp_with_batch_norm,
     fsdp2,
+    snapshots_and_stacked_collectives,
     sequence_parallel_attention,
 ]
 

@@ -112,7 +112,7 @@ def test_nccls_own_switch_is_used_where_it_is_meant_to_work(monkeypatch, version
 
 def test_a_cuda_script_matches_its_reference_on_the_cpu(run):
     job = run("-n", 2, "--cpu", FOR_CUDA)
-    assert job.out.count("passed") == 2 * 9
+    assert job.out.count("passed") == 2 * 10
     assert job.err.count("distdebug: ") == job.err.count("are emulated") == 1
 
 
@@ -127,7 +127,7 @@ def test_emulation_under_the_debugger(launch, connect):
     assert answer["result"] == "(3.0, device(type='cuda', index=1))"
     editor.vanish()
     assert job.wait() == 0
-    assert job.out.count("passed") == 2 * 9
+    assert job.out.count("passed") == 2 * 10
 
 
 @pytest.mark.full

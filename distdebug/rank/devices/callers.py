@@ -6,6 +6,7 @@ Lightning only does as the script says, and would refuse `accelerator="gpu"`.
 
 from __future__ import annotations
 
+import itertools
 import sys
 
 from distdebug.rank import frames
@@ -14,15 +15,24 @@ _LIKE_THE_SCRIPT = ("lightning", "lightning_fabric", "pytorch_lightning")
 # These only pass a call on.
 _GO_BETWEENS = ("__torch_function__", "handle_torch_function")
 _MODULE_MOVES = ("convert", "_apply", "to")
+# Where torch itself means the host by "cpu", and may free the original afterwards.
+_OFFLOADS = ("to_cpu", "_iterate_state_dict")
 
 
 def is_script() -> bool:
     for frame in frames.outward(sys._getframe(1)):
         code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
-        moves_module = package == "torch" and code.co_name in _MODULE_MOVES
+        moves_module = code.co_name in _MODULE_MOVES and frames.is_library(code.co_filename)
         if not (frames.is_ours(code.co_filename) or code.co_name in _GO_BETWEENS or moves_module):
             # A script that is run with -m may be installed, and its package is its own.
             main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
             is_trusted = package in (*_LIKE_THE_SCRIPT, "__main__", main.partition(".")[0])
             return is_trusted or not (frames.is_library(code.co_filename) or package == "torch")
     return False
+
+
+def is_offloading() -> bool:
+    theirs = (
+        f for f in frames.outward(sys._getframe(1)) if not frames.is_ours(f.f_code.co_filename)
+    )
+    return any(frame.f_code.co_name in _OFFLOADS for frame in itertools.islice(theirs, 2))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from distdebug.rank import identity, import_hook
 from distdebug.rank.devices import callers, residence, streams
-from distdebug.rank.devices.interception import is_gpu, replace_argument
+from distdebug.rank.devices.interception import is_gpu, replace_argument, stand_in_for
 from distdebug.rank.patching import Function, wrap
 
 NAME = "CPU (emulating a GPU)"
@@ -27,7 +27,15 @@ _TENSOR_TYPES = (
     "Long",
     "Short",
 )
-_IDLE = ("synchronize", "init", "empty_cache", "ipc_collect", "set_per_process_memory_fraction")
+_IDLE = (
+    "synchronize",
+    "init",
+    "empty_cache",
+    "ipc_collect",
+    "set_sync_debug_mode",
+    "_record_memory_history",
+    "set_per_process_memory_fraction",
+)
 
 
 class _Memory:
@@ -99,11 +107,13 @@ def emulate(torch: Any) -> None:
         get_device_capability=lambda device=None: _CAPABILITY,
         **{f"{kind}Tensor": _tensor_type(torch, kind) for kind in _TENSOR_TYPES},
     )
+    vars(torch.cuda.streams).update(Stream=streams.Stream, Event=streams.Event)
+    vars(torch.cuda.profiler).update(start=_nothing, stop=_nothing)
     torch.Tensor.record_stream = _nothing
     vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _nothing))
-    _stand_in(torch, "Generator", lambda *_, **__: torch._C.Generator())
-    _stand_in(torch, "Stream", streams.Stream, by_default=True)
-    _stand_in(torch, "Event", streams.Event, by_default=True)
+    stand_in_for(torch, "Generator", lambda *_, **__: torch._C.Generator())
+    stand_in_for(torch, "Stream", streams.Stream, by_default=True)
+    stand_in_for(torch, "Event", streams.Event, by_default=True)
     _autocast_on_cpu(torch)
     _refuse_kernels(torch)
     wrap(torch.serialization, "default_restore_location", _restore)
@@ -147,29 +157,6 @@ def _tensor_type(torch: Any, kind: str) -> type:
     return Meta(f"{kind}Tensor", (), {})
 
 
-def _stand_in(torch: Any, name: str, emulated: Function, by_default: bool = False) -> None:
-    """For a class of C++'s, whose constructor cannot be wrapped."""
-    real = getattr(torch, name)
-
-    class Meta(type(real)):  # type: ignore[misc]
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if cls is not stand_in:
-                return super().__call__(*args, **kwargs)
-            device = args[0] if args else kwargs.get("device")
-            wants_gpu = is_gpu(device) or (device is None and by_default and callers.is_script())
-            return (emulated if wants_gpu else real)(*args, **kwargs)
-
-        def __instancecheck__(cls, value: Any) -> bool:
-            return (
-                isinstance(value, real)
-                if cls is stand_in
-                else bool(super().__instancecheck__(value))
-            )
-
-    stand_in = Meta(name, (real,), {"__module__": real.__module__})
-    setattr(torch, name, stand_in)
-
-
 def _autocast_on_cpu(torch: Any) -> None:
     def enter(
         original: Function,
@@ -193,6 +180,10 @@ def _autocast_on_cpu(torch: Any) -> None:
     wrap(torch.autocast, "__init__", enter)
     wrap(torch, "is_autocast_enabled", ask)
     wrap(torch, "get_autocast_dtype", ask)
+    torch.get_autocast_gpu_dtype = torch.get_autocast_dtype
+    for module in (torch.amp, torch.amp.autocast_mode):
+        for name in ("custom_fwd", "custom_bwd"):
+            replace_argument(module, name, -1, "device_type", _on_cpu)
     wrap(torch.amp.GradScaler, "__init__", _scale_on_cpu)
 
 

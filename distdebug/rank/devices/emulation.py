@@ -6,9 +6,16 @@ import importlib
 from typing import Any
 
 from distdebug.rank import import_hook
-from distdebug.rank.devices import cuda_api, randomness, residence, tensor_calls
+from distdebug.rank.devices import callers, cuda_api, randomness, residence, tensor_calls
 from distdebug.rank.devices.interception import intercept, is_gpu, replace_argument
 from distdebug.rank.patching import Function, wrap
+
+_WHOLE_AND_PART = (
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+)
 
 
 def emulate(torch: Any) -> None:
@@ -29,7 +36,6 @@ def _distribute_on_cpu(torch: Any) -> None:
         return original(on_gloo(backend or "gloo"), *args, **kwargs)
 
     def mesh_on_cpu(device_type: str) -> str:
-        residence.has_gpu_mesh |= is_gpu(device_type)
         return "cpu" if is_gpu(device_type) else device_type
 
     def in_fsdp(fsdp: Any) -> None:
@@ -45,6 +51,8 @@ def _distribute_on_cpu(torch: Any) -> None:
             replace_argument(module, name, -1, "device_id", dropped)
             replace_argument(module, name, -1, "pg_options", dropped)
         replace_argument(module, "barrier", 2, "device_ids", dropped)
+        for name in filter(vars(module).__contains__, _WHOLE_AND_PART):
+            wrap(module, name, _flattened)
     meshes = importlib.import_module("torch.distributed.device_mesh")
     replace_argument(meshes.DeviceMesh, "__init__", 1, "device_type", mesh_on_cpu)
     parallel = torch.nn.parallel.DistributedDataParallel
@@ -53,6 +61,41 @@ def _distribute_on_cpu(torch: Any) -> None:
     parallel._passing_sync_batchnorm_handle = lambda *_: None  # it only refuses the CPU
     wrap(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks(torch))
     import_hook.after_import("torch.distributed.fsdp", in_fsdp)
+    import_hook.after_import("torch.distributed.tensor._api", _move_dtensors)
+
+
+def _flattened(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """NCCL takes the whole as stacked or joined parts, and gloo only as joined ones."""
+    flat = [part.view(-1) if part.is_contiguous() else part for part in args[:2]]
+    return original(*(flat if len(flat) == 2 else args[:2]), *args[2:], **kwargs)
+
+
+def _on_gpu(tensor: Any) -> Any:
+    index = residence.gpu_of(tensor)
+    return tensor_calls.move(tensor, residence.current() if index is None else index)
+
+
+def _move_dtensors(api: Any) -> None:
+    def distribute(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if residence.gpu_of(tensor) is None and tensor.is_leaf and not tensor.is_meta:
+            tensor = _on_gpu(tensor.detach()).requires_grad_(tensor.requires_grad)
+        return original(tensor, *args, **kwargs)
+
+    def from_local(local_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        must_move = callers.is_script() and not local_tensor.is_meta
+        return plain_from_local(
+            _on_gpu(local_tensor) if must_move else local_tensor, *args, **kwargs
+        )
+
+    def unwrap(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(tensor, *args, **kwargs)
+        residence.put_on(residence.holder(result), residence.gpu_of(tensor))
+        return result
+
+    wrap(api, "distribute_tensor", distribute)
+    plain_from_local, api.DTensor.from_local = api.DTensor.from_local, staticmethod(from_local)
+    wrap(api.DTensor, "to_local", unwrap)
+    wrap(api.DTensor, "full_tensor", unwrap)
 
 
 def _normalize_across_ranks(torch: Any) -> Function:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from distdebug.rank.devices import callers
 from distdebug.rank.patching import Function, loaded_torch, wrap
 
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
@@ -72,5 +73,28 @@ def replace_argument(owner: Any, name: str, position: int, keyword: str, change:
             args = (*args[:position], change(args[position]), *args[position + 1 :])
         return original(*args, **kwargs)
 
-    if hasattr(owner, name):
+    if owner is not None and hasattr(owner, name):
         wrap(owner, name, around)
+
+
+def stand_in_for(torch: Any, name: str, emulated: Function, by_default: bool = False) -> None:
+    """For a class of C++'s, whose constructor cannot be wrapped: `emulated` makes it for a GPU."""
+    real = getattr(torch, name)
+
+    class Meta(type(real)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:
+                return super().__call__(*args, **kwargs)
+            device = args[0] if args else kwargs.get("device")
+            wants_gpu = is_gpu(device) or (device is None and by_default and callers.is_script())
+            return (emulated if wants_gpu else real)(*args, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return (
+                isinstance(value, real)
+                if cls is stand_in
+                else bool(super().__instancecheck__(value))
+            )
+
+    stand_in = Meta(name, (real,), {"__module__": real.__module__})
+    setattr(torch, name, stand_in)

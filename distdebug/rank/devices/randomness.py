@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from distdebug.rank import identity
 from distdebug.rank.devices import callers
 from distdebug.rank.patching import Function, loaded_torch, wrap
 
@@ -35,6 +36,15 @@ def emulate(torch: Any) -> None:
         original(state)
         if "gpu" in vars(state):
             _own = None if state.gpu is None else torch._C.Generator().set_state(state.gpu)
+        elif _own is not None:
+            _take(_own)
+
+    def call_now(original: Function, action: Function, **kwargs: Any) -> None:
+        """Megatron sets the state through this, and torch would wait for CUDA to start."""
+        action()
+
+    wrap(torch.cuda, "_lazy_call", call_now)
+    torch.cuda.default_generators = (_Default(),) * identity.world_size()
 
     for module in (torch, torch.random):
         wrap(module, "manual_seed", seed_both)
@@ -75,14 +85,27 @@ def _generator() -> Any:
 
 
 def _seed(seed: int) -> None:
-    global _own
-    torch = loaded_torch()
-    seeded = torch._C.Generator().manual_seed(int(seed))
-    with torch._C._DisableTorchDispatch():
-        is_hosts = torch.equal(seeded.get_state(), torch.default_generator.get_state())
-    _own = None if is_hosts else seeded
+    _take(loaded_torch()._C.Generator().manual_seed(int(seed)))
 
 
 def _set_state(state: Any) -> None:
+    _take(loaded_torch()._C.Generator().set_state(state))
+
+
+def _take(generator: Any) -> None:
+    """One that is where the host's is joins it, so that a restored pair replays as it first ran."""
     global _own
-    _own = loaded_torch()._C.Generator().set_state(state)
+    torch = loaded_torch()
+    with torch._C._DisableTorchDispatch():
+        is_hosts = torch.equal(generator.get_state(), torch.default_generator.get_state())
+    _own = None if is_hosts else generator
+
+
+class _Default:
+    """An entry of torch.cuda.default_generators."""
+
+    manual_seed = staticmethod(_seed)
+    set_state = staticmethod(_set_state)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_generator(), name)

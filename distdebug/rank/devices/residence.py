@@ -12,8 +12,6 @@ _MARK = "_distdebug_gpu"
 _marked: weakref.WeakSet[Any] = weakref.WeakSet()
 _here = threading.local()
 
-has_gpu_mesh = False
-
 
 def current() -> int:
     return int(getattr(_here, "index", 0))
@@ -32,11 +30,9 @@ def holder(tensor: Any) -> Any:
 
 
 def gpu_of(tensor: Any) -> int | None:
-    index: int | None = getattr(holder(tensor), _MARK, None)
-    # torch moves these to their mesh's device itself, and believes that to be the CPU.
-    if index is None and has_gpu_mesh and type(tensor).__name__ == "DTensor":
-        return current()
-    return index
+    # torch moves a DTensor to its mesh's device itself, and believes that to be the CPU.
+    unless_marked = current() if type(tensor).__name__ == "DTensor" else None
+    return getattr(holder(tensor), _MARK, unless_marked)
 
 
 def put_on(storage: Any, index: int | None) -> None:

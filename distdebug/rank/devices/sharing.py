@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 from distdebug.rank import channel, identity, import_hook
 from distdebug.rank.devices import callers
-from distdebug.rank.devices.interception import index_of, intercept, is_gpu, replace_argument
+from distdebug.rank.devices.interception import (
+    index_of,
+    intercept,
+    is_gpu,
+    replace_argument,
+    stand_in_for,
+)
 from distdebug.rank.patching import Function, wrap
 
 _NCCL_WITH_SWITCH = (2, 30)
@@ -37,15 +44,24 @@ def share(torch: Any, gpus: int) -> None:
     def count(original: Function) -> int:
         return max(original(), identity.world_size()) if callers.is_script() else int(original())
 
+    def construct(kind: type, device: Any, *args: Any, **kwargs: Any) -> Any:
+        return kind(wrapped(device), *args, **kwargs)
+
     intercept(torch, handle)
     accelerator = getattr(torch, "accelerator", None)
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.nccl):
+    for module in (
+        torch.cuda,
+        torch.cuda.memory,
+        accelerator,
+        getattr(accelerator, "memory", None),
+    ):
         replace_argument(module, "_get_device_index", 0, "device", wrapped)
     for name in ("get_rng_state", "set_rng_state"):
         replace_argument(torch.cuda, name, int(name[0] == "s"), "device", wrapped)
     replace_argument(torch.cuda.Stream, "__new__", 1, "device", wrapped)
-    for name in ("set_device_index", "set_device_idx", "synchronize", "current_stream"):
-        replace_argument(accelerator, name, 0, "device", wrapped)
+    replace_argument(getattr(accelerator, "device_index", None), "__init__", 1, "device", wrapped)
+    for name in ("Generator", "Stream", "Event"):
+        stand_in_for(torch, name, functools.partial(construct, getattr(torch, name)))
     for module in filter(None, (torch.cuda, accelerator)):
         wrap(module, "device_count", count)
     replace_argument(

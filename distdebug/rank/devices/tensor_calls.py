@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,12 @@ from distdebug.rank.patching import Function, loaded_torch
 
 _BACKWARD = ("backward", "grad")
 _KEEP_THEIR_SOURCE = ("as_tensor", "asarray")
+# CUDA's autocast runs these in float32. The CPU's does not, and would overflow float16.
+_IN_FULL_PRECISION = re.compile(
+    r"__(r?pow|rdiv|rtruediv)__|acos|asin|cosh|sinh|tan|erfinv|exp|expm1|log(|2|10|1p|sumexp)|pow"
+    r"|square|rsqrt|reciprocal|(cum)?(sum|prod)|(|re|group_|layer_)norm|normalize|dist"
+    r"|cosine_similarity|(log_)?softmax|softmin|softplus"
+)
 
 
 def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,9 +45,13 @@ def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     else:
         index = next((i for i in map(residence.gpu_of, given) if i is not None), None)
     if index is None:
-        return function(*args, **kwargs)
-    if name == "scaled_dot_product_attention" and type(args[0]).__name__ == "DTensor":
-        function = _attention_on_shards
+        leaves_gpu = name in _KEEP_THEIR_SOURCE and given and residence.gpu_of(given[0]) is not None
+        result = function(*args, **kwargs)
+        return move(result, None, copy=True) if leaves_gpu else result
+    if name == "scaled_dot_product_attention":
+        function = _attention
+    elif torch.is_autocast_enabled("cpu") and _IN_FULL_PRECISION.fullmatch(name):
+        args = tuple(_widened(arg) for arg in args)
     if name in _BACKWARD:  # the calls inside come here on their own
         result = function(*args, **kwargs)
     else:
@@ -85,7 +96,7 @@ def _attribute(getter: Any, tensor: Any) -> Any:
     return value
 
 
-def _move(tensor: Any, index: int | None, *args: Any, **kwargs: Any) -> Any:
+def move(tensor: Any, index: int | None, *args: Any, **kwargs: Any) -> Any:
     """`index` None is the host. As between real devices, only a change of place copies."""
     options = dict(zip(("dtype", "non_blocking", "copy"), args, strict=False), **kwargs)
     options["copy"] = options.get("copy", False) or residence.gpu_of(tensor) != index
@@ -100,16 +111,14 @@ def _to(function: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     options = dict(kwargs)
     target, rest = (args[0], args[1:]) if args else (options.pop("device", None), ())
     if is_gpu(target):
-        return _move(tensor, _index(target), *rest, **options)
+        return move(tensor, _index(target), *rest, **options)
     if isinstance(target, torch.Tensor) and not target.is_meta:
-        return _move(tensor, residence.gpu_of(target), target.dtype, *rest, **options)
-    # To a library, "cpu" is where everything already is.
-    if (
-        isinstance(target, (str, torch.device))
-        and str(target).startswith("cpu")
-        and callers.is_script()
-    ):
-        return _move(tensor, None, *rest, **options)
+        return move(tensor, residence.gpu_of(target), target.dtype, *rest, **options)
+    if isinstance(target, (str, torch.device)) and str(target).startswith("cpu"):
+        if callers.is_offloading():
+            return move(tensor, None, *rest, **options).clone()
+        if callers.is_script():  # to a library, "cpu" is where everything already is
+            return move(tensor, None, *rest, **options)
     result = function(tensor, *args, **kwargs)
     if result is not tensor and not result.is_meta:
         residence.put_on(residence.holder(result), residence.gpu_of(tensor))
@@ -119,17 +128,19 @@ def _to(function: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 def _cuda(
     function: Function, tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> Any:
-    return _move(tensor, _index(device), **options)
+    return move(tensor, _index(device), **options)
 
 
 def _type(function: Function, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     name = dtype if isinstance(dtype, str) else getattr(dtype, "emulates", "")
     if name.startswith("torch.cuda."):
-        return _move(function(tensor, name.replace(".cuda", "")), residence.current())
+        return move(function(tensor, name.replace(".cuda", "")), residence.current())
     if dtype is None:
         is_there = residence.gpu_of(tensor) is not None and callers.is_script()
         return function(tensor).replace("torch.", "torch.cuda." if is_there else "torch.")
     result = function(tensor, dtype, *args, **kwargs)
+    if not isinstance(dtype, loaded_torch().dtype) and callers.is_script():  # torch.FloatTensor
+        return move(result, None)
     residence.put_on(residence.holder(result), residence.gpu_of(tensor))
     return result
 
@@ -142,12 +153,31 @@ def _get_device(function: Function, tensor: Any) -> Any:
 _METHODS: dict[str, Function] = {
     "to": _to,
     "cuda": _cuda,
-    "cpu": lambda function, tensor, **options: _move(tensor, None, **options),
+    "cpu": lambda function, tensor, **options: move(tensor, None, **options),
     "type_as": lambda function, tensor, other: _to(loaded_torch().Tensor.to, tensor, other),
     "type": _type,
     "get_device": _get_device,
     "pin_memory": lambda function, tensor, device=None: tensor.clone(),
 }
+
+
+def _widened(value: Any) -> Any:
+    torch = loaded_torch()
+    is_half = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_half else value
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    torch = loaded_torch()
+    switches = torch.backends.cuda
+    had_math = switches.math_sdp_enabled()
+    switches.enable_math_sdp(True)  # the script may have asked for a kernel that only GPUs have
+    try:
+        if len(args) >= 3 and type(args[0]).__name__ == "DTensor":
+            return _attention_on_shards(*args, **kwargs)
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+    finally:
+        switches.enable_math_sdp(had_math)
 
 
 def _attention_on_shards(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,48 @@
+"""Ends what is left of a job."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Awaitable, Callable
+
+from distdebug.display.screen import Screen
+from distdebug.model.spec import JobSpec
+from distdebug.supervisor.output import Output
+from distdebug.supervisor.processes import Processes
+
+CHILDREN_GRACE_SECONDS = 5.0
+_HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their parent
+_CHILDREN_NAMED = 8
+
+
+async def see_to_children(
+    spec: JobSpec,
+    processes: Processes,
+    output: Output,
+    screen: Screen,
+    wait: Callable[[Awaitable[object], float], Awaitable[object]],
+) -> None:
+    """After the ranks have succeeded. `wait` also returns when the user interrupts."""
+    await wait(processes.gone.wait(), _HELPERS_EXIT_SECONDS)
+    if processes.gone.is_set() or not (children := processes.leftovers()):
+        return
+    output.drain()
+    more = len(children) - _CHILDREN_NAMED
+    names = ", ".join(children[:_CHILDREN_NAMED]) + f" and {more} more" * (more > 0)
+    if spec.keep_children:
+        screen.say(f"the ranks have finished; leaving their children: {names}")
+        output.hand_over()
+        processes.release()
+    else:
+        screen.say(
+            f"the ranks have finished; their children get {CHILDREN_GRACE_SECONDS:g} s "
+            f"to do so too (--keep-children leaves them alone): {names}"
+        )
+        await wait(processes.gone.wait(), CHILDREN_GRACE_SECONDS)
+
+
+async def end_all(processes: Processes, output: Output, screen: Screen) -> None:
+    processes.signal(signal.SIGTERM)
+    if survivors := await processes.wait():
+        screen.say(f"warning: even SIGKILL has not yet ended {', '.join(survivors)}")
+    output.finish()

@@ -1,0 +1,19 @@
+"""Under --cpu, the Trainer sees no GPU, and would refuse the options that are meant for one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distdebug.model.wire import RankSetup
+from distdebug.rank.patching import Function, wrap
+
+
+def adapt(module: Any, setup: RankSetup) -> None:
+    def check(original: Function, arguments: Any) -> None:
+        arguments.use_cpu, arguments.tf32 = True, None
+        if arguments.ddp_backend == "nccl":
+            arguments.ddp_backend = "gloo"
+        original(arguments)
+
+    if setup.emulates_gpus:
+        wrap(module.TrainingArguments, "__post_init__", check)
