@@ -32,7 +32,8 @@ def is_standard(file: str) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return not (is_library(file) or is_ours(file) or is_debugger(file))
+    is_generated = file.startswith("<")  # such as a dataclass's __init__
+    return not (is_generated or is_library(file) or is_ours(file) or is_debugger(file))
 
 
 def is_suspended(top: FrameType | None) -> bool:

@@ -57,7 +57,7 @@ _main_load, _native_load = _Load(), _Load()  # gloo moves data on native threads
 
 
 def pulse() -> Message:
-    tops = sys._current_frames()
+    tops = _other_threads()
     is_paused, stack = _is_paused(tops), _leading_stack(tops)
     progress = communication.progress()
     _progress.seconds(progress)
@@ -75,8 +75,7 @@ def take() -> Survey:
     is_settled = _progress.seconds(progress) >= _SETTLED_SECONDS
     issued = notes.issued()  # first: what starts meanwhile then counts as not yet begun
     records = recorder.recent() if is_settled else []
-    tops = sys._current_frames()
-    del tops[threading.get_ident()]
+    tops = _other_threads()
     is_paused, stack = _is_paused(tops), _leading_stack(tops)
     top = stack[0] if stack else None
 
@@ -99,6 +98,13 @@ def take() -> Survey:
         has_helper=any(_may_communicate(thread) for thread in tops.values()),
         is_paused=is_paused,
     )
+
+
+def _other_threads() -> dict[int, FrameType]:
+    """With our own frame it would be a cycle, which keeps the script's values alive."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
 
 
 def _leading_stack(tops: dict[int, FrameType]) -> list[FrameType]:
@@ -157,9 +163,11 @@ def _may_communicate(top: FrameType) -> bool:
         if frames.is_users(frame):
             code = frame.f_code
             roots += [code, *map(frame.f_globals.get, code.co_names)]
-            roots += map(frame.f_locals.get, ("self", *code.co_freevars))
-        elif frame.f_code is threading.Timer.run.__code__:
-            roots.append(frame.f_locals["self"].function)
+        elif _is_standard(frame, "_bootstrap_inner"):
+            # Not the script's own f_locals: reading those keeps what it then deletes alive.
+            thread = frame.f_locals["self"]
+            target = getattr(thread, "_target", None) or getattr(thread, "function", None)
+            roots += [type(thread), target, type(getattr(target, "__self__", None))]
     own = (code for code in reachable_code(roots) if not frames.is_library(code.co_filename))
     names = {name for code in own for name in code.co_names}
     return any(communication.is_communication(name) or name in _ASYNCHRONOUS for name in names)

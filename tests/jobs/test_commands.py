@@ -209,6 +209,7 @@ def test_attach_is_scriptable(plain, launch, start, tmp_path):
     assert job.wait() == 0
 
 
+@pytest.mark.full
 def test_the_planted_bug_is_found_from_the_prompt(play):
     script = Script(EXAMPLES / "unreduced_gradient.py")
     commands = f"""

@@ -91,6 +91,7 @@ def test_one_compare_finds_the_planted_bug_and_nothing_else(launch, connect, arg
     assert job.wait() == 0
 
 
+@pytest.mark.full
 def test_tensors_and_real_shards_on_a_two_by_two_mesh(gloo, debug):
     script = gloo("""
         import itertools, types

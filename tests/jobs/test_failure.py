@@ -78,6 +78,7 @@ def test_an_exit_before_the_ranks_have_met_does_not_hang(plain, run):
     assert last_line.endswith("rank 1 failed first: exited while rank 0 was in init_process_group")
 
 
+@pytest.mark.full
 def test_an_early_exit_that_strands_no_one_is_no_failure(gloo, run):
     script = gloo("""
         pair = dist.new_group([0, 1])
@@ -155,6 +156,7 @@ def test_an_exit_of_the_stores_host_is_blamed_and_not_an_earlier_bystander(gloo,
     assert last_line == "distdebug: rank 0 failed first: exited while rank 1 was in barrier"
 
 
+@pytest.mark.full
 def test_hangs_on_the_way_out_are_explained(gloo, launch):
     script = gloo("""
         import threading

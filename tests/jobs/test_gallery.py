@@ -8,7 +8,7 @@ from harness import Script
 
 GALLERY = Path(__file__).parents[1] / "gallery"
 FAULTY, HEALTHY = Script(GALLERY / "faulty.py"), Script(GALLERY / "healthy.py")
-QUICK = ("only_on_rank_zero", "pipeline_with_a_microbatch_missing", "holds_the_gil", "ddp")
+QUICK = ("only_on_rank_zero", "pipeline_with_a_microbatch_missing", "holds_the_gil", "checkpoint")
 
 
 def cases(*rows):

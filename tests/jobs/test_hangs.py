@@ -45,6 +45,7 @@ def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
     assert job.err.count("distdebug: deadlock: ") == 2
 
 
+@pytest.mark.full
 def test_the_example_ends_with_124_under_exit_on_hang(run):
     script = Script(EXAMPLES / "uneven_batches.py")
     job = run("-n", 3, "--exit-on-hang", script, code=124)
@@ -52,6 +53,7 @@ def test_the_example_ends_with_124_under_exit_on_hang(run):
     assert script.place("hangs here") in job.last_line
 
 
+@pytest.mark.full
 def test_a_straggler_is_told_after_hang_after_and_left_to_finish(gloo, launch, tmp_path, connect):
     script = gloo("""
         while rank == 1 and not os.path.exists("go"):
@@ -73,6 +75,7 @@ def test_a_straggler_is_told_after_hang_after_and_left_to_finish(gloo, launch, t
     assert job.err.count("straggler:") == 1
 
 
+@pytest.mark.full
 def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(gloo, debug, status):
     script = gloo("""
         x = torch.ones(1)
@@ -125,6 +128,7 @@ def test_a_bad_hang_after_is_refused(plain, run, value):
     assert "--hang-after" in run("--hang-after", value, plain("pass"), code=2).last_line
 
 
+@pytest.mark.full
 def test_ranks_that_never_form_a_group_get_a_warning_while_they_train(write, launch, run, tmp_path):
     job = launch(
         "-n",
@@ -202,3 +206,30 @@ def test_a_mismatch_stops_in_the_debugger(gloo, debug):
     editor.resume(1)
     assert job.wait() == 1
     assert "rank 1 failed first: mismatched collectives" in job.last_line
+
+
+def test_watching_keeps_none_of_the_scripts_values_alive(plain, launch, status, tmp_path):
+    script = plain("""
+        import gc, weakref
+        gc.disable()
+        def step():
+            batch = set()
+            wait_for("go")
+            return weakref.ref(batch)
+        kept = step()
+        wait_for("asked")
+        print("kept", kept())
+    """)
+    job = launch("-n", 1, script)
+    for function, file in (("step", "go"), ("<module>", "asked")):
+        seen = []
+
+        def thrice(found, seen=seen, function=function):
+            callers = [frame["function"] for frame in found["ranks"][0]["stack"]][1:2]
+            seen += callers * (callers == [function])
+            return len(seen) >= 3
+
+        status(thrice)
+        (tmp_path / file).touch()
+    assert job.wait() == 0
+    assert "kept None" in job.out

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from harness import EXAMPLES, Script
 
 ALL = range(4)
@@ -25,6 +27,7 @@ def finish(job, editor, script, expected, count=4):
     assert job.out.count(expected) == count
 
 
+@pytest.mark.full
 def test_a_dtensor_tensor_parallel_model(debug):
     script = Script(EXAMPLES / "dtensor_mlp.py")
     job, editor = debug(script, "break here", n=4, ranks="all")
@@ -39,6 +42,7 @@ def test_a_dtensor_tensor_parallel_model(debug):
     finish(job, editor, script, "matches the unsharded model")
 
 
+@pytest.mark.full
 def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(gloo, debug):
     script = gloo("""
         from torch.distributed.device_mesh import init_device_mesh
@@ -91,6 +95,7 @@ def test_a_rank_0_branch_holds_the_others_until_they_rejoin(gloo, debug):
     finish(job, editor, script, "sum 6.0")
 
 
+@pytest.mark.full
 def test_a_focus_that_is_ahead_brings_the_rank_behind_through_short_and_long_work(gloo, debug):
     script = gloo("""
         if rank == 0:  # @branch
@@ -117,6 +122,7 @@ def test_a_focus_that_is_ahead_brings_the_rank_behind_through_short_and_long_wor
     finish(job, editor, script, "done")
 
 
+@pytest.mark.full
 def test_a_two_stage_pipeline(gloo, debug):
     script = gloo("""
         first_stage, peer = rank < 2, (rank + 2) % 4
@@ -142,6 +148,7 @@ def test_a_two_stage_pipeline(gloo, debug):
     finish(job, editor, script, "result 110.0")
 
 
+@pytest.mark.full
 def test_looking_at_ranks_in_and_around_a_collective(gloo, debug):
     script = gloo("""
         def reduce(x):

@@ -77,6 +77,7 @@ def test_a_failure_for_lack_of_gpus_names_both_options(plain, run):
     assert "--cpu" not in run("-n", 1, plain("device = 'cuda'; 1 / 0"), code=1).err
 
 
+@pytest.mark.full
 def test_device_numbers_wrap_round_on_fake_tensors(plain, run):
     script = plain("""
         import torch

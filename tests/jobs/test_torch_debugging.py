@@ -132,6 +132,7 @@ def test_breakpoints_hit_in_backward_and_hooks_on_native_threads(gloo, debug):
 
 
 @pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.full
 def test_torch_compile_runs_eagerly_on_all_ranks(plain, debug, keep):
     job, editor = debug(
         plain(COMPILED), "inside", n=1 if keep else 2, options=["--keep-compile"] * keep

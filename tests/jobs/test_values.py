@@ -169,6 +169,7 @@ def test_a_collective_starts_only_when_its_whole_group_does(dtensors, debug):
     assert job.out.count("sum 3.0") == 3
 
 
+@pytest.mark.full
 def test_a_failed_collective_still_fails_the_program_after_a_look(dtensors, debug):
     script = dtensors("""
         import datetime
@@ -188,6 +189,7 @@ def test_a_failed_collective_still_fails_the_program_after_a_look(dtensors, debu
     assert "Timed out" in job.err and "wrongly got" not in job.out
 
 
+@pytest.mark.full
 def test_results_are_bit_for_bit_the_same_with_and_without_looking(dtensors, debug, run):
     script = dtensors("""
         import hashlib
