@@ -19,12 +19,16 @@ from typing import Any
 
 from distdebug.model import wire
 
+_LAST_ANSWER_SECONDS = 10.0
+
 setup: wire.RankSetup | None = None  # None outside a rank, forked children included
 
 _socket: socket.socket | None = None
 _decoder = wire.Decoder()
 _inbox: list[wire.Message] = []
 _sending = threading.RLock()
+_answering = threading.Lock()
+_is_exiting = False
 _ids = itertools.count()
 _questions: dict[int, tuple[threading.Event, wire.Message]] = {}
 
@@ -44,6 +48,14 @@ def connect(descriptor: int) -> wire.RankSetup:
 def serve(answer: Callable[[wire.Message], wire.Message]) -> None:
     # Not a threading.Thread: scripts that join every thread that they find would wait for it.
     _thread.start_new_thread(_serve, (answer, os.getppid()))
+
+
+def stop_answering() -> None:
+    """A thread that is inside torch when the interpreter shuts down aborts the process."""
+    global _is_exiting
+    _is_exiting = True
+    if _socket is not None and _answering.acquire(timeout=_LAST_ANSWER_SECONDS):
+        _answering.release()
 
 
 def send(kind: str, **fields: Any) -> None:
@@ -111,8 +123,8 @@ def _serve(answer: Callable[[wire.Message], wire.Message], guardian: int) -> Non
                 question[0].set()
             continue
         reply: wire.Message = {}
-        with degrading(f"answer the launcher's {message['kind']} request"):
-            reply = answer(message)
+        with _answering, degrading(f"answer the launcher's {message['kind']} request"):
+            reply = {} if _is_exiting else answer(message)
         if "id" in message:
             send("reply", id=message["id"], **reply)
     _socket = None

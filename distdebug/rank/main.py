@@ -44,6 +44,7 @@ def main(argv: list[str], installed: bool) -> None:
         typed_input.relay()
     ending.silence_reported_errors()
     atexit.register(ending.let_gloo_settle)  # first in, so these run last
+    atexit.register(channel.stop_answering)
     atexit.register(rendezvous.linger_as_host)
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
 
