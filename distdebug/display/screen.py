@@ -22,7 +22,12 @@ class Screen:
         on_error: Callable[[int, OSError], None],
         mirror_only: bool,
     ) -> None:
-        self._writer = Writer(on_pressure, on_error)
+        def note_pressure(is_full: bool) -> None:
+            self._is_full, self._was_full = is_full, True
+            on_pressure(is_full)
+
+        self._is_full = self._was_full = False
+        self._writer = Writer(note_pressure, on_error)
         self._layouts = {stream: self._layout_for(stream) for stream in (STDOUT, STDERR)}
         if os.path.sameopenfile(STDOUT, STDERR):
             self._layouts[STDOUT] = self._layouts[STDERR]
@@ -129,7 +134,10 @@ class Screen:
         await self._writer.idle.wait()
 
     def _tick(self) -> None:
-        self.show_unfinished(_PATIENCE_TICKS)
+        # Behind a slow reader, a line is unfinished only because we have not read the rest.
+        if not self._was_full:
+            self.show_unfinished(_PATIENCE_TICKS)
+        self._was_full = self._is_full
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def _layout_for(self, stream: int) -> PlainLayout | TerminalLayout:

@@ -158,3 +158,23 @@ def test_a_reader_that_stalls_holds_the_ranks_but_not_ctrl_c(plain, launch, tmp_
     job.process.send_signal(signal.SIGINT)
     assert job.wait() == 130
     job.process.stdout.close()
+
+
+def test_a_stalled_reader_does_not_split_a_line(plain, launch):
+    script = plain("""
+        if rank == 1:
+            print("first half", end="")
+            open("begun", "w").close()
+            time.sleep(4)  # longer than an unfinished line is held
+            print(", second half")
+            open("ended", "w").close()
+        else:
+            wait_for("begun")
+            for _ in range(4000):
+                print("x" * 1000)
+    """)
+    job = launch("-n", 2, script, stdout=subprocess.PIPE)
+    wait_until((script.path.parent / "ended").exists, "the line's end")
+    with job.process.stdout as output:
+        assert b"[rank 1] first half, second half\n" in output.read()
+    assert job.wait() == 0
