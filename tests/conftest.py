@@ -15,11 +15,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Without the barrier, a rank that leaves at once fails or hangs a peer that is still connecting.
 GLOO = """\
 import os, sys, time
 import torch
 import torch.distributed as dist
 dist.init_process_group("gloo")
+dist.barrier()
 rank = dist.get_rank()
 """
 PLAIN = """\

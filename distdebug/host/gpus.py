@@ -37,6 +37,10 @@ def pick(wanted: str) -> list[str]:
     entries, visible = [entry.strip() for entry in wanted.split(",")], visible_gpus()
     if not all(entries) or len(set(entries)) < len(entries):
         raise UsageError(f"--gpus {wanted[:80]!r} is not a list of different GPUs, such as 5,7")
+    if listed_gpus() is None and len({entry.isdigit() for entry in entries}) > 1:
+        raise UsageError(
+            f"--gpus {wanted[:80]} could name one GPU twice; give all indices, or all UUIDs"
+        )
     known = set(visible)
     if listed_gpus() is None and any(entry.startswith(("GPU-", "MIG-")) for entry in entries):
         uuids = re.findall(r"UUID: ([^)\s]+)", _ask("-L"))

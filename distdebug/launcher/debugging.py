@@ -17,6 +17,7 @@ from distdebug.launcher.prompting import MakePrompt, Prompting
 from distdebug.launcher.voice import Voice
 from distdebug.model.errors import UsageError
 from distdebug.model.handshake import Guest
+from distdebug.model.limits import ABSENT_RANK_SECONDS
 from distdebug.model.ranks import EVERY_RANK, name_ranks
 from distdebug.model.snapshot import Snapshot
 from distdebug.model.spec import JobSpec
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 EDITOR, OWN_PROMPT, OTHER_PROMPT = "editor", "own prompt", "other prompt"
 _GREETING_SECONDS = 30.0
 _RANKS_START_SECONDS = 30.0
-_ABSENT_SECONDS = 30.0
 
 
 class Controlled(Protocol):
@@ -84,7 +84,7 @@ class Debugging:
     def note_guest(self, guest: Guest) -> None:
         if not self._links.guests:
             asyncio.get_running_loop().call_later(
-                _ABSENT_SECONDS, self._give_up_on_absent, self._gate
+                ABSENT_RANK_SECONDS, self._give_up_on_absent, self._gate
             )
         self._links.forget(guest.rank)  # a worker can take the place of one that has gone
         self._links.guests[guest.rank] = guest
@@ -130,6 +130,11 @@ class Debugging:
     @property
     def has_editor(self) -> bool:
         return self.session is not None and self.session.attached
+
+    @property
+    def _holds_editor(self) -> bool:
+        """A prompt gives way to an editor, and so does a client that has only said hello."""
+        return self.has_editor and self._client == EDITOR
 
     @property
     def scripts_have_begun(self) -> bool:
@@ -318,7 +323,7 @@ class Debugging:
             return
         if request["command"] != "initialize":
             editor.refuse(request, "send initialize first")
-        elif self.session is not None and (client != EDITOR or self._client == EDITOR):
+        elif self.session is not None and (client != EDITOR or self._holds_editor):
             reason = "another editor is already attached to this job; detach that one first"
             editor.refuse(request, reason, show_user=True)
         elif answer_initialize(editor, request):

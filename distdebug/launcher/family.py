@@ -24,6 +24,7 @@ from distdebug.launcher.waiting import first_of
 from distdebug.model.errors import UsageError
 from distdebug.model.failure import Crash
 from distdebug.model.handshake import Guest
+from distdebug.model.limits import ABSENT_RANK_SECONDS
 from distdebug.model.ranks import MAX_RANKS, PARENT, name_ranks
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import SPAWNED, Message
@@ -33,7 +34,6 @@ from distdebug.supervisor.plan import setup_for
 from distdebug.supervisor.processes import DESCRIPTORS_PER_RANK
 
 _PARENT_SECONDS = 5.0  # for its own clean-up, after a rank has failed
-_MISSING_SECONDS = 30.0
 
 
 class Family:
@@ -215,7 +215,9 @@ class Family:
                 "each joins the session as it calls init_process_group"
             )
             self._regroup(size)
-            asyncio.get_running_loop().call_later(_MISSING_SECONDS, self._tell_of_missing, self.run)
+            asyncio.get_running_loop().call_later(
+                ABSENT_RANK_SECONDS, self._tell_of_missing, self.run
+            )
         if size != self.run.spec.world_size or rank in self.run.probes.peers:
             self._voice.say_once(
                 f"warning: another child has called init_process_group as rank {rank} of {size}; "

@@ -19,6 +19,7 @@ from distdebug.launcher.outer_debugger import Following, OuterDebugger
 from distdebug.launcher.prompting import MakePrompt
 from distdebug.launcher.run import Run
 from distdebug.launcher.voice import Voice
+from distdebug.launcher.waiting import first_of
 from distdebug.model.errors import UsageError
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
@@ -74,8 +75,9 @@ class Job(abc.ABC):
     def _prepare(self, cleanup: contextlib.AsyncExitStack) -> None:
         """Take what the job needs, or raise UsageError."""
 
-    def _use_folder(self, folder: str, cleanup: contextlib.AsyncExitStack) -> None:  # noqa: B027
-        pass
+    @abc.abstractmethod
+    def _use_folder(self, folder: str, cleanup: contextlib.AsyncExitStack) -> None:
+        """Not called if there is no folder to be had."""
 
     @abc.abstractmethod
     async def _live(self) -> int:
@@ -136,10 +138,8 @@ class Job(abc.ABC):
 
     async def _flush(self) -> None:
         """A slow reader is waited for, until a signal says that the user will not."""
-        flushed = asyncio.ensure_future(self._screen.flushed())
-        interrupted = asyncio.ensure_future(self._interrupted.wait())
-        await asyncio.wait([flushed, interrupted], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([flushed], timeout=_LAST_OUTPUT_SECONDS)
+        await first_of(self._screen.flushed(), self._interrupted.wait())
+        await first_of(self._screen.flushed(), timeout=_LAST_OUTPUT_SECONDS)
 
     async def _answer_command(self, message: Message) -> Message:
         if message["kind"] == "status":

@@ -11,7 +11,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from distdebug.launcher import ray_cluster
+from distdebug.launcher import ray_cluster, roster
 from distdebug.launcher.checking import Checking
 from distdebug.launcher.debugging import Debugging
 from distdebug.launcher.observer import Observer
@@ -21,7 +21,6 @@ from distdebug.launcher.probes import Probes
 from distdebug.launcher.voice import Voice
 from distdebug.launcher.watch import Watch
 from distdebug.model.handshake import Guest
-from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message, RankSetup
 from distdebug.supervisor import blame, faults
@@ -31,7 +30,6 @@ from distdebug.supervisor.peer import Peer
 _DEBUGGING_MESSAGES = ("ready", "hold", "debugger_started", "debugger_failed")
 _CHECK_MESSAGES = ("collective", "parked_at_mismatch", "mismatch_seen")
 _SESSION_QUESTIONS = ("errand", "ballot")
-_GATHER_LOSSES_SECONDS = 0.5
 
 
 class Run:
@@ -46,13 +44,21 @@ class Run:
         self.probes = probes = Probes()
         self.is_ending = False  # from then on, what fails is our doing
         self._voice = voice
-        self._untold_losses: dict[int, str] = {}
+        self._losses = roster.losses(voice.tell)
         self._output = voice.output
         self._debugging = debugging
         self.observer = Observer(
             spec, probes, lambda: debugging.held_ranks, self._output.read_stack
         )
-        self.watch = Watch(spec, probes, self.observer, voice.tell, on_hang, debugging.tell_of_hang)
+        self.watch = Watch(
+            spec,
+            probes,
+            self.observer,
+            voice.tell,
+            lambda: self.outcome.is_failing or self.is_ending,
+            on_hang,
+            debugging.tell_of_hang,
+        )
         self.outcome = Outcome(
             spec,
             probes,
@@ -72,9 +78,7 @@ class Run:
 
     async def wait(self) -> Verdict | None:
         """None if every rank succeeded."""
-        watching = asyncio.create_task(
-            self.watch.run(lambda: self.outcome.is_failing or self.is_ending)
-        )
+        watching = asyncio.create_task(self.watch.run())
         try:
             return await self.outcome.wait()
         finally:
@@ -134,7 +138,7 @@ class Run:
             self.outcome.lose(rank)
             self._debugging.rank_exited(rank, "lost")
             self.observer.rank_lost(rank)
-            self._tell_of_loss(guest)
+            self._losses.add(rank, guest.host)
         elif self.is_ending:
             self._note_exit(Ending(rank, 0))
         else:
@@ -150,16 +154,6 @@ class Run:
         if has_unasked_stack:
             return Ending(rank, -signal.SIGTERM, by_its_launcher=True)
         return Ending(rank, 1, how=blame.SILENT_DEATH)
-
-    def _tell_of_loss(self, guest: Guest) -> None:
-        def tell() -> None:
-            lost, self._untold_losses = self._untold_losses, {}
-            for host, ranks in group_ranks(lost).items():
-                self._voice.tell(f"lost {name_ranks(ranks)}: {host} no longer answers")
-
-        if not self._untold_losses:  # a machine's ranks go together
-            asyncio.get_running_loop().call_later(_GATHER_LOSSES_SECONDS, tell)
-        self._untold_losses[guest.rank] = guest.host
 
     def rank_exited(self, rank: int, code: int) -> None:
         self.probes.peers[rank].read_available()  # its last words come before its exit

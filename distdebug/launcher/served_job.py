@@ -25,10 +25,12 @@ from distdebug.model import handshake
 from distdebug.model.errors import UsageError
 from distdebug.model.handshake import Guest
 from distdebug.model.job_file import JobFile
+from distdebug.model.limits import ABSENT_RANK_SECONDS
 from distdebug.model.ranks import name_ranks
 from distdebug.model.spec import JobSpec, Serving
 from distdebug.model.wire import JOINED
 from distdebug.mux.tasks import Tasks
+from distdebug.supervisor import processes
 from distdebug.supervisor.blame import Verdict
 from distdebug.supervisor.peer import Peer
 from distdebug.supervisor.plan import setup_for
@@ -39,7 +41,6 @@ _DUPLICATE_SECONDS = 2.0  # the news that the rank's last process has gone may b
 _AFTERMATH_SECONDS = 5.0  # for their launcher to end the other ranks after a failure
 _FAREWELL_SECONDS = 1.0
 _RESTART_SECONDS = 120.0
-_ABSENT_SECONDS = 30.0
 _LOOK_SECONDS = 1.0
 
 
@@ -50,6 +51,7 @@ class ServedJob(Job):
         super().__init__(spec, make_prompt=make_prompt)
         self._serving = serving
         self._tasks = Tasks()
+        self._guardian: processes.Processes | None = None
         self._claims: dict[int, Claim] = {}
         self._has_begun = asyncio.Event()  # and admits ranks
         self._is_superseded = asyncio.Event()  # a rank of the next run is at the door
@@ -70,6 +72,10 @@ class ServedJob(Job):
         door = Door(listening, secret, serving.version, self._admit, self._voice.say_once)
         cleanup.callback(door.close)
         cleanup.callback(self._tasks.cancel)
+
+    def _use_folder(self, folder: str, cleanup: contextlib.AsyncExitStack) -> None:
+        self._guardian = processes.guard(folder)
+        cleanup.push_async_callback(self._guardian.dismiss)
 
     async def _live(self) -> int:
         self._begin()
@@ -124,7 +130,7 @@ class ServedJob(Job):
             run.wait(), self._deserted(), *(s() for s in stops)
         )
         self._has_begun.clear()
-        self._roster.tell()
+        self._roster.arrivals.flush()
         verdict = run.first_cause(verdict)
         has_succeeded = verdict is None and not (
             self._present() or self._absent() or run.outcome.lost
@@ -155,14 +161,14 @@ class ServedJob(Job):
     async def _deserted(self) -> None:
         """Returns when all who have joined have been gone for a while, and others never came."""
         alone_for = 0.0
-        while alone_for < _ABSENT_SECONDS:
+        while alone_for < ABSENT_RANK_SECONDS:
             await asyncio.sleep(_LOOK_SECONDS)
             is_alone = self._claims and self._absent() and not self._present()
             alone_for = alone_for + _LOOK_SECONDS if is_alone else 0.0
             if alone_for == _LOOK_SECONDS:
                 self._screen.say(
                     f"{name_ranks(self._claims, 'has', 'have')} ended; "
-                    f"waiting {_ABSENT_SECONDS:g} s more for {name_ranks(self._absent())}"
+                    f"waiting {ABSENT_RANK_SECONDS:g} s more for {name_ranks(self._absent())}"
                 )
 
     async def _all_gone(self) -> None:
@@ -253,6 +259,8 @@ class ServedJob(Job):
         setup = setup_for(self._spec, guest.rank, -1, None, relays_input=False)
         self._run.add_guest(guest, connection, setup._replace(origin=JOINED, loopback_only=False))
         self._roster.add(guest.rank, guest.host)
+        if self._guardian and not self._absent():
+            self._guardian.entrust(os.path.realpath(self._serving.job_file))
 
     def _take_faults(self, guest: Guest, connection: socket.socket) -> None:
         self._voice.output.add_faults(guest.rank, os.dup(connection.fileno()))

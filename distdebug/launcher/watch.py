@@ -28,6 +28,7 @@ class Watch:
         probes: Probes,
         observer: Observer,
         say: Callable[[str], None],
+        is_over: Callable[[], bool],
         on_hang: Callable[[str], None],
         while_hung: Callable[[str], None],
     ) -> None:
@@ -35,6 +36,7 @@ class Watch:
         self._probes = probes
         self._observer = observer
         self._say = say
+        self._is_over = is_over
         self._on_hang = on_hang
         self._while_hung = while_hung
         self._hang: Status | None = None
@@ -54,10 +56,10 @@ class Watch:
         elif message["kind"] == "formed":
             self._may_be_apart = False
 
-    async def run(self, is_over: Callable[[], bool]) -> None:
+    async def run(self) -> None:
         """The waits of a job that is ending are consequences, and are left alone."""
         pause = max(_PULSE_SECONDS, self._spec.world_size / _RANKS_A_SECOND)
-        while not is_over():
+        while not self._is_over():
             before = time.monotonic()
             await asyncio.sleep(pause)
             pulses = await self._probes.pulses()
@@ -141,5 +143,7 @@ class Watch:
     def _note_no_hang(self, has_moved: bool = True) -> None:
         self._hang = None
         if has_moved and self._reported:
+            has_survivor = any(rank in self._observer.pids for rank, _ in self._reported)
             self._reported, self._reported_kind = set(), ""
-            self._say("that wait has ended, and the job goes on")
+            if has_survivor and not self._is_over():
+                self._say("that wait has ended, and the job goes on")

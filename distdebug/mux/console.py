@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping, Set
@@ -11,6 +10,7 @@ from distdebug.dap.framing import Json
 from distdebug.diagnosis.status_text import in_full
 from distdebug.model.errors import UsageError
 from distdebug.model.leaves import BALLOT_MARK
+from distdebug.model.python_text import is_python
 from distdebug.model.ranks import group_ranks, name_ranks, parse_ranks
 from distdebug.mux.comparing import Comparing
 from distdebug.mux.effects import ThreadKey
@@ -81,7 +81,11 @@ class Console:
             raise Refusal(str(error)) from None
         on_value = _ON_VALUE.fullmatch(text)
         # `compare - 1` and `layout = 2` are about the script's own variables.
-        if on_value and context != "hover" and (on_value[2][0] in "([" or not _is_python(text)):
+        if (
+            on_value
+            and context != "hover"
+            and (on_value[2][0] in "([" or not is_python(text.strip()))
+        ):
             return await self._on_value(on_value[1], on_value[2], arguments)
         try:
             return await self._on_focus(arguments)
@@ -199,14 +203,6 @@ class Console:
             raise
         except Refusal as error:
             raise _without_traceback(error) from None
-
-
-def _is_python(text: str) -> bool:
-    try:
-        ast.parse(text.strip())
-    except (SyntaxError, ValueError, RecursionError):
-        return False
-    return True
 
 
 def _without_traceback(error: Refusal) -> Refusal:

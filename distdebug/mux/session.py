@@ -14,7 +14,7 @@ from typing import Protocol
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.streams import STDOUT
-from distdebug.mux import breakpoints, control, inspection
+from distdebug.mux import breakpoints, columns, control, inspection
 from distdebug.mux.across import Across
 from distdebug.mux.ballots import Answer
 from distdebug.mux.comparing import Comparing
@@ -296,7 +296,7 @@ class Session:
             elif command in ("attach", "launch"):
                 self._attach(request, arguments)
             elif command in self._handlers:
-                self._editor.respond(request, await self._handlers[command](arguments))
+                self._editor.respond(request, await self._handle(command, arguments))
             else:
                 raise Refusal(f"distdebug does not support the request {command!r}")
         except Refusal as error:
@@ -305,6 +305,12 @@ class Session:
             self._editor.refuse(request, "that rank has moved on since")
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             self._editor.refuse(request, f"the {command} request is malformed: {error!r}")
+
+    async def _handle(self, command: str, arguments: Json) -> Json:
+        handler = self._handlers[command]
+        if self._editor.abilities.get("columnsStartAt1") is False:
+            return columns.to_editor(await handler(columns.from_editor(command, arguments)))
+        return await handler(arguments)
 
     def _attach(self, request: Json, arguments: Json) -> None:
         if self.attached:

@@ -118,11 +118,8 @@ def _after_fork() -> None:
 
 def _drop_in_child() -> None:
     global _backend, _started, _starting, _is_prepared
-    _started, _is_prepared, _starting = (
-        False,
-        False,
-        threading.Lock(),
-    )  # the child may become a rank
+    _started = _is_prepared = False  # the child may become a rank
+    _starting = threading.Lock()
     if _link is not None:
         _link.close()
     if _backend is not None:

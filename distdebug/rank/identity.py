@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from distdebug.model.wire import SPAWNED
 from distdebug.rank.patching import loaded_torch
 
 # Rank, local rank and world size, under Open MPI, MPICH or Intel MPI, MVAPICH, and Slurm.
@@ -18,24 +19,33 @@ _OTHER_LAUNCHERS = (
 
 
 def rank() -> int:
-    return int(joined.get_rank()) if (joined := _joined()) else _from_variables()[0]
+    return int(joined.get_rank()) if (joined := distributed_if_joined()) else _from_variables()[0]
 
 
 def local_rank() -> int:
     setup = getattr(sys.modules.get("distdebug.rank.channel"), "setup", None)
     # A rank that the script has started inherits its parent's LOCAL_RANK.
-    return setup.rank if setup and setup.origin == "spawned" else _from_variables()[1]
+    return setup.rank if setup and setup.origin == SPAWNED else _from_variables()[1]
 
 
 def world_size() -> int:
-    return int(joined.get_world_size()) if (joined := _joined()) else _from_variables()[2]
+    return (
+        int(joined.get_world_size())
+        if (joined := distributed_if_joined())
+        else _from_variables()[2]
+    )
 
 
 def is_known() -> bool:
-    return bool(_joined() or _under_other_launcher() or {"RANK", "LOCAL_RANK"} & os.environ.keys())
+    return bool(
+        distributed_if_joined()
+        or _under_other_launcher()
+        or {"RANK", "LOCAL_RANK"} & os.environ.keys()
+    )
 
 
-def _joined() -> Any:
+def distributed_if_joined() -> Any:
+    """torch.distributed while it has a group, else None."""
     distributed: Any = getattr(loaded_torch(), "distributed", None)
     return distributed if getattr(distributed, "is_initialized", bool)() else None
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from distdebug.model.paths import is_installed
 from distdebug.model.preloads import Preload, file_version
-from distdebug.rank import channel, debugger, frames
-from distdebug.rank.patching import Function, loaded_torch
+from distdebug.rank import channel, debugger, frames, identity
+from distdebug.rank.patching import Function
 
 machinery: Any = vars(importlib)["_bootstrap"]
 # torch's late imports read only variables with such names.
@@ -121,8 +121,7 @@ def has_touched_cuda() -> bool:
 
 
 def _has_begun_work() -> bool:
-    distributed = getattr(loaded_torch(), "distributed", None)
-    return has_touched_cuda() or bool(getattr(distributed, "is_initialized", bool)())
+    return has_touched_cuda() or identity.distributed_if_joined() is not None
 
 
 def _noting(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:

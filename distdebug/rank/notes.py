@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from distdebug.model.survey import TRANSFER, Record, lane
 from distdebug.rank import groups, import_hook
@@ -23,10 +23,21 @@ class _Notes:
     has_gaps: bool = False  # transfers take sequence numbers too, so the ranks' no longer agree
 
 
+class _Transfer(NamedTuple):
+    direction: str
+    group: weakref.ref[Any]
+    peer: int | None  # in the group's count
+    tag: int
+    number: int | None
+    shape: Any
+    dtype: Any
+    is_cpu: bool
+
+
 transfers_started = 0
 has_functional_transfers = False  # C++ starts these, unseen
 _of_group: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
-_of_work: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+_of_work: weakref.WeakKeyDictionary[Any, _Transfer] = weakref.WeakKeyDictionary()
 
 
 def follow(torch: Any) -> None:
@@ -44,7 +55,7 @@ def transfer_of(work: Any) -> Record | None:
     if work not in _of_work:
         return None
     direction, held, peer, tag, number, shape, dtype, _ = _of_work[work]
-    group = held()
+    group: Any = held()
     members = groups.members(group)
     record = Record(
         direction,
@@ -62,7 +73,7 @@ def transfer_of(work: Any) -> Record | None:
 
 def group_of_cpu_transfer(work: Any) -> Any:
     noted = _of_work.get(work)
-    return noted[1]() if noted and noted[-1] else None
+    return noted.group() if noted and noted.is_cpu else None
 
 
 def counts_alike(group: Any) -> bool:
@@ -115,17 +126,8 @@ def _noting_transfer(method: str) -> Function:
             key = (direction, peer, tag)
             number = notes.posted[key] = notes.posted.get(key, 0) + 1
         if work is not None and tensor is not None:
-            held = weakref.ref(group)
-            _of_work[work] = (
-                direction,
-                held,
-                peer,
-                tag,
-                number,
-                tensor.shape,
-                tensor.dtype,
-                tensor.is_cpu,
-            )
+            facts = (tensor.shape, tensor.dtype, tensor.is_cpu)
+            _of_work[work] = _Transfer(direction, weakref.ref(group), peer, tag, number, *facts)
         return work
 
     return start

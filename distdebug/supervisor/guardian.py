@@ -40,6 +40,7 @@ class Guardian:
         self._adopts_orphans = _adopt_orphans()
         self._run_id: str | None = None
         self._folder: str | None = None
+        self._entrusted: wire.Message | None = None
         self._kill_at: float | None = None
         self._others_at = 0.0  # when the ranks' descendants get SIGTERM
         self._released = False
@@ -72,10 +73,19 @@ class Guardian:
             self._tell("empty")
             while self._launcher is not None and not self._dismissed:
                 self._listen(None)
-            if self._folder and not self._dismissed:
-                import shutil
+            if not self._dismissed:
+                self._remove_files()
 
-                shutil.rmtree(self._folder, ignore_errors=True)
+    def _remove_files(self) -> None:
+        import shutil
+
+        from distdebug.model.preloads import file_version
+
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._entrusted and file_version(self._entrusted["file"]) == self._entrusted["version"]:
+            with contextlib.suppress(OSError):
+                os.unlink(self._entrusted["file"])
 
     def _listen(self, timeout: float | None) -> None:
         ready = [key.fileobj for key, _ in self._selector.select(timeout)]
@@ -101,6 +111,8 @@ class Guardian:
                 for pid in self._ranks:
                     with contextlib.suppress(OSError):
                         os.killpg(pid, message["signal"])
+            elif message["kind"] == "entrust":
+                self._entrusted = message
             elif message["kind"] == "release":
                 self._released = True
             elif message["kind"] == "dismiss":

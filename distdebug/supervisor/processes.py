@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from signal import SIGKILL
 
 from distdebug.model import wire
 from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.preloads import file_version
 from distdebug.supervisor import process_tree
 from distdebug.supervisor.guardian import GRACE_SECONDS
 from distdebug.supervisor.peer import Peer
@@ -116,6 +118,10 @@ class Processes:
         """Send a signal to each rank's process group, and do no more."""
         self._guardian.send("pass_on", signal=number)
 
+    def entrust(self, file: str) -> None:
+        """Have this file removed too if the launcher is killed, unless it is replaced by then."""
+        self._guardian.send("entrust", file=file, version=file_version(file))
+
     def release(self) -> None:
         self._guardian.send("release")
 
@@ -154,3 +160,10 @@ class Processes:
         elif message["kind"] == "empty":
             self._is_empty = True
             self.gone.set()
+
+
+def guard(folder: str | None) -> Processes:
+    """A guardian with no ranks. If we are killed, it restores the terminal and removes `folder`."""
+    processes = Processes(str(uuid.uuid4()), GRACE_SECONDS, lambda *_: None, lambda _: None)
+    processes.start([], 0, folder, [], 0)
+    return processes

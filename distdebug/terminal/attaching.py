@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 
 from distdebug.dap.channel import Channel
 from distdebug.display.screen import Screen
 from distdebug.host.keyboard import Keyboard
+from distdebug.model.streams import STDIN
+from distdebug.supervisor import processes
 from distdebug.terminal.prompt import Prompt
 
 _FLUSH_SECONDS = 5.0
 
 
 async def attach(connection: socket.socket) -> int:
+    if not os.isatty(STDIN):
+        return await _converse(connection)
+    guardian = processes.guard(None)
+    try:
+        await guardian.gone.wait()  # it has noted the terminal's modes by then
+        return await _converse(connection)
+    finally:
+        await guardian.dismiss()
+
+
+async def _converse(connection: socket.socket) -> int:
     loop, keyboard, exit_code = asyncio.get_running_loop(), Keyboard(), 0
 
     def leave(number: int) -> None:

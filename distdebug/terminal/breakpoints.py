@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from distdebug.dap.framing import Json
+from distdebug.model.python_text import is_python
 from distdebug.model.snapshot import short_place
 from distdebug.terminal import scopes
 from distdebug.terminal.connection import CommandError
@@ -234,10 +235,8 @@ def _moved(line: int, old: list[str], new: list[str]) -> int:
 
 
 def _check(condition: str) -> None:
-    try:
-        ast.parse(condition or "None", mode="eval")
-    except (SyntaxError, ValueError, RecursionError):
-        raise CommandError(f"the condition is not a Python expression: {condition}") from None
+    if condition and not is_python(condition, "eval"):
+        raise CommandError(f"the condition is not a Python expression: {condition}")
 
 
 def _why_not(point: Breakpoint, placed: Json) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from typing import NamedTuple
+
+from distdebug.model.python_text import is_python
 
 
 class Command(NamedTuple):
@@ -93,7 +94,7 @@ def parse(line: str) -> tuple[Command, str]:
     name, argument = (*text.split(maxsplit=1), "", "")[:2]
     command = BY_NAME.get(name)
     # `n = 3` and `rank + 1` are about the script's variables.
-    if command is None or (_GOES_ON_AS_PYTHON.match(argument) and _is_python(text)):
+    if command is None or (_GOES_ON_AS_PYTHON.match(argument) and is_python(text)):
         return STATEMENT, text
     return command, argument
 
@@ -110,11 +111,3 @@ def help_on(name: str) -> str:
     for title, commands in SECTIONS.items():
         lines += [title, *(f"  {command.usage:{width}}  {command.text}" for command in commands)]
     return "\n".join([*lines, _FOOTER])
-
-
-def _is_python(text: str) -> bool:
-    try:
-        ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):
-        return False
-    return True

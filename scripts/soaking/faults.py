@@ -118,8 +118,7 @@ def serve_killed(trial):
         trial.dawdle()
         serve.process.kill()
     trial.finish(serve, after=serve)
-    sweep = trial.start("status")  # `serve` has no guardian, so the next command clears its folder
-    return {serve: [-signal.SIGKILL], sweep: [2], **{rank: [0] for rank in ranks}}
+    return {serve: [-signal.SIGKILL], **{rank: [0] for rank in ranks}}
 
 
 ALL = [

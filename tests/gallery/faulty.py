@@ -175,6 +175,7 @@ def stuck_at_exit():
 
     if rank == 1:
         atexit.register(flush)
+    dist.barrier()  # else a rank could exit while another is still connecting to it
 
 
 if __name__ == "__main__":

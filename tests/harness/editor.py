@@ -76,8 +76,9 @@ class Editor:
             )
         assert re.search(pattern, self.console), f"no {pattern!r} in {self.console!r}"
 
-    def attach(self, script=None, *points, filters=(), command="attach", **settings):
-        self.request("initialize", adapterID="debugpy", supportsInvalidatedEvent=True)
+    def attach(self, script=None, *points, filters=(), command="attach", abilities=(), **settings):
+        abilities = dict(abilities, supportsInvalidatedEvent=True)
+        self.request("initialize", adapterID="debugpy", **abilities)
         started = self.send(command, **settings)
         self.event("initialized")
         self.placed = self.set_breakpoints(script, *points) if script else []

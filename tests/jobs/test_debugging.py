@@ -287,6 +287,28 @@ def test_a_second_editor_is_told_and_the_first_goes_on(plain, debug, connect):
     assert editor.evaluate(0, "total") == "20"
 
 
+def test_a_client_that_has_only_said_hello_gives_way(plain, launch, connect):
+    script = plain(LOOP)
+    job = launch("-n", 1, "--debug-rank", 0, "--port", 0, script)
+    connect(job.port).request("initialize")
+    editor = connect(job.port).attach(script, "last")
+    editor.stop(0)
+    assert editor.evaluate(0, "total") == "20"
+
+
+def test_columns_can_count_from_0_and_lines_cannot(plain, launch, connect):
+    script = plain(LOOP)
+    job = launch("-n", 1, "--debug-rank", 0, "--port", 0, script)
+    with pytest.raises(Refused, match="linesStartAt1"):
+        connect(job.port).request("initialize", linesStartAt1=False)
+    editor = connect(job.port).attach(script, "last", abilities={"columnsStartAt1": False})
+    editor.stop(0)
+    frame = editor.stack(0)[0]
+    assert frame["column"] == 0
+    found = editor.request("completions", frameId=frame["id"], text="os.path.j", column=9)
+    assert [target["label"] for target in found["targets"]] == ["join"]
+
+
 def test_a_taken_default_port_is_passed_over_loudly(plain, launch, connect, cleanup):
     try:
         cleanup.enter_context(socket.create_server(("127.0.0.1", 5678)))

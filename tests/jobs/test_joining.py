@@ -118,6 +118,8 @@ def test_stopped_ranks_run_on_when_serve_goes(serve, pair, plain, connect, how):
         assert (rank.wait(), rank.out) == (0, "done\n")
         assert rank.err.count("\n") == 1 and "running on" in rank.err
     assert job.wait() == {"killed": -9, "Ctrl-C": 130, "Stop": 143}[how]
+    job.assert_nothing_left()
+    assert not [*job.runtime.glob("*/*"), *script.path.parent.glob("job")]
 
 
 @pytest.mark.full

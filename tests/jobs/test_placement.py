@@ -63,6 +63,7 @@ def test_nvidia_smi_is_asked_when_no_list_is_set(plain, run, nvidia_smi):
         "ranks"
     ]
     assert (rank["gpu"], rank["env"]["CUDA_DEVICE_ORDER"]) == ("GPU-ab", "PCI_BUS_ID")
+    assert "one GPU twice" in run("--gpus", "0,GPU-ab", script, env=env, code=2).last_line
     plan = json.loads(run("-n", 3, "--share-gpus", "--dry-run", "--json", script, env=env).out)
     assert [rank["gpu"] for rank in plan["ranks"]] == ["0", "1", "0"]
 

@@ -86,6 +86,7 @@ def test_the_store_outlasts_rank_0s_script_and_a_second_group_gets_a_fresh_one(g
         dist.destroy_process_group()
         time.sleep(rank == 0)  # the others come back while the old store is still there
         dist.init_process_group("gloo")
+        dist.barrier()
         time.sleep(3 * (rank == 2))  # rank 0 finishes meanwhile
         pair = dist.new_group([1, 2])
         if rank:

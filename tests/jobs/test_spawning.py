@@ -14,6 +14,7 @@ import distdebug
 
 def train(rank, size, store="store"):
     init_process_group("gloo", f"file://{{os.path.abspath(store)}}", rank=rank, world_size=size)
+    dist.barrier()  # else a rank could exit while another is still connecting to it
     x = torch.tensor([rank + 1.0])  # @first
     {body}
 

@@ -191,6 +191,15 @@ def test_the_terminal_is_restored_however_the_launcher_ends(plain, on_terminal, 
     wait_until(lambda: terminal.is_restored, "the terminal's modes")
 
 
+def test_the_terminal_is_restored_when_attach_is_killed(plain, launch, start, on_terminal):
+    launch("-n", 1, plain("print('begun')" + SPIN)).expect("begun")
+    terminal = on_terminal("attach", start=start)
+    terminal.wait_for_prompt()
+    assert not terminal.is_restored
+    terminal.job.process.kill()
+    wait_until(lambda: terminal.is_restored, "the terminal's modes")
+
+
 def test_attach_pauses_a_running_job_and_leaving_lets_it_run(
     plain, launch, start, on_terminal, tmp_path
 ):
