@@ -159,7 +159,10 @@ def _outermost_call(stack: Iterable[FrameType]) -> FrameType | None:
     file = loaded_torch().distributed.distributed_c10d.__file__
     found = None
     for frame in stack:
-        if frame.f_code.co_filename == file and is_communication(frame.f_code.co_name):
+        code = frame.f_code
+        # The group's own method is native, so only our wrapper of it has a frame.
+        is_split = code.co_name == "split_group" and frames.is_ours(code.co_filename)
+        if is_split or (code.co_filename == file and is_communication(code.co_name)):
             found = frame
     return found
 

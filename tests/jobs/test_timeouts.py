@@ -40,7 +40,8 @@ late("set_pg_timeout"); dist.all_reduce(x, group=group)
 if "timeout" in dist.barrier.__wrapped__.__code__.co_varnames:
     late("barrier"); dist.barrier(timeout=short)
     late("overload"); group.allreduce(x, timeout=short).wait()
-    split = dist.group.WORLD.split_group([0, 1], timeout=short)
+    # torch splits a plain "gloo" group once a device type, on the same keys, and that can hang.
+    split = dist.new_group(backend="cpu:gloo").split_group([0, 1], timeout=short)
     late("split_group"); split.allreduce([x]).wait()
 
 port = [None]
