@@ -21,30 +21,6 @@ print("done")
 """
 
 
-@pytest.fixture
-def serve(start, tmp_path):
-    def serve(size, *options, **settings):
-        job = start("serve", "--world-size", size, "--job-file", "job", *options, **settings)
-        job.expect("to join on")
-        return job
-
-    return serve
-
-
-@pytest.fixture
-def join(start):
-    def join(script, rank, size=2, file="job", **env):
-        place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(size)}
-        return start("join", "--job-file", file, script, env={**place, **env})
-
-    return join
-
-
-@pytest.fixture
-def pair(join):
-    return lambda script, **env: [join(script, r, GLOO_SOCKET_IFNAME="lo", **env) for r in range(2)]
-
-
 def test_joined_ranks_are_one_session(serve, join, plain, connect, status, tmp_path):
     script, host = plain(LOOP), socket.gethostname()
     job = serve(2, "--debug-rank", "all", "--port", 0)

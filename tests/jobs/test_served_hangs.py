@@ -1,0 +1,66 @@
+"""Hangs and mismatches under `serve`, which explains them and ends no rank."""
+
+import pytest
+
+pytestmark = pytest.mark.full
+
+JOIN = """\
+import os, time
+import torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+"""
+
+
+def test_exit_on_hang_ends_only_serve(serve, pair, write, tmp_path):
+    script = write(
+        """
+        dist.barrier()
+        while rank == 1 and not os.path.exists("go"):
+            time.sleep(0.01)
+        dist.barrier()
+        print("done")
+        """,
+        header=JOIN,
+    )
+    job = serve(2, "--hang-after", 2, "--exit-on-hang")
+    ranks = pair(script)
+    assert job.wait() == 124
+    assert "ended by --exit-on-hang: straggler" in job.last_line
+    (tmp_path / "go").touch()
+    assert [(rank.wait(), "done" in rank.out) for rank in ranks] == [(0, True)] * 2
+
+
+def test_a_hang_that_is_killed_is_not_said_to_have_passed(serve, pair, write):
+    script = write(
+        """
+        try:
+            dist.recv(torch.ones(1), 1 - rank)
+        finally:
+            time.sleep(2)  # the watch gets to see this rank outside its wait
+        """,
+        header=JOIN,
+    )
+    job = serve(2)
+    ranks = pair(script)
+    job.expect("deadlock: ")
+    ranks[0].process.kill()
+    assert job.wait() == 1
+    assert "the job goes on" not in job.err
+
+
+def test_a_mismatch_is_reported_and_then_runs(serve, pair, write):
+    script = write(
+        """
+        dist.barrier()
+        x = torch.ones(1, dtype=[torch.float32, torch.int32][rank])
+        dist.all_reduce(x)
+        print("done")
+        """,
+        header=JOIN,
+    )
+    job = serve(2, "--check-collectives")
+    ranks = pair(script)
+    assert job.wait() == 1
+    assert "the ranks disagree on the dtype" in job.last_line
+    assert [(rank.wait(), "done" in rank.out) for rank in ranks] == [(0, True)] * 2
