@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from distdebug.mux.session import Session
 
 EDITOR, OWN_PROMPT, OTHER_PROMPT = "editor", "own prompt", "other prompt"
+_OPEN_PORT = "the editor port"
 _GREETING_SECONDS = 30.0
 _RANKS_START_SECONDS = 30.0
 
@@ -41,6 +42,9 @@ class Controlled(Protocol):
         """Raises UsageError if the job cannot be rerun."""
 
     async def status(self) -> Json: ...
+
+    def is_ending(self) -> bool:
+        """Whether this run is, since the job is over or is to be rerun."""
 
 
 class Debugging:
@@ -144,7 +148,7 @@ class Debugging:
         if self._spec.terminal:
             self._open_prompt()
         elif self.port.reserved is not None and self._gate.is_open:
-            self._screen.say(f"a debugger can attach on {self.port.open()}")
+            self._say_once(f"a debugger can attach on {self.port.open()}", _OPEN_PORT)
         elif self.port.reserved is not None:
             self._say_waiting()
 
@@ -257,8 +261,14 @@ class Debugging:
     async def snapshots(self) -> dict[int, Snapshot]:
         return await self._probes.snapshots()
 
+    def peek(self, rank: int, question: Message) -> asyncio.Future[Message]:
+        return self._probes.peers[rank].ask("peek", **question)
+
     async def status(self) -> Json:
         return await self._job.status()
+
+    def is_ending(self) -> bool:
+        return self._job.is_ending()
 
     def host_of(self, rank: int) -> str | None:
         guest = self._links.guests.get(rank)
@@ -372,7 +382,10 @@ class Debugging:
         self.prompting.open()
         if self.port.reserved is not None or not self.prompting.is_scripted:
             with contextlib.suppress(UsageError):
-                self._say_once(f"a debugger can attach on {self.port.open()}, and takes over")
+                self._say_once(
+                    f"a debugger can attach on {self.port.open()}, in place of this prompt",
+                    _OPEN_PORT,
+                )
 
     def _say_waiting(self) -> None:
         if not self._said_waiting:

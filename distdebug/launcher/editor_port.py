@@ -56,7 +56,7 @@ class EditorPort:
         if is_default and listener.port != DEFAULT_PORT:
             self._say_once(
                 f"NOTE: port {DEFAULT_PORT} is in use, so this job listens on port "
-                f"{listener.port}; set your editor to {listener.port}"
+                f"{listener.port}; an editor has to attach there"
             )
         if not listener.is_private:
             self._say_once(

@@ -96,6 +96,9 @@ class Job(abc.ABC):
         if not self._is_over:
             self._interrupt(128 + signal.SIGTERM, "stopped by the debugger")
 
+    def is_ending(self) -> bool:
+        return self._run.is_ending
+
     async def status(self) -> Json:
         return await self._run.watch.status()
 

@@ -116,7 +116,9 @@ class Watch:
         verdict = hangs.judge(ranks)
         if verdict.kind not in hangs.HANGS:
             waiting = {(r, rank.survey.progress) for r, rank in ranks.items() if rank.survey.waits}
-            self._note_no_hang(has_moved=not waiting & self._reported)
+            # A rank that is being killed falls silent first.
+            is_known = all(rank.state != hangs.UNRESPONSIVE for rank in ranks.values())
+            self._note_no_hang(has_moved=is_known and not waiting & self._reported)
             return
         earlier, self._hang = self._hang, self._as_json(verdict, ranks)
         waits = {(rank, ranks[rank].survey.progress) for rank in verdict.waiters or ranks}

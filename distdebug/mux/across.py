@@ -63,7 +63,7 @@ class Across:
             return {"variables": await self._by_rank(frames, row)}
         self._shown = (thread, stop, {key.rank for key in frames})
         if len(frames) < 2:
-            return {"variables": [_variable("(nothing to compare)", ALONE)]}
+            return {"variables": [read_only("(nothing to compare)", ALONE)]}
         found, ranks = await self._comparing.locals(frames)
         if self._stepping.stops.get(thread) is not stop:
             raise StaleId
@@ -75,7 +75,7 @@ class Across:
             differing = tuple((name + f.path, differences.describe(f)) for f in parts if f.path)
             number = self._inspection.references.issue(thread, _Row(row.frame, name, differing))
             apart = " (the ranks are on different lines)" * bool(parts and len(places) > 1)
-            listed.append(_variable(name, differences.summarize(findings) + among + apart, number))
+            listed.append(read_only(name, differences.summarize(findings) + among + apart, number))
         return {"variables": listed}
 
     def rank_stopped(self, rank: int) -> None:
@@ -92,14 +92,14 @@ class Across:
             try:
                 body = await self._inspection.ask(thread, "evaluate", arguments)
             except Refusal as error:
-                return _variable(f"rank {thread.rank}", str(error))
+                return read_only(f"rank {thread.rank}", str(error))
             number = self._inspection.translate(thread, body).get("variablesReference", 0)
-            return _variable(f"rank {thread.rank}", body["result"], number)
+            return read_only(f"rank {thread.rank}", body["result"], number)
 
         values = await asyncio.gather(*(one(key, frames[key]) for key in sorted(frames)))
-        return [*values, *(_variable(path, text) for path, text in row.differing)]
+        return [*values, *(read_only(path, text) for path, text in row.differing)]
 
 
-def _variable(name: str, value: str, reference: int = 0) -> Json:
+def read_only(name: str, value: str, reference: int = 0) -> Json:
     hint = {"attributes": ["readOnly"]}
     return {"name": name, "value": value, "variablesReference": reference, "presentationHint": hint}

@@ -18,6 +18,7 @@ from distdebug.mux.errands import Errands
 from distdebug.mux.ids import StaleId
 from distdebug.mux.inspection import FrameRef, Inspection
 from distdebug.mux.link import DEADLINE_SECONDS, NoAnswer, RankLink, Refusal, Reply
+from distdebug.mux.peeking import Peeking
 from distdebug.mux.stepping import Stepping
 from distdebug.mux.threads import Threads
 
@@ -49,6 +50,7 @@ class Console:
         inspection: Inspection,
         errands: Errands,
         comparing: Comparing,
+        peeking: Peeking,
         threads: Threads,
         stepping: Stepping,
         world_size: int,
@@ -60,6 +62,7 @@ class Console:
         self._inspection = inspection
         self._errands = errands
         self._comparing = comparing
+        self._peeking = peeking
         self._threads = threads
         self._stepping = stepping
         self._world_size = world_size
@@ -95,6 +98,9 @@ class Console:
             raise
 
     async def _on_focus(self, arguments: Json) -> Json:
+        thread, like = self._selected(arguments)
+        if self._peeking.wait_of(thread):
+            return _text(await self._peeking.evaluate(thread, like, arguments))
         thread, frame = await self._inspection.frame_for(arguments.get("frameId"))
         stop = self._stepping.stops.get(thread)
         body = await self._evaluate_in(thread, frame, arguments, DEADLINE_SECONDS)
@@ -123,8 +129,9 @@ class Console:
         if not expression.strip():
             raise Refusal(f"write an expression after `{rank_set}:`")
         arguments = {**arguments, "expression": expression}
+        focus, like = self._selected(arguments)
         async with self._errands.together:
-            frames = await self._inspection.frames_like(*self._selected(arguments), ranks)
+            frames = await self._inspection.frames_like(focus, like, ranks)
             ballot = self._errands.open_ballot({key.rank for key in frames})
             results = await asyncio.gather(
                 *(self._answer(key, frame, arguments, ballot) for key, frame in frames.items())
@@ -132,6 +139,11 @@ class Console:
         answers = {key.rank: result for key, result in zip(frames, results, strict=True)}
         for rank in {key.rank for key in self._stepping.stops} & ranks - answers.keys():
             answers[rank] = "stopped, but shows no frame of your code"
+        # A rank that is not debugged runs an expression only if the user has chosen it.
+        others = (ranks - answers.keys()) & {*self._links, focus.rank}
+        waits = {rank: wait for rank in others if (wait := self._peeking.wait_of(ThreadKey(rank)))}
+        peeks = await asyncio.gather(*(self._peek(rank, like, arguments) for rank in waits))
+        answers.update({r: f"{text}  ({waits[r]})" for r, text in zip(waits, peeks, strict=True)})
         for rank in ranks - answers.keys():
             answers[rank] = f"not stopped ({self._threads.state(rank) or 'running'})"
         groups = group_ranks(dict(sorted(answers.items())))
@@ -155,6 +167,12 @@ class Console:
         if arguments.get("frameId") is None:
             return self._stepping.focus, None
         return self._inspection.frame(arguments["frameId"])
+
+    async def _peek(self, rank: int, like: FrameRef | None, arguments: Json) -> str:
+        try:
+            return await self._peeking.evaluate(ThreadKey(rank), like, arguments)
+        except Refusal as error:
+            return str(error)
 
     async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, ballot: int) -> str:
         try:

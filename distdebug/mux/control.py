@@ -109,8 +109,8 @@ class Control:
         self._apply(self._stepping.joined(rank))
         self.rename(rank)
 
-    def rank_left(self, rank: int) -> None:
-        self._apply(self._stepping.ended(rank, None, time.monotonic()))
+    def rank_left(self, rank: int, passes_focus: bool) -> None:
+        self._apply(self._stepping.ended(rank, None, time.monotonic(), passes_focus))
         for key in self._threads.of_rank(rank):
             self._forget(key)
         self.rename(rank)

@@ -78,11 +78,11 @@ class Inspection:
         if command in ("variables", "setVariable"):
             thread, number = self.references.resolve(arguments["variablesReference"])
             if not isinstance(number, int):
-                raise Refusal("a comparison cannot be changed; use `all: NAME = VALUE`")
+                raise Refusal(
+                    "this view cannot be changed; on stopped ranks, use `all: NAME = VALUE`"
+                )
             arguments["variablesReference"] = number
         else:
-            if command == "scopes" and self.frame(arguments["frameId"])[1].id is None:
-                return {"scopes": []}
             thread, arguments["frameId"] = await self.frame_for(arguments.get("frameId"))
         return self.translate(thread, await self.ask(thread, command, arguments))
 
@@ -97,9 +97,7 @@ class Inspection:
             if frame.id is not None:
                 return thread, frame.id
         state = self._threads.state(thread.rank) or "running"
-        raise Refusal(
-            f"rank {thread.rank} is not stopped ({state}), so its variables cannot be read"
-        )
+        raise Refusal(f"rank {thread.rank} is not stopped ({state}), so that cannot be done there")
 
     async def own_stack(self, thread: ThreadKey) -> list[Json]:
         arguments = {"threadId": self._links[thread.rank].id_of(thread)}
@@ -130,7 +128,8 @@ class Inspection:
         found = {}
         for key, stack in zip(threads.values(), stacks, strict=True):
             if isinstance(stack, list):
-                depth = _matching_depth(stack, like)
+                places = [(f["name"], f.get("source", {}).get("path", "")) for f in stack]
+                depth = matching_depth(places, like)
                 if depth is not None or not exactly:
                     found[key] = stack[depth or 0]["id"]
         return found
@@ -203,21 +202,27 @@ class Inspection:
         self._sources[self._source_ids[path]] = (rank, source["sourceReference"])
         return self._source_ids[path]
 
-    def _stack_from_snapshot(self, thread: ThreadKey, start: int, levels: int | None) -> Json:
+    def snapshot_stack(self, thread: ThreadKey) -> list[tuple[int, Frame]]:
+        """The frames to show of a thread that is not stopped, each with its true depth."""
         snapshot = self._threads.snapshots.get(thread.rank)
-        stack = list(snapshot.stack) if snapshot and thread.id == MAIN else []
-        if self.settings.get("justMyCode", True):
-            stack = [frame for frame in stack if not frame.library] or stack
+        stack = list(enumerate(snapshot.stack)) if snapshot and thread.id == MAIN else []
+        own = [(depth, frame) for depth, frame in stack if not frame.library]
+        return own if own and self.settings.get("justMyCode", True) else stack
+
+    def editors_path(self, path: str) -> str:
+        for mapping in self.settings.get("pathMappings") or []:
+            remote = os.path.join(os.path.abspath(mapping.get("remoteRoot") or "."), "")
+            if path.startswith(remote) and (local := mapping.get("localRoot")):
+                return str(local).rstrip("/\\") + "/" + path[len(remote) :]
+        return path
+
+    def _stack_from_snapshot(self, thread: ThreadKey, start: int, levels: int | None) -> Json:
+        stack = [frame for _, frame in self.snapshot_stack(thread)]
         frames = [self._snapshot_frame(thread, depth, frame) for depth, frame in enumerate(stack)]
         return {"stackFrames": frames[start:][:levels], "totalFrames": len(frames)}
 
     def _snapshot_frame(self, thread: ThreadKey, depth: int, frame: Frame) -> Json:
-        path = frame.file
-        for mapping in self.settings.get("pathMappings") or []:
-            remote = os.path.join(os.path.abspath(mapping.get("remoteRoot") or "."), "")
-            if path.startswith(remote) and (local := mapping.get("localRoot")):
-                path = local.rstrip("/\\") + "/" + path[len(remote) :]
-                break
+        path = self.editors_path(frame.file)
         return {
             "id": self._frames.issue(thread, FrameRef(None, frame.function, path, depth)),
             "name": frame.function,
@@ -228,12 +233,9 @@ class Inspection:
         }
 
 
-def _matching_depth(stack: list[Json], like: FrameRef | None) -> int | None:
+def matching_depth(places: list[tuple[str, str]], like: FrameRef | None) -> int | None:
+    """`places` are a stack's functions, each with its path."""
     if like is None:
         return 0
-    same = [
-        (abs(depth - like.depth), depth)
-        for depth, frame in enumerate(stack)
-        if (frame["name"], frame.get("source", {}).get("path", "")) == (like.function, like.path)
-    ]
-    return min(same)[1] if same else None
+    same = [depth for depth, place in enumerate(places) if place == (like.function, like.path)]
+    return min(same, key=lambda depth: abs(depth - like.depth), default=None)

@@ -23,6 +23,7 @@ from distdebug.mux.effects import ThreadKey
 from distdebug.mux.errands import Errands
 from distdebug.mux.ids import StaleId
 from distdebug.mux.link import DEADLINE_SECONDS, RankLink, Refusal
+from distdebug.mux.peeking import Peeking
 from distdebug.mux.settings import for_ranks, is_same_job, named_for_ranks
 from distdebug.mux.stepping import Stepping
 from distdebug.mux.tasks import Tasks
@@ -40,6 +41,12 @@ class DebuggedJob(control.Watched, Protocol):
     def debug(self, ranks: Set[int]) -> None: ...
 
     def host_of(self, rank: int) -> str | None: ...
+
+    def will_debug(self, rank: int) -> bool: ...
+
+    def peek(self, rank: int, question: Json) -> asyncio.Future[Json]: ...
+
+    def is_ending(self) -> bool: ...
 
     def terminate(self) -> None: ...
 
@@ -80,7 +87,7 @@ class Session:
         editor, job = self._editor, self._job
         self.prepared: set[int] = set()  # ranks that hold the editor's breakpoints
         self._stepping = Stepping(world_size)
-        self._threads = Threads(self._links, world_size, job.host_of)
+        self._threads = Threads(self._links, world_size, job.host_of, job.will_debug)
         self._inspection = inspection.Inspection(
             self._links, self._threads, self._stepping, world_size
         )
@@ -93,6 +100,7 @@ class Session:
             world_size,
             self._refresh_variables,
         )
+        peeking = Peeking(self._inspection, across, self._threads, self._stepping, job.peek)
         self._control = control.Control(
             editor,
             job,
@@ -110,6 +118,7 @@ class Session:
             self._inspection,
             self._errands,
             comparing,
+            peeking,
             self._threads,
             self._stepping,
             world_size,
@@ -129,8 +138,8 @@ class Session:
             "evaluate": console.evaluate,
             "distdebugStatus": lambda _: job.status(),
             "distdebugSettings": self._change_settings,
-            "scopes": across.scopes,
-            "variables": across.variables,
+            "scopes": peeking.scopes,
+            "variables": peeking.variables,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},
             **{
                 c: functools.partial(self._inspection.by_reference, c)
@@ -225,7 +234,7 @@ class Session:
         self._links.pop(rank, None)
         self._threads.rank_ended(rank, how)
         if self.attached:
-            self._control.rank_left(rank)
+            self._control.rank_left(rank, passes_focus=not self._job.is_ending())
 
     def note_arrival(self, rank: int) -> None:
         self.prepared.discard(rank)

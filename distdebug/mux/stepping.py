@@ -181,7 +181,9 @@ class Stepping:
         thread.stop, thread.untold = None, False
         return self._show_running(key)
 
-    def ended(self, rank: int, thread_id: int | None, now: float) -> list[Effect]:
+    def ended(
+        self, rank: int, thread_id: int | None, now: float, passes_focus: bool = True
+    ) -> list[Effect]:
         """One thread has ended, or with no id, the whole rank."""
         effects: list[Effect] = []
         gone = {key for key in self._threads if key.rank == rank and thread_id in (None, key.id)}
@@ -196,7 +198,7 @@ class Stepping:
             self._end_step(now)
             self._chosen = None
             # The user was looking at a thread that is no more: show one that is still held.
-            if held := list(self.stops):
+            if passes_focus and (held := list(self.stops)):
                 self._hand_focus_to(held[0], now)
         return effects + self._announce(now)
 

@@ -17,10 +17,15 @@ _MISSES_BEFORE_SILENT = 3
 
 class Threads:
     def __init__(
-        self, links: Mapping[int, RankLink], world_size: int, host_of: Callable[[int], str | None]
+        self,
+        links: Mapping[int, RankLink],
+        world_size: int,
+        host_of: Callable[[int], str | None],
+        will_debug: Callable[[int], bool],
     ) -> None:
         """`host_of` gives nothing for this machine, and None for a rank that has not joined."""
         self._host_of = host_of
+        self._will_debug = will_debug
         self._links = links
         self._world_size = world_size
         self._numbers = itertools.count(world_size + 1)
@@ -61,7 +66,8 @@ class Threads:
     def state(self, rank: int) -> str:
         if self._host_of(rank) is None:
             return "not joined"
-        default = "" if rank in self._links else "not debugged"
+        outside = "its debugger is starting" if self._will_debug(rank) else "not debugged"
+        default = "" if rank in self._links else outside
         return self._ended.get(rank) or self._observed.get(rank) or default
 
     def rank_moved(self, rank: int) -> None:

@@ -21,6 +21,8 @@ from distdebug.model import wire
 _LAST_ANSWER_SECONDS = 10.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the script may have stopped ignoring it
 
+Answer = Callable[[wire.Message], wire.Message | None]  # None if another thread will reply
+
 setup: wire.RankSetup | None = None  # None outside a rank, forked children included
 
 _socket: socket.socket | None = None
@@ -46,7 +48,7 @@ def connect(connection: socket.socket) -> wire.RankSetup | None:
     return setup
 
 
-def serve(answer: Callable[[wire.Message], wire.Message], on_loss: Callable[[], None]) -> None:
+def serve(answer: Answer, on_loss: Callable[[], None]) -> None:
     # Not a threading.Thread: scripts that join every thread that they find would wait for it.
     _thread.start_new_thread(_serve, (answer, on_loss))
 
@@ -125,7 +127,7 @@ def _receive() -> wire.Message | None:
     return _inbox.pop(0)
 
 
-def _serve(answer: Callable[[wire.Message], wire.Message], on_loss: Callable[[], None]) -> None:
+def _serve(answer: Answer, on_loss: Callable[[], None]) -> None:
     global _socket
     # The script's signals must interrupt its main thread, not this one.
     signal.pthread_sigmask(
@@ -139,10 +141,10 @@ def _serve(answer: Callable[[wire.Message], wire.Message], on_loss: Callable[[],
                 question[1].update(message)
                 question[0].set()
             continue
-        reply: wire.Message = {}
+        reply: wire.Message | None = {}
         with _answering, degrading(f"answer the launcher's {message['kind']} request"):
             reply = {} if _is_exiting else answer(message)
-        if "id" in message:
+        if "id" in message and reply is not None:
             send("reply", id=message["id"], **reply)
     hang_up()
     _socket = None

@@ -47,7 +47,8 @@ def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu:
     call = calls.read(operator, args, kwargs)
     if call is None or len(call.members) < 2:
         return
-    stack = list(frames.outward(sys._getframe()))
+    # With this frame it would be a cycle, which keeps the script's tensors and groups alive.
+    stack = list(frames.outward(sys._getframe(1)))
     caller = _callers_frame(stack)
     place = short_place(caller.f_code.co_filename, caller.f_lineno) if caller else "a native thread"
     # A group can have two backends, and the order between them is free.

@@ -88,12 +88,26 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def visible_stack(top: FrameType | None) -> tuple[Frame, ...]:
-    stack: list[Frame] = []
+def top_of_main() -> FrameType | None:
+    """For another thread."""
+    return sys._current_frames().get(main_thread().ident or 0)
+
+
+def visible_frames(top: FrameType | None) -> list[FrameType]:
+    stack: list[FrameType] = []
     for frame in outward(top):
         file = frame.f_code.co_filename
         if is_debugger(file) or file == _CHANNEL:
             stack.clear()  # whatever these have called is theirs too
         elif not is_ours(file):
-            stack.append(Frame(file, frame.f_lineno or 0, frame.f_code.co_name, is_library(file)))
-    return tuple(stack[:_MAX_FRAMES])
+            stack.append(frame)
+    return stack[:_MAX_FRAMES]
+
+
+def describe(frame: FrameType) -> Frame:
+    file = frame.f_code.co_filename
+    return Frame(file, frame.f_lineno or 0, frame.f_code.co_name, is_library(file))
+
+
+def visible_stack(top: FrameType | None) -> tuple[Frame, ...]:
+    return tuple(map(describe, visible_frames(top)))

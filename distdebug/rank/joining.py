@@ -153,7 +153,7 @@ def _take_urgent_data(connection: socket.socket) -> None:
         fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
 
 
-def _answer(message: Message) -> Message:
+def _answer(message: Message) -> Message | None:
     global _farewell
     if message["kind"] == "farewell":
         _farewell = message["reason"]

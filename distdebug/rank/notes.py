@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
@@ -19,7 +20,9 @@ _ROOTS_KEPT = 32
 class _Notes:
     # By direction, peer and tag. None once they cannot be trusted to pair up.
     posted: dict[tuple[str, int, int], int] | None = field(default_factory=dict)
-    roots: deque[tuple[int | None, int]] = field(default_factory=lambda: deque(maxlen=_ROOTS_KEPT))
+    roots: deque[tuple[int | None, int, str]] = field(
+        default_factory=lambda: deque(maxlen=_ROOTS_KEPT)
+    )
     has_gaps: bool = False  # transfers take sequence numbers too, so the ranks' no longer agree
 
 
@@ -46,7 +49,7 @@ def follow(torch: Any) -> None:
         wrap(group_class, method, _noting_transfer(method))
     for method in ("broadcast", "reduce", "gather", "gather_single", "scatter"):
         if hasattr(group_class, method):
-            wrap(group_class, method, _note_root)
+            wrap(group_class, method, functools.partial(_note_root, method))
     wrap(group_class, "monitored_barrier", _note_gap)
     import_hook.after_import("torch.distributed._functional_collectives", _follow_functional)
 
@@ -99,8 +102,18 @@ def issued() -> dict[str, int]:
 def root_of(group: Any, number: int | None) -> int | None:
     """The global rank that was the root of a collective; with no number, of the last."""
     members = groups.members(group) or ()
-    roots = [root for noted, root in list(_notes(group).roots) if number in (None, noted)]
+    roots = [root for noted, root, _ in list(_notes(group).roots) if number in (None, noted)]
     return members[roots[-1]] if roots and 0 <= roots[-1] < len(members) else None
+
+
+def rooted_calls() -> list[Record]:
+    """Where there is no recorder, these still show the root of a rank that has got through."""
+    return [
+        Record(method, group=name, number=number, root=root_of(group, number), is_done=True)
+        for name, group in groups.by_name().items()
+        if counts_alike(group)
+        for number, _, method in list(_notes(group).roots)
+    ]
 
 
 def _notes(group: Any) -> _Notes:
@@ -133,11 +146,11 @@ def _noting_transfer(method: str) -> Function:
     return start
 
 
-def _note_root(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
+def _note_root(method: str, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
     work = original(group, *args, **kwargs)
     root = getattr(kwargs.get("opts") or (args[-1] if args else None), "rootRank", None)
     if root is not None:
-        _notes(group).roots.append((groups.sequence_number(group), root))
+        _notes(group).roots.append((groups.sequence_number(group), root, method))
     return work
 
 

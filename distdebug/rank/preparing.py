@@ -64,7 +64,7 @@ def pass_gate() -> Message:
     return reply
 
 
-def answer(message: Message) -> Message:
+def answer(message: Message) -> Message | None:
     kind = message["kind"]
     if kind == "snapshot" or (kind == "snapshot_if_unwinding" and snapshots.unwinding()):
         return {"snapshot": snapshots.take()}
@@ -76,6 +76,11 @@ def answer(message: Message) -> Message:
         return {"survey": surveys.take()}
     if kind == "usage":
         return {"usage": [time.monotonic(), time.process_time(), _resident_bytes()]}
+    if kind == "peek":
+        from distdebug.rank.values import peeking
+
+        peeking.start(message)
+        return None
     if kind == "drop_store":
         rendezvous.drop_store()
     if kind == "debug":

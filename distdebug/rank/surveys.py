@@ -91,7 +91,7 @@ def take() -> Survey:
         progress=progress,
         waits=waits,
         is_sure=is_sure,
-        records=[*records, *elsewhere],
+        records=[*(records if recorder.exists() else notes.rooted_calls() + records), *elsewhere],
         issued=issued,
         groups_made=groups.world().group_count if groups.is_followed else 0,
         is_quiet=_native_load.is_quiet(_native_cpu_seconds),
@@ -126,7 +126,7 @@ def _is_idle(stack: list[FrameType]) -> bool:
 
 
 def _bottom_of_main() -> FrameType | None:
-    return [None, *frames.outward(_other_threads().get(_main()))][-1]
+    return [None, *frames.outward(frames.top_of_main())][-1]
 
 
 def _main() -> int:

@@ -41,7 +41,7 @@ class Peer:
     def reply(self, question: wire.Message, **fields: Any) -> None:
         self.send("reply", id=question["id"], **fields)
 
-    def ask(self, kind: str) -> asyncio.Future[wire.Message]:
+    def ask(self, kind: str, **fields: Any) -> asyncio.Future[wire.Message]:
         """The reply is empty if the socket closes first. The caller sets the deadline."""
         reply: asyncio.Future[wire.Message] = self._loop.create_future()
         if self.closed.is_set():
@@ -49,7 +49,7 @@ class Peer:
         else:
             number = next(self._ids)
             self._questions[number] = reply
-            self.send(kind, id=number)
+            self.send(kind, id=number, **fields)
         return reply
 
     def read_available(self) -> None:

@@ -54,8 +54,11 @@ class Forker:
     def ranks(self) -> dict[int, int]:
         """By pid. Call it once the forker has exited; no rank is the guardian's child till then."""
         self._socket.setblocking(False)
-        with self._socket, self._socket.makefile("rb") as lines:
-            return {int(pid): int(rank) for rank, pid in map(bytes.split, lines)}
+        try:
+            with self._socket, self._socket.makefile("rb") as lines:
+                return {int(pid): int(rank) for rank, pid in map(bytes.split, lines)}
+        except ConnectionResetError:  # it was ended before it had read its task
+            return {}
 
 
 def _close(descriptors: Sequence[int]) -> None:

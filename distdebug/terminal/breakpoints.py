@@ -118,7 +118,7 @@ class Breakpoints:
                 await self._place(path)
             replaced = before.get((path, point.line))
             point.number = replaced.number if replaced else next(self._numbers)
-            self._show(str(point))
+            self._show(str(point) + f", since line {line} has no code" * (point.line != line))
 
     async def add_temporary(self, argument: str) -> None:
         await self.add(argument, is_temporary=True)

@@ -52,6 +52,8 @@ SECTIONS = {
         Command("d down", "[N]", "looking.down", "go back"),
         Command("p", "EXPR", "looking.print", "its value on the addressed ranks, grouped"),
         Command("pp", "EXPR", "looking.pretty_print", "the same, with pprint and torch's own text"),
+        Command("whatis", "EXPR", "looking.print_type", "its type"),
+        Command("locals", "", "looking.list_locals", "the variables of the focused frame"),
         Command(
             "display", "[EXPR]", "looking.display", "show it at each stop where it has changed"
         ),
@@ -80,6 +82,16 @@ SECTIONS = {
 BY_NAME = {n: c for commands in SECTIONS.values() for c in commands for n in c.names.split()}
 STATEMENT = Command("!", "STATEMENT", "looking.execute", "")
 
+# pdb's commands that are missing here. These stay Python, since `args` is often a variable.
+INSTEAD_OF = {
+    **dict.fromkeys(("a", "args"), "`locals` lists the frame's variables"),
+    **dict.fromkeys(("j", "jump"), "an editor can jump, and `restart` runs the script again"),
+    **dict.fromkeys(("rv", "retval"), "`r` prints what a function returns"),
+    "interact": "any Python statement works at this prompt",
+    "ignore": "give the breakpoint a condition, as in `condition 1 step == 40`",
+    "commands": "`display EXPR` shows a value at each stop",
+    "alias": "a file of commands can be piped in",
+}
 _FOOTER = """\
 Anything else is Python, and runs on the addressed ranks; start it with ! if it reads as a command.
 Enter repeats the last command. RANK, LOCAL_RANK and WORLD_SIZE are defined."""
@@ -90,7 +102,7 @@ def parse(line: str) -> tuple[Command, str]:
     text = line.strip()
     if text.startswith("!"):
         return STATEMENT, text[1:].strip()
-    text = re.sub(r"^(q|quit|exit)\(\)$", r"\1", re.sub(r"^(pp?)\(", r"\1 (", text))
+    text = re.sub(r"^(q|quit|exit|locals)\(\)$", r"\1", re.sub(r"^(pp?)\(", r"\1 (", text))
     name, argument = (*text.split(maxsplit=1), "", "")[:2]
     command = BY_NAME.get(name)
     # `n = 3` and `rank + 1` are about the script's variables.

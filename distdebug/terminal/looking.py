@@ -11,15 +11,17 @@ from distdebug.diagnosis import stacks, status_text
 from distdebug.display import source
 from distdebug.display.screen import Screen
 from distdebug.model.errors import UsageError
+from distdebug.model.python_text import is_python
 from distdebug.model.ranks import as_count, name_ranks, parse_ranks
 from distdebug.model.snapshot import Frame, short_place
-from distdebug.terminal import scopes
+from distdebug.terminal import commands, scopes
 from distdebug.terminal.breakpoints import Breakpoints
 from distdebug.terminal.connection import CommandError
 from distdebug.terminal.view import View, path_of
 
 _LINES_LISTED = 11
-_NOTHING_TO_SAY = re.compile(r"ranks? [\d,-]+: (None|not stopped \(.*\))")
+_NOTHING_TO_SAY = re.compile(r"ranks? [\d,-]+: (None(  \(waiting in \w+\))?|not stopped \(.*\))")
+_LOCAL_CHARACTERS = 160
 
 
 class Looking:
@@ -203,9 +205,27 @@ class Looking:
         options: Json = {"context": "clipboard", "format": {"rawString": True}}
         self._show(await self._view.evaluate_addressed(code, **options))
 
+    async def print_type(self, argument: str) -> None:
+        await self.print(f"type(({_required(argument, 'whatis')}\n))")
+
+    async def list_locals(self, argument: str) -> None:
+        call = self._view.connection.call
+        found = (await call("scopes", frameId=(await self._view.frame())["id"]))["scopes"]
+        if not found:
+            raise CommandError(f"rank {self._view.rank_of(self._view.thread)} is running")
+        listed = await call("variables", variablesReference=found[0]["variablesReference"])
+        # The others are debugpy's groups, such as `special variables`, and returned values.
+        own = [row for row in listed["variables"] if row["name"].isidentifier()]
+        rows = (f"{row['name']} = {_in_one_line(row['value'])}" for row in own)
+        self._show("\n".join(rows) or "this frame has no variables")
+
     async def execute(self, code: str) -> None:
         answer = await self._view.evaluate_addressed(_required(code, "!"))
-        lines = answer.split("\n")
+        lines, word = answer.split("\n"), code.split()[0]
+        is_unknown = all(f"name {word!r} is not defined" in line for line in lines)
+        is_misread = re.match(r"\w+ +\w", code) and not is_python(code)
+        if word in commands.INSTEAD_OF and (is_misread or (is_unknown and word == code)):
+            raise CommandError(f"pdb's `{word}` is not here; {commands.INSTEAD_OF[word]}")
         if not (
             all(map(_NOTHING_TO_SAY.fullmatch, lines)) and any(n.endswith("None") for n in lines)
         ):
@@ -246,6 +266,11 @@ class Looking:
 
 def _place(frame: Json) -> str:
     return f"{short_place(path_of(frame), frame['line'])} in {frame['name']}"
+
+
+def _in_one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _LOCAL_CHARACTERS else line[: _LOCAL_CHARACTERS - 3] + "..."
 
 
 def _required(argument: str, command: str) -> str:

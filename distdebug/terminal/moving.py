@@ -42,7 +42,7 @@ class Moving:
         self._news = asyncio.Event()
         self._new_run = asyncio.Event()
         self._is_idle = False  # under --watch, between runs
-        self._began_stopped = False
+        self._stops_itself = False  # by breakpoint(), or a crash
         self.is_waiting = True  # for the job to stop, as at the start
 
     def hear(self, event: str, body: Json) -> None:
@@ -57,7 +57,7 @@ class Moving:
                 takes_focus and (self.is_waiting or view.thread not in view.stops)
             ):
                 view.focus(thread)
-            view.stops[thread] = body
+            view.stops[thread], view.is_restarting = body, False
             self._untold.append(thread)
             self._news.set()
             if takes_focus:
@@ -65,7 +65,7 @@ class Moving:
         elif event == "distdebugHang" and (body["kind"] == "deadlock" or self._is_scripted):
             self.pause()
         elif event == "distdebugIdle":
-            self._is_idle = True
+            self._is_idle, view.is_restarting = True, False
             self._has_stopped.set()
         elif event == "distdebugNewRun":
             self._is_idle = False
@@ -87,17 +87,22 @@ class Moving:
 
     async def first_stop(self) -> None:
         await self._arrive(await self._until_stopped())
-        self._began_stopped = any(stop["reason"] == "entry" for stop in self._view.stops.values())
+        reasons = {stop["reason"] for stop in self._view.stops.values()}
+        self._stops_itself = not reasons <= {"entry", "pause"}
 
     async def resume(self, argument: str) -> None:
         await self._move("continue")
 
     async def restart(self, argument: str) -> None:
-        """With no breakpoint to run to, a run that began stopped does so again."""
+        """With nothing to run to, it stops before the first line."""
+        if argument:
+            raise CommandError(
+                "the script's arguments cannot be changed here; quit, and run it again"
+            )
         self.is_waiting = True
         try:
             self._new_run.clear()
-            stops = self._began_stopped and not self._breakpoints.any_enabled
+            stops = not (self._stops_itself or self._breakpoints.any_enabled)
             await self._view.connection.call("restart", distdebugStopOnEntry=stops)
             await self._new_run.wait()
             self._pause_wanted.clear()

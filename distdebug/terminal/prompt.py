@@ -121,7 +121,7 @@ class Prompt:
 
     async def _run_command(self, command: commands.Command, argument: str) -> None:
         part, _, method = command.action.partition(".")
-        if argument and not command.arguments:
+        if argument and not command.arguments and method != "restart":
             self._show(
                 f"*** `{command.usage}` takes no argument; for Python, start the line with !"
             )

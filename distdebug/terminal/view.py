@@ -19,6 +19,7 @@ class View:
         self.main_threads: dict[int, int] = {}
         self.names: dict[int, str] = {}
         self.listed_to: int | None = None
+        self.is_restarting = False
         self._is_stale = self._addresses_all = False
 
     @property
@@ -46,7 +47,7 @@ class View:
         if self.addressed == self.main_threads.keys():
             self._addresses_all = True
         self.thread = self.main_threads.get(self.rank_of(self.thread), 0)
-        self._is_stale = True
+        self._is_stale = self.is_restarting = True
 
     def rank_of(self, thread: int) -> int:
         found = re.match(r"rank (\d+)", self.names.get(thread, ""))
@@ -81,6 +82,8 @@ class View:
         return str((await self.connection.call("evaluate", **arguments))["result"])
 
     async def evaluate_addressed(self, code: str, **options: object) -> str:
+        if self.is_restarting:
+            raise CommandError("the new run has not stopped yet; `c` waits for its first stop")
         return await self.evaluate(f"{format_ranks(self.addressed)}: {code}", **options)
 
 

@@ -12,3 +12,7 @@ def version_of(package):
 
 def needs_torch(*version, reason):
     return pytest.mark.skipif(version_of("torch") < version, reason=f"older torch {reason}")
+
+
+NEEDS_RECORDER = needs_torch(2, 10, reason="keeps no record of gloo's collectives")
+HAS_RECORDER = version_of("torch") >= (2, 10)

@@ -5,14 +5,23 @@ from pathlib import Path
 import pytest
 
 from harness import Script
+from harness.versions import NEEDS_RECORDER, needs_torch
 
 GALLERY = Path(__file__).parents[1] / "gallery"
 FAULTY, HEALTHY = Script(GALLERY / "faulty.py"), Script(GALLERY / "healthy.py")
 QUICK = ("only_on_rank_zero", "pipeline_with_a_microbatch_missing", "holds_the_gil", "checkpoint")
+NEEDS = {
+    **dict.fromkeys(("uneven_batches", "dtensor_printed_on_one_rank"), NEEDS_RECORDER),
+    **dict.fromkeys(("slow_loader", "asynchronous_and_late"), NEEDS_RECORDER),
+    "fsdp2_with_tensor_parallelism": needs_torch(2, 6, reason="has no FSDP2 on the CPU"),
+}
 
 
 def cases(*rows, marks=(pytest.mark.full,)):
-    return [pytest.param(*row, id=row[0], marks=() if row[0] in QUICK else marks) for row in rows]
+    def marks_of(name):
+        return [*(() if name in QUICK else marks), *([NEEDS[name]] if name in NEEDS else [])]
+
+    return [pytest.param(*row, id=row[0], marks=marks_of(row[0])) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -79,4 +88,4 @@ def test_a_faulty_program(launch, status, name, size, kind, culprits, words):
 def test_a_healthy_program(run, name, size, options):
     job = run("-n", size, *options, HEALTHY, name)
     assert job.out.count("finished") == size
-    assert "distdebug:" not in job.err
+    assert "distdebug:" not in job.err.replace("distdebug: warning: this torch is too old", "")

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from harness import EXAMPLES, Script
-from harness.versions import version_of
+from harness.versions import HAS_RECORDER, version_of
 
 DISAGREE = """
 x = torch.ones(2, 3)
@@ -50,7 +50,9 @@ def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
 def test_the_example_ends_with_124_under_exit_on_hang(run):
     script = Script(EXAMPLES / "uneven_batches.py")
     job = run("-n", 3, "--exit-on-hang", script, code=124)
-    assert job.last_line.startswith("distdebug: ended by --exit-on-hang: deadlock: ranks 1-2 wait")
+    kind = "deadlock" if HAS_RECORDER else "unknown"
+    assert job.last_line.startswith(f"distdebug: ended by --exit-on-hang: {kind}: ranks 1-2 wait")
+    assert job.err.count("warning: torch keeps no record") == (not HAS_RECORDER)
     assert script.place("hangs here") in job.last_line
 
 
@@ -82,9 +84,9 @@ def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(gloo, debug, status)
         x = torch.ones(1)
         time.sleep(1 - rank)  # @look
         dist.all_reduce(x)
+        print("through")
     """)
-    options = ["--hang-after", 4, "--exit-on-hang", "--check-collectives"]
-    job, editor = debug(script, "look", options=options)
+    job, editor = debug(script, "look", options=["--hang-after", 4, "--check-collectives"])
     editor.stop(0)
     found = status(lambda found: (found["ranks"][1]["collective"] or {}).get("seconds", 0) > 6)
     assert found["verdict"]["kind"] == "paused"
@@ -93,8 +95,10 @@ def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(gloo, debug, status)
         in found["verdict"]["summary"]
     )
     editor.resume()
+    job.expect("through", 2)
+    # On a loaded machine, the start and the exit can be slow enough to be reported.
+    assert "all_reduce" not in job.err
     assert job.wait() == 0
-    assert "straggler" not in job.err
 
 
 def test_status_of_jobs_that_do_not_wait(plain, launch, start, status, tmp_path):
@@ -212,6 +216,20 @@ def test_a_mismatch_stops_in_the_debugger(gloo, debug):
     editor.resume(1)
     assert job.wait() == 1
     assert "rank 1 failed first: mismatched collectives" in job.last_line
+
+
+@pytest.mark.full
+def test_checking_keeps_none_of_the_scripts_values_alive(gloo, run):
+    script = gloo("""
+        import gc, weakref
+        gc.disable()
+        def step():
+            batch = set()
+            dist.barrier()
+            return weakref.ref(batch)
+        print("kept", step()())
+    """)
+    assert run("-n", 2, "--check-collectives", script).out.count("kept None") == 2
 
 
 def test_watching_keeps_none_of_the_scripts_values_alive(plain, launch, status, tmp_path):

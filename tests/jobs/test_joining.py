@@ -12,6 +12,7 @@ import threading
 import pytest
 
 from harness import Refused, wait_until
+from harness.versions import needs_torch
 
 LOOP = """
 for step in range(3):
@@ -99,6 +100,7 @@ def test_stopped_ranks_run_on_when_serve_goes(serve, pair, plain, connect, how):
 
 
 @pytest.mark.full
+@needs_torch(2, 10, reason="ignores a timeout that is set later")
 def test_a_rank_that_has_lost_serve_gets_its_timeouts_back(serve, pair, write, status, tmp_path):
     script = write("""
         import datetime, os, time

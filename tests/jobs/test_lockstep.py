@@ -46,7 +46,7 @@ def test_a_dtensor_tensor_parallel_model(debug):
 def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(gloo, debug):
     script = gloo("""
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.tensor import DTensor, Partial
+        from torch.distributed._tensor import DTensor, Partial
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
         part = DTensor.from_local(torch.ones(1), mesh["tensor"], [Partial()])
         if rank == 0:  # @first
@@ -168,7 +168,7 @@ def test_looking_at_ranks_in_and_around_a_collective(gloo, debug):
     assert not editor.stop(2)["preserveFocusHint"]
     editor.wait_for_name(rf"rank 1 \(waiting in all_reduce, {script.place('reduce')}\)")
     assert len(editor.events("stopped")) == 5
-    assert editor.evaluate(2, "0,2: rank").startswith("rank 0: not stopped (waiting in all_reduce")
+    assert editor.evaluate(2, "0,2: rank") == "rank 0: 0  (waiting in all_reduce)\nrank 2: 2"
 
     editor.request("pause", threadId=editor.thread(1))
     assert [stop["description"] for stop in editor.stops([0, 1, 3])] == [
@@ -179,7 +179,7 @@ def test_looking_at_ranks_in_and_around_a_collective(gloo, debug):
         ("reduce", script.line("reduce")),
         ("<module>", script.line("call")),
     ]
-    assert editor.request("scopes", frameId=stack[0]["id"]) == {"scopes": []}
+    assert editor.evaluate(1, "rank") == "1"
 
     editor.step(1)  # from inside the collective: rank 2 is brought to it
     editor.expect_console("rank 1 waits in all_reduce: advancing rank 2")

@@ -129,6 +129,7 @@ def test_a_cuda_script_matches_its_reference_on_the_cpu(run):
 
 
 @pytest.mark.full
+@needs_torch(2, 6, reason="has no public fully_shard")
 def test_emulation_under_the_debugger(launch, connect):
     job = launch("-n", 2, "--cpu", "--debug-rank", 1, "--port", 0, FOR_CUDA)
     editor = connect(job.port).attach(FOR_CUDA, "backward")

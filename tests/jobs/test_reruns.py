@@ -231,9 +231,29 @@ def test_the_prompt_restarts_and_its_breakpoint_follows_the_edit(start, cleanup,
     terminal.expect(rf"ranks 0-1 stopped at {script.place('stop')} .*breakpoint 1")
     terminal.expect(r"8 B-> print")
     assert terminal.command("p value") == "ranks 0-1: 2"
-    assert f"stopped at {script.place('stop')}" in terminal.command("restart")
+    answer = terminal.command("restart")
+    assert answer.count("stopped at") == 1 and f"stopped at {script.place('stop')}" in answer
     terminal.type("q\r")
     assert terminal.job.wait() == 143 and terminal.is_restored
+
+
+def test_a_save_at_the_prompt_keeps_the_focus_and_says_that_the_run_is_new(
+    start, cleanup, plain, tmp_path
+):
+    script = plain("pass\nvalue = 1\nprint(value)  # @stop\n")
+    terminal = Terminal(start, "run", "-n", 2, "--terminal", "--watch", script)
+    cleanup.callback(terminal.close)
+    terminal.command(f"b {script.line('stop')}")
+    terminal.command("c")
+    wait_until(lambda: terminal.command("p value") == "ranks 0-1: 1", "both ranks to stop")
+    seen = len(terminal.text)
+    edit(script, "pass", "print('again'); wait_for('go')")
+    terminal.expect(r"(?s)again.*\] again.*\] again", seen - 20)
+    assert "has not stopped yet" in terminal.command("p value")
+    assert "(rank 1 |" not in terminal.text and "stopped at" not in terminal.text[seen:]
+    (tmp_path / "go").touch()
+    terminal.expect("stopped at", seen)
+    assert "rank 0: 1" in terminal.command("p value").replace("ranks 0-1", "rank 0")
 
 
 def test_a_script_of_commands_can_restart(launch, plain):

@@ -7,6 +7,7 @@ import pytest
 
 from harness import EXAMPLES, wait_until
 from harness.terminal import Terminal
+from harness.versions import needs_torch
 
 GPU_CHECK = [EXAMPLES.parent / "gpu-check"]
 
@@ -19,6 +20,7 @@ def test_the_gpu_check_fails_without_a_gpu(start):
 
 @pytest.mark.full
 @pytest.mark.exhaustive
+@needs_torch(2, 5, reason="has no public DTensor")
 def test_the_gpu_checks_steps_work_on_the_cpu(start):
     job = start("--rehearse", program=GPU_CHECK, env={"PYTHON": sys.executable})
     for rows in range(1, 9):

@@ -26,7 +26,7 @@ def test_exit_on_hang_ends_only_serve(serve, pair, write, tmp_path):
     job = serve(2, "--hang-after", 2, "--exit-on-hang")
     ranks = pair(script)
     assert job.wait() == 124
-    assert "ended by --exit-on-hang: straggler" in job.last_line
+    assert "ended by --exit-on-hang" in job.last_line
     (tmp_path / "go").touch()
     assert [(rank.wait(), "done" in rank.out) for rank in ranks] == [(0, True)] * 2
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distdebug.rank import calls, channel
-from distdebug.rank.patching import loaded_torch
+from distdebug.rank.patching import Function, loaded_torch, wrap
 from distdebug.rank.values import (
     frameworks,
     looks,
@@ -82,6 +82,14 @@ def _mode_class() -> type:
     else:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+    def let_through(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch 2.4 runs torch.cond and its like only under the modes that it was told of."""
+        vars(operator).get("python_key_mode_table", {}).setdefault(Guard, operator)
+        return original(operator, *args, **kwargs)
+
+    if torch.__version__ < (2, 5):
+        wrap(torch._ops.HigherOrderOperator, "dispatch", let_through)
     return Guard
 
 
@@ -119,6 +127,8 @@ def _check(look: Look, operator: Any, given: list[Any], args: Any, kwargs: dict[
             if _gives_a_part(look, tensor, name):
                 look.note = PART_NOTE
     if namespace not in calls.NAMESPACES:
+        if look.only_reads and operator._schema.is_mutable:
+            refusals.refuse(look, refusals.ONLY_READ)
         return
     if name == "wait_tensor":
         arrived = look.may_wait or readiness.results_have_arrived(given[0].device)

@@ -19,6 +19,7 @@ class Look:
     purpose: str
     source: str = ""
     ballot: int | None = None  # set when other ranks run the same expression
+    only_reads: bool = False  # the thread whose values these are is in the middle of a call
     has_communicated: bool = False
     idle_gpus: set[object] = field(default_factory=set)
     note: str = ""  # why the result is not the whole truth

@@ -12,6 +12,7 @@ from distdebug.rank.values.looks import Look
 
 FREED = "a tensor's storage is freed, so reading it could crash the rank"
 
+ONLY_READ = "a rank that waits in a collective can be read, but not changed"
 has_session = True  # False under an editor's own debugger, which has no `all:`
 
 
