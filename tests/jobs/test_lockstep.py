@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import EXAMPLES, Script
+from harness.versions import NEEDS_RECORDER
 
 ALL = range(4)
 
@@ -43,6 +44,7 @@ def test_a_dtensor_tensor_parallel_model(debug):
 
 
 @pytest.mark.full
+@NEEDS_RECORDER
 def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(gloo, debug):
     script = gloo("""
         from torch.distributed.device_mesh import init_device_mesh

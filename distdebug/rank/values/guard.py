@@ -85,7 +85,7 @@ def _mode_class() -> type:
 
     def let_through(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
         """torch 2.4 runs torch.cond and its like only under the modes that it was told of."""
-        vars(operator).get("python_key_mode_table", {}).setdefault(Guard, operator)
+        operator.python_key_mode_table[Guard] = lambda mode, *a, **k: operator(*a, **k)
         return original(operator, *args, **kwargs)
 
     if torch.__version__ < (2, 5):
