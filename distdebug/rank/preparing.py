@@ -11,6 +11,7 @@ from typing import Any
 
 from distdebug.model.wire import LAUNCHED, STACK_SIGNAL, Message, RankSetup
 from distdebug.rank import (
+    captures,
     channel,
     checking,
     communication,
@@ -102,6 +103,7 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
         (setup.loopback_only, "keep the store on loopback", rendezvous.keep_store_on_loopback),
         (True, "check the ranks that init_process_group is given", rendezvous.report_claims),
         (True, "follow communication", communication.follow),
+        (True, "follow CUDA graphs", lambda torch: captures.follow(torch.cuda.CUDAGraph)),
         (True, "take over torch.distributed.breakpoint", stops.replace_torch_breakpoint),
         (True, "watch DataLoader workers", workers.warn_of_missed_breakpoints),
         (True, "trace native threads", native_threads.trace_callbacks),

@@ -15,7 +15,7 @@ from typing import Any
 
 from distdebug.model.snapshot import Frame
 from distdebug.model.survey import TRANSFER, Record, lane
-from distdebug.rank import frames, groups, notes
+from distdebug.rank import captures, frames, groups, notes
 from distdebug.rank.patching import c10d, loaded_torch
 
 CPU, GPU = "_dump_fr_trace", "_dump_nccl_trace"
@@ -35,7 +35,9 @@ _DTYPES = {
     "Byte": "uint8",
 }
 
-_cached: dict[str, tuple[Any, bool, list[Record]]] = {}
+_Reading = tuple[Any, bool, list[Record]]  # the summary then, whether it has lines, the records
+_NOTHING: _Reading = (None, False, [])
+_cached: dict[str, _Reading] = {}
 
 
 def exists(recorder: str = CPU) -> bool:
@@ -164,9 +166,16 @@ def _unfinished(recorder: str) -> list[Record]:
 
 
 def _read(recorder: str, with_lines: bool = False) -> list[Record]:
+    if recorder == CPU:
+        return _read_now(recorder, with_lines)
+    with captures.held_off() as may_query:
+        return _read_now(recorder, with_lines) if may_query else []
+
+
+def _read_now(recorder: str, with_lines: bool) -> list[Record]:
     # A full dump takes tens of milliseconds, so it is made only when the cheap summary changes.
     status: object = _status(recorder)
-    seen, has_lines, records = _cached.get(recorder, (None, False, []))
+    seen, has_lines, records = _cached.get(recorder, _NOTHING)
     if recorder == GPU:  # whose summary can stay the same while transfers come and go
         status = (status, notes.transfers_started)
         seen = None if any(record.kind == TRANSFER for record in records) else seen

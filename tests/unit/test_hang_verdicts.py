@@ -9,7 +9,7 @@ from distdebug.diagnosis import explaining, graph, hangs, stacks
 from distdebug.diagnosis.hangs import Rank, judge
 from distdebug.model.snapshot import Frame
 from distdebug.model.survey import STORE, Record, Survey
-from distdebug.rank import communication, groups, recorder
+from distdebug.rank import captures, communication, groups, recorder
 
 MEMBERS = {"0": (0, 1, 2), "1": (1, 2), "2": (1, 2)}
 READING = (Frame("/work/train.py", 90, "main", False),)
@@ -193,3 +193,23 @@ def test_stacks_merge_by_rank_set():
         "  rank 1",
         "    a.py:3 in f",
     ]
+
+
+def test_nccls_recorder_is_not_dumped_during_a_graph_capture(monkeypatch):
+    class Graph:
+        def capture_begin(self): ...
+        def capture_end(self): ...
+
+    captures.follow(Graph)
+    dumps = []
+    monkeypatch.setattr(recorder, "_cached", {})
+    monkeypatch.setattr(
+        recorder, "_status", lambda name: {"0": name} if name == recorder.GPU else {}
+    )
+    monkeypatch.setattr(recorder, "_entries", lambda name, with_lines: dumps.append(name) or [])
+    (graph := Graph()).capture_begin()
+    recorder.recent()
+    assert not dumps
+    graph.capture_end()
+    recorder.recent()
+    assert dumps == [recorder.GPU]
