@@ -11,6 +11,7 @@ from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.launcher.editor_port import EditorPort
 from distdebug.launcher.gate import Gate
+from distdebug.launcher.inviting import Inviting
 from distdebug.launcher.links import Links
 from distdebug.launcher.probes import Probes
 from distdebug.launcher.prompting import MakePrompt, Prompting
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from distdebug.mux.session import Session
 
 EDITOR, OWN_PROMPT, OTHER_PROMPT = "editor", "own prompt", "other prompt"
-_OPEN_PORT = "the editor port"
 _GREETING_SECONDS = 30.0
 _RANKS_START_SECONDS = 30.0
 
@@ -62,13 +62,13 @@ class Debugging:
             lambda channel: self._greet_editor(channel, OWN_PROMPT),
             spec.terminal,
         )
+        self._inviting = Inviting(self.port, self.prompting, voice)
         self._client = OWN_PROMPT
         self._stops_on_entry = spec.stop_on_entry
         self._skips_holds = False  # once a script of commands has ended, nobody will come
         self.session: Session | None = None
         self._wanted = set(spec.debug_ranks)
         self._awaits_first_editor = bool(spec.debug_ranks and spec.wait)
-        self._said_waiting = False
         self._is_closed = False
         self._spare_link: RankLink | None = None
         self._ranks_changed = asyncio.Event()
@@ -145,12 +145,7 @@ class Debugging:
         return len(self._gate.running) == self._spec.world_size
 
     def announce(self) -> None:
-        if self._spec.terminal:
-            self._open_prompt()
-        elif self.port.reserved is not None and self._gate.is_open:
-            self._say_once(f"a debugger can attach on {self.port.open()}", _OPEN_PORT)
-        elif self.port.reserved is not None:
-            self._say_waiting()
+        self._inviting.at_start(self._spec.terminal, ranks_wait=not self._gate.is_open)
 
     def listen_for_all(self, port: int | None) -> str:
         """`attach --listen`."""
@@ -196,7 +191,7 @@ class Debugging:
             await session.serve(launch, ends_job=launch is not None)
         finally:
             if not session.is_handed_over:
-                self.session, self._said_waiting = None, False
+                self.session, self._inviting.has_said_waiting = None, False
                 self._screen.mirror(None)
         if (
             self._is_closed
@@ -214,7 +209,7 @@ class Debugging:
             self._skips_holds = True
             self._release()
         elif self._gate.held or not self._gate.is_open:
-            self._say_waiting()
+            self._inviting.say_waiting()
         elif session.attached and client == EDITOR:
             self._screen.say(
                 f"the debugger detached; the job runs on, and listens on {self.port.open()}"
@@ -298,7 +293,7 @@ class Debugging:
 
     async def editor_attached(self, session: Session) -> None:
         self._screen.mirror(
-            None if session.shares_screen else session.write, session.wants_rank_output
+            None if session.shares_screen else session.printing.mirror, session.wants_rank_output
         )
         self._stops_on_entry |= self._client != EDITOR and not self._gate.is_open
         if not self._wanted and not session.ends_job:
@@ -316,7 +311,7 @@ class Debugging:
                 text += "; `h` lists the commands"
             self._screen.say(text)
             if self._client == EDITOR:
-                session.say("type `help distdebug` here for the console's commands")
+                session.printing.say("type `help distdebug` here for the console's commands")
 
     def editor_configured(self) -> None:
         self._release()
@@ -368,30 +363,7 @@ class Debugging:
             self._say_once(f"rank {rank} {message['reason']}, and goes on: the commands have ended")
             return
         self._screen.say(f"rank {rank} {message['reason']}")
-        if self.prompting.is_open or self.prompting.has_user:
-            self._open_prompt()
-            return
-        try:
-            self._say_waiting()
-        except UsageError as error:
-            self._screen.say(
-                f"{error}; rank {rank} waits for `distdebug attach --listen --port PORT`"
-            )
-
-    def _open_prompt(self) -> None:
-        self.prompting.open()
-        if self.port.reserved is not None or not self.prompting.is_scripted:
-            with contextlib.suppress(UsageError):
-                self._say_once(
-                    f"a debugger can attach on {self.port.open()}, in place of this prompt",
-                    _OPEN_PORT,
-                )
-
-    def _say_waiting(self) -> None:
-        if not self._said_waiting:
-            offer = " or press Enter to debug here" * self.prompting.offer()
-            self._screen.say(f"waiting for a debugger on {self.port.open()} ...{offer}")
-            self._said_waiting = True
+        self._inviting.for_held_rank(rank)
 
     def _release(self) -> None:
         self._ranks_changed.set()

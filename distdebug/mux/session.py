@@ -13,7 +13,6 @@ from typing import Protocol
 
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
-from distdebug.model.streams import STDOUT
 from distdebug.mux import breakpoints, columns, control, inspection
 from distdebug.mux.across import Across
 from distdebug.mux.ballots import Answer
@@ -24,6 +23,7 @@ from distdebug.mux.errands import Errands
 from distdebug.mux.ids import StaleId
 from distdebug.mux.link import DEADLINE_SECONDS, RankLink, Refusal
 from distdebug.mux.peeking import Peeking
+from distdebug.mux.printing import Printing
 from distdebug.mux.settings import for_ranks, is_same_job, named_for_ranks
 from distdebug.mux.stepping import Stepping
 from distdebug.mux.tasks import Tasks
@@ -65,6 +65,7 @@ class Session:
         self.shares_screen = False  # with the launcher, which shows what the ranks print
         self._editor = editor
         self._job = job
+        self.printing = Printing(editor)
         self._links: dict[int, RankLink] = {}
         self._tasks = Tasks()
         self._watching: asyncio.Task[None] | None = None
@@ -76,7 +77,6 @@ class Session:
         )
         self._closed = asyncio.Event()
         self.ends_job = False
-        self._dropped_output = False
         self.attached = False
         self.configured = False
         self.wants_rank_output = False
@@ -110,7 +110,7 @@ class Session:
             self._inspection,
             self._breakpoints,
             self._tasks,
-            self.say,
+            self.printing.say,
             across.rank_stopped,
         )
         console = Console(
@@ -124,7 +124,7 @@ class Session:
             world_size,
             job.debug,
             job.status,
-            self.say,
+            self.printing.say,
         )
         self._handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
             "configurationDone": self._configuration_done,
@@ -180,7 +180,7 @@ class Session:
             while message is not None and self._dispatch(message):
                 message = await self._editor.receive()
         except FramingError as error:
-            self.say(f"closing this connection: {error}")
+            self.printing.say(f"closing this connection: {error}")
         finally:
             self._closed.set()
             self._tasks.cancel()
@@ -245,23 +245,6 @@ class Session:
     def answer_rank(self, rank: int, question: Json, reply: Answer) -> None:
         self._errands.answer_rank(rank, question, reply)
 
-    def write(self, stream: int, text: str) -> None:
-        category = "stdout" if stream == STDOUT else "stderr"
-        self._output("console" if text.startswith("distdebug: ") else category, text)
-
-    def say(self, text: str) -> None:
-        self._output("console", f"distdebug: {text}\n")
-
-    def _output(self, category: str, text: str) -> None:
-        was_dropping, self._dropped_output = self._dropped_output, self._editor.congested
-        if not self._dropped_output:
-            readable = text.encode(errors="backslashreplace").decode()
-            self._editor.event("output", category=category, output=readable)
-        elif not was_dropping:
-            self._editor.event(
-                "output", output="distdebug: output is skipped until the editor catches up\n"
-            )
-
     def _hear(self, link: RankLink, event: str, body: Json) -> None:
         if event in ("stopped", "continued", "thread"):
             self._control.hear(link, event, body)
@@ -270,13 +253,7 @@ class Session:
         elif event == "output" and body.get("category") != "telemetry":
             if self.shares_screen and body.get("category") in ("stdout", "stderr"):
                 return
-            self._rank_output(link.rank, body.get("category", "console"), body["output"])
-
-    def _rank_output(self, rank: int, category: str, text: str) -> None:
-        """Logpoints, and what an expression prints. print() sends its newline on its own."""
-        lines = "".join(f"[rank {rank}] {line}\n" for line in text.splitlines() if line.strip())
-        if lines:
-            self._output("console" if category == "important" else category, lines)
+            self.printing.from_debugger(link.rank, body.get("category", "console"), body["output"])
 
     def _dispatch(self, request: Json) -> bool:
         """Returns whether the session goes on."""
