@@ -191,7 +191,7 @@ def report_on_module(name: str, findings: Sequence[Finding], ranks: Sequence[int
         examples = [finding for finding in findings if finding.state == state][:3]
         lines += [f"  {name}{finding.path}: {describe(finding)}" for finding in examples]
     if any(map(_may_be_hand_sharded, differing)):
-        lines.append("note: a parameter that the script shards by hand differs too")
+        lines.append("note: any parameter that the script shards by hand is meant to differ")
     if any(finding.leaf.role == BUFFER for finding in differing):
         lines.append("note: under DDP, BatchNorm's statistics differ until the next forward")
     if any(finding.leaf.part.startswith(UNPLACED) for finding in findings):

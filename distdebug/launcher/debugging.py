@@ -161,6 +161,11 @@ class Debugging:
         if self.session is not None and self._client != EDITOR:
             self.session.tell_of_hang(kind)
 
+    def sum_up_hang(self, headline: str) -> None:
+        """The report's stacks push its first line out of an editor's small console."""
+        if self.session is not None and self._holds_editor:
+            self.session.printing.say(f"in short, {headline}. Press Pause to look inside")
+
     def tell_of_idleness(self) -> None:
         if self.session is not None and self._client != EDITOR:
             self.session.tell_of_idleness()

@@ -185,6 +185,8 @@ class Job(abc.ABC):
             self._screen.say(
                 f"the job is left to wait. To look inside: distdebug attach {os.getpid()}"
             )
+        elif isinstance(self._debugging, Debugging):
+            self._debugging.sum_up_hang(headline)
 
     def _cannot_write(self, stream: int, error: OSError) -> None:
         if error.errno == errno.EPIPE:

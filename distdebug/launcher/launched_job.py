@@ -141,6 +141,8 @@ class LaunchedJob(Job):
         if not rerunning.wanted.is_set():
             rerunning.wait_for_change(exit_code)
             await first_of(rerunning.wanted.wait(), self._interrupted.wait())
+        elif exit_code:  # its report has come after the word of the rerun
+            self._screen.say("that failure was the old run's; the new run begins")
         self._debugging.end_run()
         self._voice.output.close_logs()
         if self._interrupted.is_set():

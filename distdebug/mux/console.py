@@ -141,7 +141,8 @@ class Console:
             answers[rank] = "stopped, but shows no frame of your code"
         # A rank that is not debugged runs an expression only if the user has chosen it.
         others = (ranks - answers.keys()) & {*self._links, focus.rank}
-        waits = {rank: wait for rank in others if (wait := self._peeking.wait_of(ThreadKey(rank)))}
+        waiting = filter(self._peeking.wait_of, map(ThreadKey, others))
+        waits = {key.rank: self._peeking.note_on(key, like) for key in waiting}
         peeks = await asyncio.gather(*(self._peek(rank, like, arguments) for rank in waits))
         answers.update({r: f"{text}  ({waits[r]})" for r, text in zip(waits, peeks, strict=True)})
         for rank in ranks - answers.keys():

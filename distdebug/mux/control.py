@@ -177,6 +177,10 @@ class Control:
             self._mover.move(Move(key, "continue"))
             return
         details = {name: body[name] for name in ("description", "text") if body.get(name)}
+        if body["reason"] == "exception":
+            # VS Code puts the description beside the thread's name, and a long one hides the rank.
+            kind = details.get("text", "exception")
+            details = {"description": kind, "text": f"{kind}: {details.get('description', '')}"}
         if hits:
             details["hitBreakpointIds"] = hits
         self._inspection.expire(key)

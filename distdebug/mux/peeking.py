@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from distdebug.dap.framing import Json
+from distdebug.model.snapshot import Frame
 from distdebug.model.wire import Message
 from distdebug.mux.across import Across, read_only
 from distdebug.mux.effects import MAIN, ThreadKey
@@ -50,6 +51,12 @@ class Peeking:
         }
         return str((await self._peek(thread, like, question))["text"])
 
+    def note_on(self, thread: ThreadKey, like: FrameRef | None) -> str:
+        """A rank that is not in the selected function is read in its own, which is named."""
+        function = self._frame_like(thread, like)[1].function
+        is_elsewhere = like is not None and like.function != function
+        return f"in {function}, " * is_elsewhere + str(self.wait_of(thread))
+
     async def scopes(self, arguments: Json) -> Json:
         thread, frame = self._inspection.frame(arguments["frameId"])
         if frame.id is not None:
@@ -66,12 +73,15 @@ class Peeking:
         values = (await self._peek(thread, scope.frame, {}))["values"]
         return {"variables": [read_only(name, text) for name, text in values.items()]}
 
+    def _frame_like(self, thread: ThreadKey, like: FrameRef | None) -> tuple[int, Frame]:
+        shown = self._inspection.snapshot_stack(thread)
+        places = [(frame.function, self._inspection.editors_path(frame.file)) for _, frame in shown]
+        return shown[matching_depth(places, like) or 0]
+
     async def _peek(self, thread: ThreadKey, like: FrameRef | None, question: Message) -> Message:
         if not self.wait_of(thread):
             raise Refusal("it has moved on since")
-        shown = self._inspection.snapshot_stack(thread)
-        places = [(frame.function, self._inspection.editors_path(frame.file)) for _, frame in shown]
-        depth, frame = shown[matching_depth(places, like) or 0]
+        depth, frame = self._frame_like(thread, like)
         reply = self._ask(thread.rank, {**question, "depth": depth, "frame": frame})
         if not (await asyncio.wait([reply], timeout=_DEADLINE_SECONDS))[0]:
             raise NoAnswer(f"no answer in {_DEADLINE_SECONDS:g} s")

@@ -20,7 +20,7 @@ from distdebug.terminal.connection import CommandError
 from distdebug.terminal.view import View, path_of
 
 _LINES_LISTED = 11
-_NOTHING_TO_SAY = re.compile(r"ranks? [\d,-]+: (None(  \(waiting in \w+\))?|not stopped \(.*\))")
+_NOTHING_TO_SAY = re.compile(r"ranks? [\d,-]+: (None|not stopped \(.*\))")
 _LOCAL_CHARACTERS = 160
 
 
@@ -49,7 +49,7 @@ class Looking:
             reason = stop.get("description") or stop.get("reason", "")
             point = stack and self._breakpoints.at(path_of(stack[0]), stack[0]["line"])
             if stop.get("reason") == "exception":
-                reason = f"{stop.get('text', 'exception')}: {stop.get('description', '')}"
+                reason = stop["text"]
             elif stop.get("reason") == "breakpoint" and point and point.is_enabled:
                 reason = f"breakpoint {point.number}" + ", now deleted" * point.is_temporary
                 hit += [point] * (point not in hit)

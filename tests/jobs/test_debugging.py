@@ -121,8 +121,8 @@ def test_an_uncaught_exception_stops_once_where_it_was_raised(plain, debug, just
     stop = editor.stop(0)
     assert (stop["reason"], stop["text"], stop["description"]) == (
         "exception",
+        "ValueError: boom",
         "ValueError",
-        "boom",
     )
     assert [frame["name"] for frame in editor.stack(0)] == ["fail", "<module>"]
     assert editor.evaluate(0, "shard") == "42"
@@ -143,7 +143,7 @@ def test_a_raised_exception_stops_even_if_it_is_caught(plain, debug):
             pass
     """)
     job, editor = debug(script, filters=["raised"])
-    assert editor.stop(0)["text"] == "KeyError"
+    assert editor.stop(0)["description"] == "KeyError"
     assert editor.line(0) == script.line("raise")
     editor.resume()
     assert job.wait() == 0

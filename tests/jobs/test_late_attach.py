@@ -172,9 +172,9 @@ def test_post_mortem_holds_the_frame_that_raised_and_its_peers(gloo, launch, con
     )
     editor = connect(job.port).attach()
     stop = editor.stop(1)
-    assert (stop["reason"], stop["description"], stop["preserveFocusHint"]) == (
+    assert (stop["reason"], stop["text"], stop["preserveFocusHint"]) == (
         "exception",
-        "boom",
+        "ValueError: boom",
         False,
     )
     assert (editor.line(1), editor.evaluate(1, "batch")) == (script.line("raise"), "42")
@@ -193,7 +193,7 @@ def test_the_first_failure_gets_the_focus_and_its_echoes_do_not_stop(gloo, debug
     editor.stop(1)  # once for each filter
     editor.resume(1)
     assert job.wait() == 1
-    assert {stop["description"] for stop in editor.events("stopped")} == {"boom"}
+    assert {stop["text"] for stop in editor.events("stopped")} == {"ValueError: boom"}
     assert job.last_line == "distdebug: rank 1 failed first: ValueError: boom"
 
 
