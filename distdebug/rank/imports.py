@@ -47,6 +47,7 @@ _record: _Record | None = None
 _sources: set[str] = set()
 _modules_scanned = 0
 after_new_library: Function | None = None
+before_loading: Function | None = None  # gets each module's file
 
 
 def observe(records: bool) -> None:
@@ -57,6 +58,8 @@ def observe(records: bool) -> None:
     def load(spec: ModuleSpec) -> Any:
         if not spec.has_location:
             return original(spec)
+        if before_loading is not None:
+            before_loading(str(spec.origin))
         with debugger.importing(spec), _noting(spec):
             return original(spec)
 

@@ -26,6 +26,7 @@ _forked_with: Preload | None = None
 
 def wait_as_spare() -> None:
     """Returns when this process is to be a rank."""
+    imports.before_loading = _note_version  # afterwards, a change meanwhile would be missed
     while "steps" in (order := channel.ask("spare")):
         for step in (Preload(*fields) for fields in order["steps"]):
             if problem := _preload(step):
@@ -33,13 +34,18 @@ def wait_as_spare() -> None:
         if order["debugpy"]:
             debugger.preload(order["debugpy"])
         for file in (*filter(is_installed, sys.path), *imports.files_of_modules()):
-            if file not in _versions:
-                _versions[file] = file_version(file)
+            _note_version(file)
+    imports.before_loading = None
     if not order:
         raise SystemExit(1)  # the launcher has gone
     for file, version in _versions.items():
         if file_version(file) != version:
             _give_up(f"{file} has changed")
+
+
+def _note_version(file: str) -> None:
+    if file not in _versions:
+        _versions[file] = file_version(file)
 
 
 def note_forked() -> None:

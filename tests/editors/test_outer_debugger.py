@@ -18,7 +18,7 @@ class Numbers(torch.utils.data.Dataset):
     def __getitem__(self, index):
         return index  # @worker
 group = dist.new_group(timeout=dist.distributed_c10d.timedelta(seconds=0.01))
-x = sum(torch.utils.data.DataLoader(Numbers(), num_workers=1))
+x = sum(torch.utils.data.DataLoader(Numbers(), num_workers=1, multiprocessing_context="fork"))
 dist.all_reduce(x, group=group)  # @reduce
 print("sum", x.item(), "debugger" if "pydevd" in sys.modules else "plain")  # @last
 """
@@ -38,9 +38,10 @@ def pycharm(start, cleanup):
     def pycharm(script, *markers, options=(), follow=True):
         ide = PyCharm(script, *markers)
         cleanup.callback(ide.close)
-        return ide, start(
-            "run", *options, script, program=ide.debug_button(follow), env={"PYCHARM_HOSTED": "1"}
-        )
+        env = {"PYCHARM_HOSTED": "1"}
+        if sys.version_info >= (3, 12):
+            env["USE_LOW_IMPACT_MONITORING"] = "True"
+        return ide, start("run", *options, script, program=ide.debug_button(follow), env=env)
 
     return pycharm
 

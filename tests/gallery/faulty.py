@@ -124,7 +124,8 @@ def slow_loader():
             yield x
 
     model = DistributedDataParallel(torch.nn.Linear(4, 1))
-    for batch in torch.utils.data.DataLoader(Slow(), num_workers=1):  # @slow_loader
+    loader = torch.utils.data.DataLoader(Slow(), num_workers=1, multiprocessing_context="fork")
+    for batch in loader:  # @slow_loader
         model(batch).sum().backward()
 
 

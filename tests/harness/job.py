@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import subprocess
 import sys
 import threading
@@ -98,10 +99,13 @@ class Job:
         self.raw = {"stdout": b"", "stderr": b""}
         self._known = set()
         self._changed = threading.Condition()
+        self._streams = {
+            name: getattr(self.process, name) for name in self.raw if name not in options
+        }
+        for stream in self._streams.values():
+            os.set_blocking(stream.fileno(), False)
         self._readers = [
-            threading.Thread(target=self._read, args=(name,), daemon=True)
-            for name in self.raw
-            if name not in options
+            threading.Thread(target=self._read, args=(name,), daemon=True) for name in self._streams
         ]
         self._open = len(self._readers)
         for reader in self._readers:
@@ -131,6 +135,8 @@ class Job:
 
         with self._changed:
             self._changed.wait_for(lambda: len(matches()) >= count or not self._open, DEADLINE)
+            for name in self._streams:  # what came before it on the other stream
+                self._take_waiting(name)
         assert len(matches()) >= count, f"no {pattern!r} in the output"
         return matches()[-1]
 
@@ -179,12 +185,26 @@ class Job:
             for process in self.processes():
                 process.kill()
 
+    def _take_waiting(self, name):
+        """Call it with the lock held. Returns whether the stream is still open."""
+        try:
+            data = os.read(self._streams[name].fileno(), 1 << 20)
+        except BlockingIOError:
+            return True
+        except ValueError:  # its reader has closed it
+            return False
+        self.raw[name] += data
+        self._changed.notify_all()
+        return bool(data)
+
     def _read(self, name):
-        with getattr(self.process, name) as stream:
-            while data := stream.read1(1 << 20):
-                with self._changed:
-                    self.raw[name] += data
-                    self._changed.notify_all()
+        waiting, is_open = select.poll(), True
+        waiting.register(self._streams[name], select.POLLIN)
+        while is_open:
+            waiting.poll()
+            with self._changed:
+                is_open = self._take_waiting(name)
         with self._changed:
+            self._streams[name].close()
             self._open -= 1
             self._changed.notify_all()

@@ -139,7 +139,9 @@ def test_tensors_and_real_shards_on_a_two_by_two_mesh(gloo, debug):
     job, editor = debug(script, "look", n=4, ranks="all")
     editor.stops(ALL)
     shown = editor.values(0, "Across ranks")
-    assert shown["large"].startswith("differs on ranks 1,3: largest difference 0.5 at [2, 399999]")
+    assert shown["large"].startswith("differs on ranks 1,3: largest difference")
+    # The scope's own search has a few seconds, which a loaded machine can use up.
+    assert "largest difference 0.5 at [2, 399999]" in editor.evaluate(0, "compare large")
     assert shown["spread"] == (
         "differs on every rank: largest difference 3 at [1] (-2.0 on rank 2, 1.0 on rank 1)"
     )

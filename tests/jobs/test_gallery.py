@@ -56,7 +56,12 @@ def test_a_faulty_program(launch, status, name, size, kind, culprits, words):
     job.expect(
         rf"distdebug: {kind}: (?!.*(has not reached|starting))|rank 1 has not reached it.*faulty"
     )
-    found = status(lambda found: words in found["verdict"]["summary"])
+
+    def is_settled(found):  # on a loaded machine, healthy ranks are slow to exit too
+        exiting = [rank for rank in found["ranks"] if rank["state"] == "exiting"]
+        return words in found["verdict"]["summary"] and len(exiting) <= 1
+
+    found = status(is_settled)
     assert (found["verdict"]["kind"], found["verdict"]["culprits"]) == (kind, culprits)
     if name != "stopped_by_a_signal":  # no stack can be had from it
         culprit = found["ranks"][culprits[0]]

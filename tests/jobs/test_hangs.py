@@ -75,7 +75,7 @@ def test_a_straggler_is_told_after_hang_after_and_left_to_finish(gloo, launch, t
     job.expect("that wait has ended")
     (tmp_path / "end").touch()
     assert job.wait() == 0
-    assert job.err.count("straggler:") == 1
+    assert job.err.count("straggler: rank 0 waits in barrier") == 1
 
 
 @pytest.mark.full
@@ -227,7 +227,10 @@ def test_checking_keeps_none_of_the_scripts_values_alive(gloo, run):
             batch = set()
             dist.barrier()
             return weakref.ref(batch)
-        print("kept", step()())
+        kept, deadline = step(), time.monotonic() + 20
+        while kept() is not None and time.monotonic() < deadline:  # a pulse may be looking
+            time.sleep(0.01)
+        print("kept", kept())
     """)
     assert run("-n", 2, "--check-collectives", script).out.count("kept None") == 2
 

@@ -141,10 +141,14 @@ def test_a_run_that_could_differ_starts_cold(watch, write, plain, old, new, reas
     assert re.findall("mode (.*)", job.out[first_run:]) == [expected] * 2
 
 
-def test_a_changed_package_starts_cold(watch, library, plain, status):
+@pytest.mark.parametrize("is_importing", [False, True])
+def test_a_changed_package_starts_cold(watch, library, plain, tmp_path, is_importing):
+    stall = "while IS_PRELOADED and not os.path.exists('edited'):\n    os.sched_yield()\n"
+    library.path.write_text(LIBRARY + stall * is_importing)
     script = plain("import heavy\nprint('first', getattr(heavy, 'NEW', 0))")
     job = watch(script)
     edit(library, "MODE =", "NEW = 7\nMODE =")
+    (tmp_path / "edited").touch()
     edit(script, "first", "second")
     job.expect("second 7", 2)
     assert "second 0" not in job.out and "starting cold" in job.err
@@ -252,8 +256,9 @@ def test_a_save_at_the_prompt_keeps_the_focus_and_says_that_the_run_is_new(
     assert "has not stopped yet" in terminal.command("p value")
     assert "(rank 1 |" not in terminal.text and "stopped at" not in terminal.text[seen:]
     (tmp_path / "go").touch()
-    terminal.expect("stopped at", seen)
-    assert "rank 0: 1" in terminal.command("p value").replace("ranks 0-1", "rank 0")
+    terminal.expect("B-> print", seen)
+    terminal.type("p value + 1\r")
+    terminal.expect(r"(rank 0|ranks 0-1): 2", seen)
 
 
 def test_a_script_of_commands_can_restart(launch, plain):

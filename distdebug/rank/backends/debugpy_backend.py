@@ -99,6 +99,9 @@ class Debugpy(Pydevd):
             self._idle.hold_off(True)
         else:
             super().stop_tracing()
+            if self.uses_monitoring:
+                # The usual call does nothing on a thread that has had no event yet.
+                getattr(self.pydevd.pydevd_sys_monitoring, "suspend_current_thread_tracing", bool)()
 
     def start_tracing(self) -> None:
         if self._idle and self._idle.is_here():
@@ -115,6 +118,11 @@ class Debugpy(Pydevd):
                 self.pydevd.pydevd_sys_monitoring.update_monitor_events()
             elif len(own) == 1 and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
                 sys.monitoring.set_events(sys.monitoring.DEBUGGER_ID, 0)
+
+    def drop_in_child(self) -> None:
+        super().drop_in_child()
+        if self.uses_monitoring:
+            self.pydevd.pydevd_sys_monitoring.reset_thread_local_info()
 
     def stop_in(self, frame: FrameType) -> None:
         thread = threading.current_thread()

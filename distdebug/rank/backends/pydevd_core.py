@@ -144,8 +144,6 @@ class Pydevd(abc.ABC):
         self.pydevd.stoptrace()
         # If the child becomes a rank, it must not be in mid-step, nor change its id later.
         vars(threading.current_thread()).update(additional_info=None, __pydevd_id__=None)
-        if self.uses_monitoring:
-            self.pydevd.pydevd_sys_monitoring.reset_thread_local_info()
 
 
 def frames_of(error: BaseException) -> list[FrameType]:

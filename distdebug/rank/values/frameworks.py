@@ -58,10 +58,13 @@ def sharding_of(tensor: Any) -> Sharding | None:
 
 def _of_dtensor(spec: Any) -> Sharding:
     shape, mesh = tuple(spec.shape), spec.mesh.mesh
-    order = getattr(spec, "shard_order", None) or ()
+    placements = tuple(_placement(placement, len(shape)) for placement in spec.placements)
+    # torch 2.10 gives a strided shard an order too, which says the same thing again.
+    is_strided = any(placement.split_factor > 1 for placement in placements)
+    order = () if is_strided else getattr(spec, "shard_order", None) or ()
     return Sharding(
         shape,
-        tuple(_placement(placement, len(shape)) for placement in spec.placements),
+        placements,
         tuple(mesh.shape),
         tuple(mesh.flatten().tolist()),
         identity.rank(),
