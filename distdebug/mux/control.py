@@ -179,7 +179,7 @@ class Control:
         details = {name: body[name] for name in ("description", "text") if body.get(name)}
         if body["reason"] == "exception":
             # VS Code puts the description beside the thread's name, and a long one hides the rank.
-            kind = details.get("text", "exception")
+            kind = details.get("text", "exception").partition(" ")[0]  # debugpy may add a note
             details = {"description": kind, "text": f"{kind}: {details.get('description', '')}"}
         if hits:
             details["hitBreakpointIds"] = hits
