@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness import EXAMPLES, Script
-from harness.versions import NEEDS_RECORDER
+from harness.versions import NEEDS_RECORDER, version_of
 
 ALL = range(4)
 
@@ -40,7 +40,10 @@ def test_a_dtensor_tensor_parallel_model(debug):
         editor.stops([0, 1, 3])
         assert lines(editor) == [line] * 4
     assert re.fullmatch(r"ranks 0-3: [\d.]+", editor.evaluate(2, "all: loss.item()"))
-    finish(job, editor, script, "matches the unsharded model")
+    editor.resume()
+    job.expect("matches the unsharded model", 4)
+    if version_of("torch") >= (2, 5):  # 2.4 can hang in destroy_process_group
+        assert job.wait() == 0
 
 
 @pytest.mark.full
