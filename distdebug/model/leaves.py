@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_LEAVES = 30_000
+MAX_LOCALS = 1000  # how many locals of one frame are read
 MAX_GATHER_BYTES = 64 * 1024 * 1024
 
 # An expression that ends in one of these comments, and a number, is the session's to the rank.

@@ -35,9 +35,8 @@ _DTYPES = {
     "Byte": "uint8",
 }
 
-_Reading = tuple[Any, bool, list[Record]]  # the summary then, whether it has lines, the records
-_NOTHING: _Reading = (None, False, [])
-_cached: dict[str, _Reading] = {}
+# By recorder: the summary then, whether the records have lines, and the records.
+_cached: dict[str, tuple[Any, bool, list[Record]]] = {}
 
 
 def exists(recorder: str = CPU) -> bool:
@@ -175,7 +174,7 @@ def _read(recorder: str, with_lines: bool = False) -> list[Record]:
 def _read_now(recorder: str, with_lines: bool) -> list[Record]:
     # A full dump takes tens of milliseconds, so it is made only when the cheap summary changes.
     status: object = _status(recorder)
-    seen, has_lines, records = _cached.get(recorder, _NOTHING)
+    seen, has_lines, records = _cached.get(recorder, (None, False, []))
     if recorder == GPU:  # whose summary can stay the same while transfers come and go
         status = (status, notes.transfers_started)
         seen = None if any(record.kind == TRANSFER for record in records) else seen

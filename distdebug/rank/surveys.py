@@ -91,7 +91,7 @@ def take() -> Survey:
         progress=progress,
         waits=waits,
         is_sure=is_sure,
-        records=[*(records if recorder.exists() else notes.rooted_calls() + records), *elsewhere],
+        records=[*([] if recorder.exists() else notes.rooted_calls()), *records, *elsewhere],
         issued=issued,
         groups_made=groups.world().group_count if groups.is_followed else 0,
         is_quiet=_native_load.is_quiet(_native_cpu_seconds),

@@ -13,15 +13,13 @@ from types import FrameType
 from typing import Any
 
 from distdebug.model.errors import UsageError
-from distdebug.model.leaves import MAX_LEAVES, Leaf
+from distdebug.model.leaves import MAX_LEAVES, MAX_LOCALS, Leaf
 from distdebug.model.wire import Message
 from distdebug.rank import channel
 from distdebug.rank.patching import loaded_torch, short_name
 from distdebug.rank.values import figures, guard, leaves, looks, refusals, summary, tensors
 from distdebug.rank.values.gathering import Gathering
 from distdebug.rank.values.sharding import global_index
-
-_MAX_LOCALS = 1000
 
 
 def serve(number: int, frame: FrameType) -> Any:
@@ -59,7 +57,7 @@ class _Errand:
         found = {}
         # Scalars go first, and no value gets all that is left: a large one starves no other.
         named.sort(key=lambda pair: (not leaves.is_scalar(pair[1]), not tensors.is_tensor(pair[1])))
-        for name, value in named[:_MAX_LOCALS]:
+        for name, value in named[:MAX_LOCALS]:
             left = max(deadline - time.monotonic(), 0.02)
             advice = f"; try `compare {name}`"
             found[name] = self._digest(name, value, max(room // 2, 1), left / 2, advice)

@@ -8,12 +8,12 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from distdebug.model.leaves import MAX_LOCALS
 from distdebug.model.python_text import is_python
 from distdebug.model.wire import Message
 from distdebug.rank import channel, frames
 from distdebug.rank.values import guard, leaves, looks, presentation, refusals, tensors
 
-_MAX_LOCALS = 1000
 _MAX_TEXT = 10_000
 
 
@@ -41,7 +41,7 @@ def _answer(question: Message) -> Message:
     names = dict(found[0].f_locals)
     if expression is None:
         listed = [n for n in names if not n.startswith("__") and not leaves.is_definition(names[n])]
-        return {"values": {name: _text(names[name]) for name in sorted(listed)[:_MAX_LOCALS]}}
+        return {"values": {name: _text(names[name]) for name in sorted(listed)[:MAX_LOCALS]}}
     if is_python(expression) and not is_python(expression, "eval"):
         return {"error": refusals.ONLY_READ}
     with guard.guarding(looks.Look(looks.EXPRESSION, expression, only_reads=True)) as look:
