@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from hypothesis import settings
 
-from harness import Editor, Job, Script, wait_until
+from harness import GALLERY, Editor, Job, Script, backends, wait_until
 
 examples = int(os.environ.get("FUZZ_EXAMPLES", 100))
 settings.register_profile(
@@ -23,6 +23,13 @@ import torch.distributed as dist
 dist.init_process_group("gloo")
 dist.barrier()
 rank = dist.get_rank()
+"""
+ON_BACKEND = """\
+import os, sys, time
+import torch
+import torch.distributed as dist
+from on_backend import busy, connect, device, join, rank
+join()
 """
 PLAIN = """\
 import os, sys, time
@@ -62,12 +69,29 @@ def gloo(write):
     return lambda text, **options: write(text, header=GLOO, **options)
 
 
+@pytest.fixture(params=backends.ALL)
+def backend(request, tmp_path):
+    """Runs the test once on each backend. Every job that it starts gets that backend."""
+    return backends.Backend(request.param, tmp_path)
+
+
 @pytest.fixture
-def start(tmp_path, cleanup):
+def distributed(write, backend):
+    """A script that has joined a group on the test's backend, and knows its `device`."""
+    write((GALLERY / "on_backend.py").read_text(), name="on_backend.py")
+    return lambda text, header=ON_BACKEND, **options: write(text, header=header, **options)
+
+
+@pytest.fixture
+def start(tmp_path, cleanup, request):
     """Start any distdebug command. The test fails if it leaves a process behind."""
 
-    def start(*args, **options):
-        job = Job(args, options.pop("cwd", tmp_path), **options)
+    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else None
+
+    def start(*args, env=None, **options):
+        env = {**(backend.env if backend else {}), **(env or {})}
+        job = Job(args, options.pop("cwd", tmp_path), env, **options)
+        job.unwanted = backends.PLACEMENT if backend else None
         cleanup.callback(job.close)
         return job
 
@@ -79,7 +103,8 @@ def launch(start):
     """Start `distdebug run`. TEST_RANK_PYTHON tries the ranks on another Python or torch."""
 
     def launch(*args, env=None, **options):
-        python = {"DISTDEBUG_PYTHON": os.environ.get("TEST_RANK_PYTHON")}
+        chosen = os.environ.get("TEST_RANK_PYTHON")
+        python = {"DISTDEBUG_PYTHON": chosen} if chosen else {}
         return start("run", *args, env={**python, **(env or {})}, **options)
 
     return launch

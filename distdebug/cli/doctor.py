@@ -38,7 +38,7 @@ def doctor(python: str | None) -> int:
         machine.check_variables(),
         machine.check_shared_memory(),
         machine.check_job_folder(),
-        *[trial.run_trial(python)] * can_try,
+        *[trial.run_trial(python, found)] * can_try,
     ]
     results = [passes(check) for check in checks]
     if not can_try:

@@ -67,12 +67,13 @@ def make_prompt(channel: Channel, screen: Screen, keyboard: Keyboard) -> Prompt:
 
 
 def describe_plan(spec: JobSpec, as_json: bool) -> str:
+    from distdebug.cli.spec import say
     from distdebug.host import gpus, jobs, ports
     from distdebug.supervisor.plan import plan_ranks
 
     with ports.reserve_store_port(spec.master_port) as port:
         plans = plan_ranks(spec, port, jobs.folder_for(spec.run_id), os.environ)
-    visible = gpus.visible_gpus() if spec.gpus is None else spec.gpus
+    visible = gpus.visible_gpus(say) if spec.gpus is None else spec.gpus
     gpu_of = {plan.rank: gpus.gpu_of(plan.rank, visible, spec.share_gpus) for plan in plans}
     if as_json:
         ranks = [

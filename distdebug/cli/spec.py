@@ -13,6 +13,7 @@ from typing import Any
 from distdebug.cli import other_launchers
 from distdebug.host import gpus
 from distdebug.model.errors import UsageError
+from distdebug.model.printable import printable
 from distdebug.model.ranks import MAX_RANKS, as_count, parse_ranks
 from distdebug.model.spec import JobSpec
 
@@ -35,6 +36,11 @@ if sys.version_info < (3, 10): print("old")
 elif sys.argv[1] and not importlib.util.find_spec(sys.argv[1]): print("missing")
 else: print("fine")
 """
+
+
+def say(text: str) -> None:
+    """For what must be told before the job has a screen."""
+    print(f"distdebug: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
@@ -152,8 +158,8 @@ def _gpus(values: dict[str, Any], are_counted: bool) -> list[str] | None:
     if values["cpu"]:
         return []
     if values["gpus"] is not None:
-        return gpus.pick(values["gpus"])
-    visible = gpus.visible_gpus() if are_counted or values["share_gpus"] else gpus.listed_gpus()
+        return gpus.pick(values["gpus"], say)
+    visible = gpus.visible_gpus(say) if are_counted or values["share_gpus"] else gpus.listed_gpus()
     if values["share_gpus"] and not visible:
         raise UsageError("--share-gpus found no GPU to share; use --cpu, which needs none")
     return visible

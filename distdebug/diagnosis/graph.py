@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
-from distdebug.model.survey import COLLECTIVE, MAKER, TRANSFER, Record, Survey, other_end
+from distdebug.model import counters
+from distdebug.model.survey import COLLECTIVE, MAKER, TRANSFER, Record, Survey
 
 # In this order, since some names hold others.
 _FAMILIES = (
@@ -29,8 +30,17 @@ class Needs(NamedTuple):
 
 def family(record: Record) -> str:
     """The same for all spellings of one operation; empty if it is unknown."""
-    squeezed = (record.operation or record.name).replace("_", "").lower()
-    return next((name for name in _FAMILIES if name in squeezed), "")
+    return _family_of(record.operation or record.name)
+
+
+def can_end_early(name: str) -> bool:
+    """Whether one rank's part in such an operation can end before another's has begun."""
+    return _family_of(name) in _ROOTED or name.startswith(("send", "recv"))
+
+
+def _family_of(name: str) -> str:
+    squeezed = name.replace("_", "").lower()
+    return next((known for known in _FAMILIES if known in squeezed), "")
 
 
 def needs_of(rank: int, surveys: Mapping[int, Survey], world_size: int) -> Needs:
@@ -43,10 +53,22 @@ def needs_of(rank: int, surveys: Mapping[int, Survey], world_size: int) -> Needs
 
 
 def _has_arrived(wait: Record, waiter: Survey, peer: Survey | None) -> bool | None:
+    if peer is not None and peer.is_partial:
+        if wait.on_gpu:  # it may be waiting for this very operation, with the GIL held
+            return _has_matched(wait, peer) or None
+        peer = None
+    if peer is not None and wait.on_gpu and wait.number is not None:
+        key = (counters.at_peer(wait.counter), wait.number)
+        is_queued = any(r.is_queued and (r.counter, r.number) == key for r in peer.records)
+        # A peer's stream does not hold up the connection, which only needs its host.
+        if is_queued and not wait.is_connecting:
+            return False
+        if (has_matched := _has_matched(wait, peer)) is not None:
+            return has_matched
     if wait.kind == COLLECTIVE:
         return _is_in_collective(wait, peer or Survey())
     if wait.kind == TRANSFER and wait.members is not None and len(wait.members) == 1:
-        return peer is not None and _has_posted(wait, peer)
+        return peer is not None and _has_matched(wait, peer)
     if wait.kind == MAKER:
         return peer is not None and (
             any(own.name == wait.name for own in peer.waits)
@@ -59,18 +81,9 @@ def _is_in_collective(wait: Record, peer: Survey) -> bool | None:
     unfinished = [r for r in (*peer.waits, *peer.records) if not r.is_done]
     if not wait.group:  # torch has no recorder, and the stack does not show the group
         return None if unfinished else False
-    is_in_group = any(r.kind == COLLECTIVE and r.group == wait.group for r in unfinished)
-    # A GPU runs them in the order of the calls, so one that is queued behind another has not begun.
-    first = next((record for record in peer.records if record.on_gpu and not record.is_done), None)
-    if (
-        wait.on_gpu
-        and is_in_group
-        and first
-        and (first.group, first.kind) != (wait.group, COLLECTIVE)
-    ):
-        return False
-    if wait.number is not None and wait.group in peer.issued:
-        return peer.issued[wait.group] >= wait.number
+    if (has_matched := _has_matched(wait, peer)) is not None:
+        return has_matched
+    is_in_group = any(r.kind == COLLECTIVE and r.counter == wait.counter for r in unfinished)
     if is_in_group:
         return True
     # Its part in one of these can end before another rank has even begun.
@@ -80,10 +93,8 @@ def _is_in_collective(wait: Record, peer: Survey) -> bool | None:
     return None if may_have_passed else False
 
 
-def _has_posted(wait: Record, peer: Survey) -> bool | None:
-    if wait.number is None or f"lanes {wait.group}" not in peer.issued:
-        return None
-    return peer.issued.get(other_end(wait.lane), 0) >= wait.number
+def _has_matched(wait: Record, peer: Survey) -> bool | None:
+    return counters.has_matched(wait.counter, wait.number, peer.issued)
 
 
 def reach(edges: Mapping[int, Set[int]]) -> dict[int, set[int]]:

@@ -54,7 +54,11 @@ def judge(ranks: Mapping[int, Rank]) -> Verdict:
 class _Case:
     def __init__(self, ranks: Mapping[int, Rank]) -> None:
         self._ranks = ranks
-        self._surveys = {r: rank.survey for r, rank in ranks.items() if rank.has_answered}
+        self._surveys = {
+            r: rank.survey
+            for r, rank in ranks.items()
+            if rank.has_answered or rank.state in (WAITING, UNRESPONSIVE)
+        }
         self._needs = {
             r: graph.needs_of(r, self._surveys, len(ranks)) for r in self._in_state(WAITING)
         }
@@ -86,9 +90,9 @@ class _Case:
         seen = set()
         for rank in sorted(self._long):
             for wait in self._surveys[rank].waits:
-                if wait.kind != COLLECTIVE or not wait.members or (wait.group, wait.number) in seen:
+                if wait.kind != COLLECTIVE or not wait.members or _place(wait) in seen:
                     continue
-                seen.add((wait.group, wait.number))
+                seen.add(_place(wait))
                 calls = self._calls_like(wait)
                 for aspect, key in _ASPECTS.items():
                     if aspect == "size" and len(calls) < len(wait.members):
@@ -108,16 +112,12 @@ class _Case:
         for rank in members if wait.number is not None else ():
             survey = self._surveys[rank]
             # A finished call beyond the rank's count is from a destroyed group of the same name.
-            is_issued = survey.issued.get(wait.group, 0) >= (wait.number or 0)
+            is_issued = survey.issued.get(wait.counter, 0) >= (wait.number or 0)
             for record in (
                 *(r for r in survey.records if is_issued or not r.is_done),
                 *survey.waits,
             ):
-                if (record.kind, record.group, record.number) == (
-                    COLLECTIVE,
-                    wait.group,
-                    wait.number,
-                ):
+                if record.kind == COLLECTIVE and _place(record) == _place(wait):
                     calls[rank] = record
         if len(calls) == len(wait.members or ()):
             return calls
@@ -140,8 +140,8 @@ class _Case:
         )
 
     def _cycle(self) -> Verdict | None:
-        blocked = (r for r in self._long if _needs_all_its_waits(self._surveys[r]))
-        certain = graph.reach({rank: self._needs[rank].missing for rank in blocked})
+        blocked = {rank for rank in self._long if self._surveys[rank].needs_all}
+        certain = graph.reach({rank: self._held_up_by(rank, blocked) for rank in blocked})
         members = {rank for rank, reached in certain.items() if rank in reached}
         if not members:
             # A doubtful wait is part of a deadlock too, if all who could end it are stuck.
@@ -158,6 +158,16 @@ class _Case:
                 UNKNOWN, reason="they wait in a cycle, but another thread may yet end it"
             )
         return _accuse(DEADLOCK, members, "they wait for each other in a cycle")
+
+    def _held_up_by(self, rank: int, blocked: Set[int]) -> set[int]:
+        """The blocked ranks that cannot do their part for `rank` until their own waits end.
+
+        If only a peer's CUDA stream is known to be blocked, its host may yet call gloo or connect.
+        But what it puts on the GPU from now on goes behind its wait.
+        """
+        needs_stream = all(w.on_gpu and not w.is_connecting for w in self._surveys[rank].waits)
+        peers = self._needs[rank].missing & blocked
+        return {peer for peer in peers if needs_stream or self._surveys[peer].is_sure}
 
     def _end_of_chain(self) -> Verdict:
         certain = self._ends(lambda needs: needs.missing)
@@ -188,8 +198,8 @@ class _Case:
         return {r for r in needed - self._long if not reached.get(r)}
 
 
-def _needs_all_its_waits(survey: Survey) -> bool:
-    return survey.is_sure and (len(survey.waits) == 1 or all(w.is_batched for w in survey.waits))
+def _place(record: Record) -> tuple[str, int | None]:
+    return record.counter, record.number
 
 
 def _size(record: Record) -> Hashable:

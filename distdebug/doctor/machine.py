@@ -24,8 +24,10 @@ _PREFIXES_OF_A_LAUNCHER = ("MASTER_", "TORCHELASTIC_")
 
 
 def check_gpus(found: dict[str, Any]) -> Iterator[Finding]:
-    listed, counted = gpus.listed_gpus(), len(gpus.visible_gpus())
-    source = "nvidia-smi" if listed is None else "CUDA_VISIBLE_DEVICES"
+    problems: list[str] = []
+    counted, source = len(gpus.visible_gpus(problems.append, is_awaited=False)), gpus.source()
+    for problem in problems:
+        yield Finding(WARNING, "GPUs", *problem.removeprefix("warning: ").rsplit("; ", 1))
     if "backends" not in found:
         yield Finding(OK, "GPUs", f"{source} gives {counted}")
     elif counted and not found["cuda"]:
@@ -75,7 +77,8 @@ def check_variables() -> Iterator[Finding]:
             n
             for n in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
             if os.getenv(n) == "0"
-        ],
+        ]
+        + [n for n in ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT") if os.getenv(n) == "1"],
     }
     for effect, found in effects.items():
         if found:

@@ -7,18 +7,18 @@ import importlib.metadata
 import json
 import os
 import platform
-import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from distdebug.doctor.findings import FAILED, OK, WARNING, Finding
+from distdebug.model import versions
 from distdebug.model.paths import PACKAGE_FOLDER
 
 _DEADLINE_SECONDS = 180
 _PYTHONS = ((3, 10), (3, 14))
-_OLDEST_TORCH, _OLDEST_DEBUGPY = (2, 4), (1, 8, 14)
+_OLDEST_DEBUGPY = (1, 8, 14)
 _OTHER_PYTHON = "or name the right interpreter with --python"
 
 
@@ -50,7 +50,7 @@ def check_launcher(version: str) -> Iterator[Finding]:
         debugpy = importlib.metadata.version("debugpy")
     except importlib.metadata.PackageNotFoundError:
         debugpy = "not installed"
-    if _numbers(debugpy) < _OLDEST_DEBUGPY:
+    if versions.numbers(debugpy) < _OLDEST_DEBUGPY:
         yield Finding(
             FAILED, "debugpy", debugpy, f"run: {sys.executable} -m pip install -U debugpy"
         )
@@ -62,7 +62,7 @@ def check_ranks(python: str, found: dict[str, Any]) -> Iterator[Finding]:
     if "python" not in found:
         yield Finding(FAILED, "python", f"{python}: {found['error']}", "choose another --python")
         return
-    fact, version = f"{found['python']} at {python}", _numbers(found["python"])[:2]
+    fact, version = f"{found['python']} at {python}", versions.numbers(found["python"])[:2]
     if version < _PYTHONS[0]:
         yield Finding(FAILED, "python", fact, f"install Python 3.10 or later, {_OTHER_PYTHON}")
     elif version > _PYTHONS[1]:
@@ -79,16 +79,17 @@ def _check_torch(found: dict[str, Any]) -> Iterator[Finding]:
         return
     backends = found["backends"]
     fact = f"{found['torch']}, with {', '.join(backends) or 'no backend'}"
-    if _numbers(found["torch"]) < _OLDEST_TORCH:
+    if versions.numbers(found["torch"]) < versions.OLDEST_TORCH:
         yield Finding(FAILED, "torch", fact, "upgrade to torch 2.4 or later")
     elif "gloo" not in backends:
         yield Finding(FAILED, "torch", fact, "install a build with torch.distributed and gloo")
+    elif untested := versions.untested_torch(found["torch"]):
+        yield Finding(WARNING, "torch", fact, untested)
+    elif "nccl" in backends and not found.get("records_nccl"):
+        advice = "distdebug cannot read its recorder for NCCL, so a hang on the GPU may be missed"
+        yield Finding(WARNING, "torch", fact, advice)
     elif not found["records_gloo"]:
         advice = "it has no recorder for gloo, so some hangs get no verdict; a newer torch has one"
         yield Finding(WARNING, "torch", fact, advice)
     else:
         yield Finding(OK, "torch", fact)
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from distdebug.doctor.findings import FAILED, OK, Finding
 
@@ -15,11 +17,14 @@ _DEADLINE_SECONDS = 240
 _LINES_QUOTED = 15
 _SCRIPT = """\
 import torch, torch.distributed as dist
-dist.init_process_group("gloo")
-x = torch.tensor([dist.get_rank() + 1.0]); dist.barrier()
-dist.all_reduce(x)
+dist.init_process_group("{backend}"); rank = dist.get_rank(); {choose_device}
+x = torch.tensor([rank + 1.0], device="{device}"); dist.all_reduce(x.clone()); x.item()
+dist.all_reduce(x); x.item()
 dist.destroy_process_group()
 """
+_ON_CPU = {"backend": "gloo", "device": "cpu", "choose_device": "pass"}
+_ON_GPU = {"backend": "nccl", "device": "cuda", "choose_device": "torch.cuda.set_device(rank)"}
+_CHECKED_ELSEWHERE = re.compile("is newer than|flight recorder|nvidia-smi")  # with their own advice
 _COMMANDS = "b 4\nc\np x.item()\nn\np x.item()\n"
 _EXPECTED = {
     "stop at a breakpoint": "stopped at trial.py:4",
@@ -28,11 +33,14 @@ _EXPECTED = {
 }
 
 
-def run_trial(python: str) -> Iterator[Finding]:
+def run_trial(python: str, found: dict[str, Any]) -> Iterator[Finding]:
+    """Over NCCL if torch sees a GPU. `found` is the inventory of the ranks' interpreter."""
     began = time.monotonic()
-    code, answers, messages = _run(python)
+    gpus = len(found.get("gpus") or ()) if "nccl" in found["backends"] else 0
+    code, answers, messages = _run(python, gpus)
     missed = [what for what, text in _EXPECTED.items() if text not in answers]
     warnings = [line for line in messages.splitlines() if line.startswith("distdebug: warning")]
+    warnings = [line for line in warnings if not _CHECKED_ELSEWHERE.search(line)]
     if missed or code != 0 or warnings:
         problem = [*missed, "end well" if code != 0 else "run without a warning"][0]
         quoted = [line[:200] for line in (answers + messages).splitlines()[-_LINES_QUOTED:]]
@@ -42,16 +50,19 @@ def run_trial(python: str) -> Iterator[Finding]:
         )
     else:
         seconds = time.monotonic() - began
-        fact = f"two gloo ranks stopped at a breakpoint and stepped together, in {seconds:.0f} s"
+        ranks = ("gloo ranks", "NCCL ranks on one GPU", "NCCL ranks")[min(gpus, 2)]
+        fact = f"two {ranks} stopped at a breakpoint and stepped together, in {seconds:.0f} s"
         yield Finding(OK, "trial", fact)
 
 
-def _run(python: str) -> tuple[int | None, str, str]:
+def _run(python: str, gpus: int) -> tuple[int | None, str, str]:
     environment = {k: v for k, v in os.environ.items() if not k.startswith("DISTDEBUG_")}
     with tempfile.TemporaryDirectory() as folder:
         with open(script := os.path.join(folder, "trial.py"), "w") as file:
-            file.write(_SCRIPT)
+            file.write(_SCRIPT.format(**(_ON_GPU if gpus else _ON_CPU)))
         options = ["-n", "2", "--terminal", "--cold", "--python", python]
+        if gpus == 1:
+            options.append("--share-gpus")
         try:
             done = subprocess.run(
                 [sys.executable, "-m", "distdebug", "run", *options, script],

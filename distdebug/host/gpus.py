@@ -7,34 +7,56 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from distdebug.model.errors import UsageError
 
-_DEADLINE_SECONDS = 3.0
+# With persistence mode off, nvidia-smi takes up to 3 s for each GPU.
+_DEADLINE_SECONDS = 30.0
+_SLOW_SECONDS = 3.0
+_AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+
+Say = Callable[[str], None]
 
 
-def visible_gpus() -> list[str]:
-    """In the order of LOCAL_RANK. Entries stay strings: they may be indices, UUIDs or MIG ids."""
-    listed = listed_gpus()
-    return _ask("--query-gpu=index", "--format=csv,noheader").split() if listed is None else listed
+def visible_gpus(say: Say, is_awaited: bool = True) -> list[str]:
+    """In the order of LOCAL_RANK. Entries stay strings: they may be indices, UUIDs or MIG ids.
+
+    `say` is told if the answer may be wrong, and if it is awaited, also if it is slow.
+    """
+    if (listed := listed_gpus()) is not None:
+        return listed
+    answer = _ask(["--query-gpu=index", "--format=csv,noheader"], say, is_awaited)
+    return [line for line in map(str.strip, answer.splitlines()) if line.isdigit()] or _amd_gpus()
+
+
+def source() -> str:
+    """What `visible_gpus` goes by: a variable that lists the GPUs, or else nvidia-smi."""
+    # On ROCm, HIP's variable overrides CUDA's. Slurm sets ROCR's on machines of any make.
+    order = (_HIP, _CUDA, _ROCR) if _AMD_NODES.exists() else (_CUDA, _HIP, _ROCR)
+    return next((name for name in order if name in os.environ), "nvidia-smi")
 
 
 def listed_gpus() -> list[str] | None:
-    """CUDA_VISIBLE_DEVICES as CUDA reads it: up to one that names no GPU; none if one repeats."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    """A list as CUDA reads it: up to an entry that names no GPU, and none if one repeats."""
+    listed = os.environ.get(source())
     if listed is None:
         return None
     entries = (entry.strip() for entry in listed.split(","))
     valid = list(itertools.takewhile(re.compile(r"\+?[0-9]|GPU-|MIG-").match, entries))
+    if source() == _ROCR:  # the GPUs that it leaves are numbered from 0 again
+        return list(map(str, range(len(valid))))
     return valid if len(set(valid)) == len(valid) else []
 
 
-def pick(wanted: str) -> list[str]:
+def pick(wanted: str, say: Say) -> list[str]:
     """--gpus."""
-    entries, visible = [entry.strip() for entry in wanted.split(",")], visible_gpus()
+    entries, visible = [entry.strip() for entry in wanted.split(",")], visible_gpus(say)
     if not all(entries) or len(set(entries)) < len(entries):
         raise UsageError(f"--gpus {wanted[:80]!r} is not a list of different GPUs, such as 5,7")
     if listed_gpus() is None and len({entry.isdigit() for entry in entries}) > 1:
@@ -43,14 +65,13 @@ def pick(wanted: str) -> list[str]:
         )
     known = set(visible)
     if listed_gpus() is None and any(entry.startswith(("GPU-", "MIG-")) for entry in entries):
-        uuids = re.findall(r"UUID: ([^)\s]+)", _ask("-L"))
+        uuids = re.findall(r"UUID: ([^)\s]+)", _ask(["-L"], say))
         # CUDA takes any start of a UUID that is only one GPU's.
         known.update(e for e in entries if e in uuids or sum(u.startswith(e) for u in uuids) == 1)
     if missing := [entry for entry in entries if entry not in known]:
-        source = "nvidia-smi" if listed_gpus() is None else "CUDA_VISIBLE_DEVICES"
         raise UsageError(
             f"--gpus {','.join(entries)} names GPU {missing[0]}, which is not visible; "
-            f"{source} gives {','.join(visible) or 'none'}"
+            f"{source()} gives {','.join(visible) or 'none'}"
         )
     return entries
 
@@ -59,25 +80,54 @@ def gpu_of(rank: int, visible: Sequence[str], is_shared: bool) -> str | None:
     return visible[rank % len(visible)] if visible and (is_shared or rank < len(visible)) else None
 
 
-def _ask(*arguments: str) -> str:
+def _amd_gpus() -> list[str]:
+    """ROCm's driver lists CPUs too, which have no SIMD units."""
+    count = 0
+    for node in _AMD_NODES.glob("*/properties"):
+        with contextlib.suppress(OSError):  # a container cannot read the GPUs that it lacks
+            count += bool(re.search(r"^simd_count [1-9]", node.read_text(), re.MULTILINE))
+    return list(map(str, range(count)))
+
+
+def _ask(arguments: list[str], say: Say, is_awaited: bool = True) -> str:
+    """One GPU that has failed makes nvidia-smi fail, but it still lists the others."""
+    advice = f"set {_CUDA} to the GPUs that you want"
     try:
         query = subprocess.Popen(
             ["nvidia-smi", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
+            stderr=subprocess.STDOUT,
+            errors="replace",
             start_new_session=True,
         )
-    except OSError:
+    except OSError as error:
+        if shutil.which("nvidia-smi"):
+            say(f"warning: nvidia-smi cannot be run ({error.strerror}); {advice}")
         return ""
     atexit.register(_kill, query)
-    try:
-        answer = query.communicate(timeout=_DEADLINE_SECONDS)[0]
-    except subprocess.TimeoutExpired:
+    answer = _output_within(query, _SLOW_SECONDS)
+    if answer is None and is_awaited:
+        say(f"waiting up to {_DEADLINE_SECONDS:g} s for nvidia-smi; to skip it, {advice}")
+    answer = _output_within(query, _DEADLINE_SECONDS - _SLOW_SECONDS) if answer is None else answer
+    if answer is None:
         _kill(query)
-        return ""
-    return answer if query.returncode == 0 else ""
+        silence = f"gave no answer in {_DEADLINE_SECONDS:g} s"
+        say(f"warning: nvidia-smi {silence}, so no GPU is known; {advice}")
+    elif query.returncode != 0:
+        words = [
+            line for line in map(str.strip, answer.splitlines()) if line and not line.isdigit()
+        ]
+        reason = words[0][:200] if words else f"exit code {query.returncode}"
+        say(f"warning: nvidia-smi failed ({reason}), so GPUs may be missing; {advice}")
+    return answer or ""
+
+
+def _output_within(query: subprocess.Popen[str], seconds: float) -> str | None:
+    try:
+        return query.communicate(timeout=seconds)[0]
+    except subprocess.TimeoutExpired:
+        return None
 
 
 def _kill(query: subprocess.Popen[str]) -> None:

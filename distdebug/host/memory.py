@@ -3,6 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+# By the controllers that /proc/self/cgroup names, for cgroup v2 and v1: the mount, the file with
+# the limit, and the count of memory that cannot be reclaimed.
+_LAYOUTS = {
+    "": ("sys/fs/cgroup", "memory.max", "anon"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+}
 
 
 def out_of_memory_kills() -> int:
@@ -15,15 +24,24 @@ def out_of_memory_kills() -> int:
 
 
 def available_bytes() -> int:
-    """On the machine, and within the container's limit if it has one."""
-    from pathlib import Path
-
+    """On the machine, and within the limit of each cgroup that holds this process."""
     import psutil
 
-    group = Path("/sys/fs/cgroup")
-    available: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # the limit is "max" if there is none
-        counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-        limit = int((group / "memory.max").read_text())
-        available = min(available, limit - int(counts["anon"]))
-    return available
+    return min([psutil.virtual_memory().available, *room_in_cgroups(Path("/"))])
+
+
+def room_in_cgroups(root: Path) -> Iterator[int]:
+    """A container's limit is at the top of the hierarchy, and Slurm's at the job's own level."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if controllers not in _LAYOUTS:
+            continue
+        mount, limit_file, used_key = _LAYOUTS[controllers]
+        for level in (Path(path), *Path(path).parents):
+            group = root / mount / level.relative_to("/")
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no limit reads as "max"
+                counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                yield int((group / limit_file).read_text()) - int(counts[used_key])

@@ -258,8 +258,8 @@ class Debugging:
 
     # What the session asks
 
-    async def snapshots(self) -> dict[int, Snapshot]:
-        return await self._probes.snapshots()
+    async def snapshots(self, is_urgent: bool) -> dict[int, Snapshot]:
+        return await self._probes.snapshots(is_urgent)
 
     def peek(self, rank: int, question: Message) -> asyncio.Future[Message]:
         return self._probes.peers[rank].ask("peek", **question)

@@ -14,6 +14,7 @@ from typing import Any
 from distdebug.diagnosis import hangs
 from distdebug.diagnosis.hangs import Rank
 from distdebug.launcher.probes import Probes
+from distdebug.model.snapshot import Frame
 from distdebug.model.spec import JobSpec
 from distdebug.model.survey import Survey
 from distdebug.model.wire import STACK_SIGNAL, Message
@@ -42,7 +43,8 @@ class Observer:
         self._ended_at: dict[int, float] = {}
         self._finished: dict[int, str] = {}
         self._paused_at = 0.0
-        self._dumps: dict[int, tuple[float, Survey]] = {}  # since when a rank is silent, and where
+        # Since when a rank is silent, and where.
+        self._dumps: dict[int, tuple[float, list[Frame]]] = {}
 
     @property
     def has_ended_scripts(self) -> bool:
@@ -92,32 +94,38 @@ class Observer:
         """A silent rank's stack costs it a signal, so that is sent only when it will be shown."""
         surveys = await self._probes.surveys()
         if with_stacks:
-            await self._dump_stacks(self.pids.keys() - surveys.keys() - self._finished.keys())
+            answering = {rank for rank, survey in surveys.items() if not survey.is_partial}
+            await self._dump_stacks(self.pids.keys() - answering - self._finished.keys())
         held = self._held()
         if held or any(survey.is_paused for survey in surveys.values()):
             self.note_pause()
-        return {r: self._classify(r, surveys.get(r), held) for r in range(self._spec.world_size)}
+        silent = Survey(is_partial=True)
+        ranks = range(self._spec.world_size)
+        return {rank: self._classify(rank, surveys.get(rank, silent), held) for rank in ranks}
 
-    def _classify(self, rank: int, survey: Survey | None, held: Mapping[int, str]) -> Rank:
+    def _classify(self, rank: int, survey: Survey, held: Mapping[int, str]) -> Rank:
+        now, answered = time.monotonic(), not survey.is_partial
         if rank in self._finished:
-            return Rank(hangs.FINISHED, survey or Survey(), 0, self._finished[rank], bool(survey))
+            last = survey if answered else Survey()
+            return Rank(hangs.FINISHED, last, 0, self._finished[rank], answered)
         if rank in self._lost:
             return Rank(hangs.LOST, detail="its machine no longer answers", has_answered=False)
         if rank not in self.pids:
             detail = "" if rank in self._probes.peers else "not joined"
             return Rank(hangs.STARTING, detail=detail, has_answered=False)
-        now, answered = time.monotonic(), survey is not None
         since_pause, silent_since = now - self._paused_at, self._probes.silent_since(rank)
-        if survey is None:
-            dumped_in, survey = self._dumps.get(rank, (0.0, Survey()))
-            survey = survey if dumped_in == silent_since else Survey()
+        if not answered:
+            dumped_in, stack = self._dumps.get(rank, (0.0, []))
+            stack = stack if dumped_in == silent_since else []
+            survey = survey._replace(stack=stack, still_for=now - silent_since)
         if rank in held or survey.is_paused:
             return Rank(hangs.PAUSED, survey, 0, held.get(rank, ""), answered)
-        if survey.waits:
-            return Rank(hangs.WAITING, survey, min(survey.still_for, since_pause))
         silent_for = min(now - silent_since, since_pause)
         if not answered and self._is_suspended(rank):
             return Rank(hangs.SUSPENDED, survey, max(silent_for, 0), "stopped by a signal", False)
+        if survey.waits:
+            detail = "" if answered else "it holds the GIL, and so does not answer"
+            return Rank(hangs.WAITING, survey, min(survey.still_for, since_pause), detail, answered)
         if rank in self._ended_at:
             seconds = min(now - self._ended_at[rank], since_pause)
             return Rank(hangs.EXITING, survey, seconds, "its script has ended", answered)
@@ -142,4 +150,4 @@ class Observer:
             await asyncio.sleep(_STACK_SECONDS)
         for rank in asked:
             if stack := faults.parse_stack(self._read_stack(rank)):
-                self._dumps[rank] = (self._probes.silent_since(rank), Survey(stack))
+                self._dumps[rank] = (self._probes.silent_since(rank), stack)

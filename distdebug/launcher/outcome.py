@@ -13,7 +13,7 @@ from distdebug.launcher.meeting import Meeting
 from distdebug.launcher.probes import Probes
 from distdebug.model.failure import Crash
 from distdebug.model.ranks import name_ranks
-from distdebug.model.snapshot import Snapshot
+from distdebug.model.snapshot import Operation, Snapshot
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message
 from distdebug.supervisor import blame
@@ -25,6 +25,8 @@ SETTLE_SECONDS = 1.0
 CLEAN_UP_SECONDS = 5.0
 # A rank that exits first may have done its part in a collective that is just finishing.
 STRANDED_SECONDS = 5.0
+# A rank that takes an error into destroy_process_group has failed after this long without a peer.
+DESTROYING_SECONDS = 2.0
 _POLL_SECONDS = {"failed": 0.25, "ending": 0.5, "running": 3.0}
 
 
@@ -48,14 +50,23 @@ class Outcome:
         self.lost: set[int] = set()  # they may be training on
         self._stranded_since: dict[tuple[int, int], float] = {}
         self._unwinding_since: dict[tuple[int, int], float] = {}
+        # Ranks that are in destroy_process_group with an error, each with whether it is uncaught.
+        self._destroying: dict[int, tuple[Ending, bool]] = {}
+        self._destroying_since: dict[int, float] = {}
         self._changed = asyncio.Event()
 
     def hear(self, rank: int, message: Message) -> None:
         kind = message["kind"]
+        crash = Crash.from_wire(message["crash"]) if message.get("crash") else None
         if kind == "ended":
-            crash = Crash.from_wire(message["crash"]) if message.get("crash") else None
             raised, held = message.get("raised", False), message.get("held", False)
             self._endings[rank] = Ending(rank, message["code"], crash, raised, held=held)
+        elif kind == "destroying":
+            ending = Ending(rank, message["code"], crash, raised=crash is not None)
+            self._destroying_since.pop(rank, None)
+            self._destroying[rank] = (ending, message["is_fatal"])
+        elif kind == "destroyed":
+            self._destroying.pop(rank, None)
         elif kind in ("released", "parked"):
             self._endings[rank].held = False
         elif kind == "linger":
@@ -75,16 +86,28 @@ class Outcome:
     def has_failed_rank(self) -> bool:
         return any(ending.code != 0 for ending in self._endings.values())
 
+    @property
+    def may_be_failing(self) -> bool:
+        """Whether a rank is about to be found to have failed, which explains the others' waits."""
+        return bool(self._destroying_since.keys() & self._destroying.keys())
+
     def fail(self, verdict: Verdict) -> None:
         """For a cause that the launcher has found itself."""
         self._conflict = self._conflict or verdict
         self._changed.set()
 
-    def exited(self, rank: int, code: int) -> Ending:
+    def exited(self, rank: int, code: int, abort: Crash | None = None) -> Ending:
+        """`abort` is why NCCL's watchdog has aborted the rank, if it has."""
         ending = self._endings.get(rank)
+        if ending is None and rank in self._destroying and code != 0:
+            ending = self._endings[rank] = self._destroying[rank][0]
+        self._destroying.pop(rank, None)
         if ending is None or (ending.code == 0 and code != 0):  # an exit handler can still fail
             self._endings.pop(rank, None)
-            ending = self._endings[rank] = Ending(rank, code)
+            ending = self._endings[rank] = Ending(rank, code, abort)
+            if abort is not None:
+                calls = self._probes.last_calls.read(rank).awaited
+                ending.last_calls = tuple(call.as_operation() for call in calls)
         ending.exited, ending.held = True, False
         self._meeting.joined(rank)
         self._changed.set()
@@ -118,14 +141,18 @@ class Outcome:
         """For a job that is stopped before the verdict is in, as from a post-mortem."""
         if any(ending.code != 0 and not ending.lost_peer for ending in self._endings.values()):
             return self._blame({})
-        return None
+        return blame.judge(
+            [ending for ending, is_fatal in self._destroying.values() if is_fatal], {}
+        )
 
     def _blame(self, snapshots: dict[int, Snapshot]) -> Verdict | None:
         """A lost rank is at fault only if the others have failed for want of it."""
         lost = [Ending(rank, 1, how=blame.LOST) for rank in sorted(self.lost)]
         failures = [ending for ending in self._endings.values() if ending.code != 0]
         is_missed = failures and all(e.lost_peer or e.by_its_launcher for e in failures)
-        return blame.judge([*self._endings.values(), *(lost if is_missed else ())], snapshots)
+        destroying = [e for r, (e, _) in self._destroying.items() if r not in self._endings]
+        others = [*(lost if is_missed else ()), *(destroying if is_missed else ())]
+        return blame.judge([*self._endings.values(), *others], snapshots)
 
     async def wait(self) -> Verdict | None:
         """None if every rank succeeded."""
@@ -139,7 +166,7 @@ class Outcome:
                 "failed"
                 if any(e.code != 0 for e in endings)
                 else "ending"
-                if endings
+                if endings or self._destroying
                 else "running"
             )
             if phase == "failed" or len(endings) == self._spec.world_size:
@@ -154,7 +181,7 @@ class Outcome:
                 snapshots = await self._snapshots()
                 self._meeting.release_if_missed(snapshots)
                 self._tell_of_unwinding(snapshots)
-                verdict = self._abandonment(snapshots)
+                verdict = self._failure_in_destroy(snapshots) or self._abandonment(snapshots)
             if verdict is not None:
                 return verdict
             with contextlib.suppress(asyncio.TimeoutError):
@@ -167,10 +194,13 @@ class Outcome:
         if waited < SETTLE_SECONDS:
             return None
         snapshots = await self._snapshots()
-        verdict = self._blame(snapshots)
+        stopped = self._stopped()
+        verdict = self._blame(
+            {r: s for r, s in snapshots.items() if r not in stopped or s.left_group}
+        )
         assert verdict is not None
         culprit = self._endings.get(verdict.rank)
-        if verdict.rank in self.lost or (culprit is not None and culprit.exited):
+        if verdict.rank in self.lost or verdict.is_late or (culprit is not None and culprit.exited):
             return verdict
         # Peers that lose a rank while the user steps through its clean-up must not end the look.
         if verdict.rank in self._stopped() or any(e.held for e in self._endings.values()):
@@ -187,10 +217,27 @@ class Outcome:
             return None
         return verdict
 
+    def _failure_in_destroy(self, snapshots: dict[int, Snapshot]) -> Verdict | None:
+        """On gloo such a rank would have gone on to fail, or its peers would have lost it."""
+        now, size = time.monotonic(), self._spec.world_size
+        needed = {peer for rank in snapshots for peer in waits.awaited(rank, snapshots, size)}
+        stuck = [
+            rank
+            for rank, (_, is_fatal) in self._destroying.items()
+            if (is_fatal or rank in needed)
+            and waits.awaited(rank, snapshots, size)
+            and not self._stopped()
+        ]
+        self._destroying_since = {rank: self._destroying_since.get(rank, now) for rank in stuck}
+        if any(now - since >= DESTROYING_SECONDS for since in self._destroying_since.values()):
+            return blame.judge([self._destroying[rank][0] for rank in stuck], {})
+        return None
+
     def _abandonment(self, snapshots: dict[int, Snapshot]) -> Verdict | None:
         """No connection breaks before the ranks have met, and NCCL may never notice one."""
         now = time.monotonic()
-        found = waits.stranded(self._endings.keys(), snapshots, self._spec.world_size)
+        counts = {rank: self._probes.last_calls.read(rank).issued for rank in self._endings}
+        found = waits.stranded(self._endings.keys(), snapshots, self._spec.world_size, counts)
         waiting = [(rank, snapshots[rank].progress) for rank in found]
         self._stranded_since = {key: self._stranded_since.get(key, now) for key in waiting}
         for (rank, _), since in self._stranded_since.items():
@@ -198,7 +245,7 @@ class Outcome:
             if wait is None or now - since < STRANDED_SECONDS:
                 continue
             missing = [ending for ending in self._endings.values() if ending.rank in found[rank]]
-            victims = {other for other in found if snapshots[other].blocked_in == wait}
+            victims = {other for other in found if _is_same(snapshots[other].blocked_in, wait)}
             gone = [ending.rank for ending in missing if ending.exited]
             if gone and not self._is_deadlocked():
                 return blame.abandoned(gone[0], victims, wait.name)
@@ -226,3 +273,8 @@ class Outcome:
     async def _snapshots(self) -> dict[int, Snapshot]:
         snapshots = await self._probes.snapshots()
         return {rank: snapshot for rank, snapshot in snapshots.items() if rank not in self._endings}
+
+
+def _is_same(wait: Operation | None, other: Operation) -> bool:
+    """On a GPU, ranks that wait for the same peer can be at different numbers."""
+    return wait is not None and wait._replace(number=None) == other._replace(number=None)

@@ -31,14 +31,16 @@ def announce(spec: JobSpec, say: Callable[[str], None]) -> asyncio.Future[None]:
     loop = asyncio.get_running_loop()
     done = loop.create_future()
 
+    warnings: list[str] = []
+
     def tell(visible: list[str]) -> None:
         if not done.done():
             done.set_result(None)
-            for line in _lines(spec, visible):
+            for line in [*warnings, *_lines(spec, visible)]:
                 say(line)
 
     def ask() -> None:
-        visible = gpus.visible_gpus()
+        visible = gpus.visible_gpus(warnings.append, is_awaited=False)
         with contextlib.suppress(RuntimeError):  # the job has ended
             loop.call_soon_threadsafe(tell, visible)
 

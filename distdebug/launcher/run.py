@@ -56,6 +56,7 @@ class Run:
             self.observer,
             voice.tell,
             lambda: self.outcome.is_failing or self.is_ending,
+            lambda: self.outcome.may_be_failing,
             on_hang,
             debugging.tell_of_hang,
         )
@@ -97,6 +98,9 @@ class Run:
         self.watch.hear(rank, message)
         if kind == "notice":
             self._voice.say_once(message["text"], message.get("topic"))
+        elif kind == "last_calls":
+            if not self.spec.is_served:  # the path would be another machine's
+                self.probes.last_calls.open(rank, message["path"])
         elif kind == "leaving":
             reply()
         elif self.is_ending:
@@ -158,7 +162,14 @@ class Run:
     def rank_exited(self, rank: int, code: int) -> None:
         self.probes.peers[rank].read_available()  # its last words come before its exit
         self.probes.peers[rank].close()
-        self._note_exit(Ending(rank, code) if self.is_ending else self.outcome.exited(rank, code))
+        if self.is_ending:
+            self._note_exit(Ending(rank, code))
+            return
+        abort = None
+        if code == -signal.SIGABRT:
+            self._output.drain()
+            abort = faults.watchdog_abort(self._output.last_errors(rank))
+        self._note_exit(self.outcome.exited(rank, code, abort))
 
     def _note_exit(self, ending: Ending) -> None:
         rank = ending.rank

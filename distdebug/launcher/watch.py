@@ -29,6 +29,7 @@ class Watch:
         observer: Observer,
         say: Callable[[str], None],
         is_over: Callable[[], bool],
+        may_be_failing: Callable[[], bool],
         on_hang: Callable[[str], None],
         while_hung: Callable[[str], None],
     ) -> None:
@@ -37,6 +38,7 @@ class Watch:
         self._observer = observer
         self._say = say
         self._is_over = is_over
+        self._may_be_failing = may_be_failing
         self._on_hang = on_hang
         self._while_hung = while_hung
         self._hang: Status | None = None
@@ -114,6 +116,8 @@ class Watch:
     async def _look(self) -> None:
         ranks = await self._observer.observe(with_stacks=False)
         verdict = hangs.judge(ranks)
+        if self._may_be_failing():
+            return
         if verdict.kind not in hangs.HANGS:
             waiting = {(r, rank.survey.progress) for r, rank in ranks.items() if rank.survey.waits}
             # A rank that is being killed falls silent first.

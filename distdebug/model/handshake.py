@@ -16,7 +16,7 @@ import hmac
 import socket
 from typing import Any, NamedTuple
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_LINE_BYTES = 4096
 SERVE, RANK = "serve", "rank"
 PROBE, FAULTS, DEBUGGER = "probe", "faults", "debugger"

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from distdebug.model.failure import Crash
 
 JOINING = "init_process_group"
+DESTROYING = "destroy_process_group"
 
 
 class Frame(NamedTuple):
@@ -25,11 +27,19 @@ class Operation(NamedTuple):
     group: str
     # Global ranks that may be needed; None when that cannot be told.
     peers: tuple[int, ...] | None
+    # On a GPU the host runs ahead, so peers are compared by counts. See model/counters.py.
+    counter: str = ""
+    number: int | None = None
 
     @property
     def names_peers(self) -> bool:
         """False for a wait on a store: anyone may yet set the key."""
         return bool(self.group or self.peers)
+
+    @classmethod
+    def from_wire(cls, fields: list[Any]) -> Operation:
+        operation = cls(*fields)
+        return operation._replace(peers=operation.peers and tuple(operation.peers))
 
 
 class Snapshot(NamedTuple):
@@ -40,6 +50,10 @@ class Snapshot(NamedTuple):
     progress: int = 0  # changes whenever the rank starts to communicate
     left_group: bool = False  # it had a process group, and has destroyed it
     handling: Crash | None = None  # the exception that is unwinding, if it has left or waits
+    issued: Mapping[str, int] = {}  # how many operations it has started, by counter
+    # What the main thread's CUDA stream waits for, oldest first, whether or not the thread does.
+    gpu_queue: tuple[Operation, ...] = ()
+    last_calls: tuple[Operation, ...] = ()  # as in a Survey
 
     @property
     def where(self) -> str:
@@ -49,15 +63,15 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def from_wire(cls, fields: list[Any]) -> Snapshot:
-        stack, blocked_in, other_waits, entered, progress, left_group, handling = fields
-        return cls(
-            tuple(Frame(*frame) for frame in stack),
-            _operation(*blocked_in) if blocked_in else None,
-            tuple(_operation(*wait) for wait in other_waits),
-            tuple(entered),
-            progress,
-            left_group,
-            Crash.from_wire(handling) if handling else None,
+        raw: Any = cls(*fields)
+        return cls(*fields)._replace(
+            stack=tuple(Frame(*frame) for frame in raw.stack),
+            blocked_in=raw.blocked_in and Operation.from_wire(raw.blocked_in),
+            other_waits=tuple(map(Operation.from_wire, raw.other_waits)),
+            entered=tuple(raw.entered),
+            handling=raw.handling and Crash.from_wire(raw.handling),
+            gpu_queue=tuple(map(Operation.from_wire, raw.gpu_queue)),
+            last_calls=tuple(map(Operation.from_wire, raw.last_calls)),
         )
 
 
@@ -75,7 +89,3 @@ class Claim(NamedTuple):
 
 def short_place(file: str, line: int) -> str:
     return f"{os.path.basename(file)}:{line}"
-
-
-def _operation(name: str, group: str, peers: list[int] | None) -> Operation:
-    return Operation(name, group, None if peers is None else tuple(peers))

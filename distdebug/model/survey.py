@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distdebug.model.snapshot import Frame
+from distdebug.model import counters
+from distdebug.model.snapshot import Frame, Operation
 
 LONG_WAIT_SECONDS = 2.0
 
@@ -21,17 +22,29 @@ class Record(NamedTuple):
     members: Sequence[int] | None = None  # of a transfer: the ranks that could be at its other end
     # A collective's number in its group, if the ranks count alike; a transfer's in its lane.
     number: int | None = None
-    lane: str = ""  # the sender, receiver, group and tag of a transfer
-    operation: str = (
-        ""  # as the backend runs it, if that is known; `name` is what the script called
-    )
+    lane: str = ""  # the counter of a transfer, or of destroy_process_group
+    # As the backend runs it, if that is known. `name` is what the script called.
+    operation: str = ""
     root: int | None = None
     shapes: Sequence[Sequence[int]] = ()
     dtype: str = ""
     on_gpu: bool = False
     is_done: bool = False
-    is_batched: bool = False  # a transfer that ends only together with the others of its batch
+    is_connecting: bool = False  # the host is still in the call, while NCCL connects to the peers
+    is_queued: bool = False  # it cannot begin on the GPU until the rank's present wait has ended
+    started_ns: int = 0  # by the rank's wall clock; only for a GPU
     started_at: Frame | None = None  # the user's line
+
+    @property
+    def counter(self) -> str:
+        """The count that `number` belongs to."""
+        return self.lane or counters.of_group(self.group, self.on_gpu)
+
+    def as_operation(self) -> Operation:
+        group = {COLLECTIVE: self.group, MAKER: self.name}.get(self.kind, "")
+        peers = None if self.members is None else tuple(self.members)
+        numbering = (self.counter, self.number) if self.on_gpu else ()
+        return Operation(self.name, group, peers, *numbering)
 
     @classmethod
     def from_wire(cls, fields: list[Any]) -> Record:
@@ -43,15 +56,21 @@ class Survey(NamedTuple):
     stack: Sequence[Frame] = ()  # the main thread's, innermost first
     still_for: float = 0.0  # seconds that it has stayed on the user's line, starting nothing
     progress: int = 0
-    # What it waits for. With several, it waits for at least one, and torch does not say which.
-    waits: Sequence[Record] = ()
+    waits: Sequence[Record] = ()  # what it waits for
     is_sure: bool = True  # False if it may be waiting for something else
     records: Sequence[Record] = ()  # what is under way on any thread, and each group's last few
-    issued: Mapping[str, int] = {}  # by group: collectives; by lane: sends or receives
+    issued: Mapping[str, int] = {}  # how many operations it has started, by counter
     groups_made: int = 0
     is_quiet: bool = False  # no thread that could be moving data has used the CPU lately
     has_helper: bool = False  # another thread of the script's may yet communicate
     is_paused: bool = False
+    # Whether each of `waits` must end before the rank, or at least its CUDA stream, can go on.
+    # Otherwise it waits for at least one, and torch does not say which.
+    needs_all: bool = False
+    # The latest GPU operations of a rank that seems to wait and cannot tell for what. The launcher
+    # takes one for its wait if a peer has not started it.
+    last_calls: Sequence[Record] = ()
+    is_partial: bool = False  # the rank does not answer, so `issued` holds only lower bounds
 
     @classmethod
     def from_wire(cls, fields: list[Any]) -> Survey:
@@ -60,17 +79,8 @@ class Survey(NamedTuple):
             stack=[Frame(*frame) for frame in survey.stack],
             waits=list(map(Record.from_wire, survey.waits)),
             records=list(map(Record.from_wire, survey.records)),
+            last_calls=list(map(Record.from_wire, survey.last_calls)),
         )
-
-
-def lane(direction: str, rank: int, peer: int, group: str, tag: int) -> str:
-    """One end of the transfers that pair up in order. `direction` is send or recv."""
-    sender, receiver = (rank, peer) if direction == "send" else (peer, rank)
-    return f"{direction} {sender}>{receiver} {group} {tag}"
-
-
-def other_end(name: str) -> str:
-    return ("recv" if name.startswith("send") else "send") + name[4:]
 
 
 def users_frame(stack: Sequence[Frame]) -> Frame | None:

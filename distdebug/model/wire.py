@@ -17,6 +17,8 @@ JOIN_VARIABLE = "_DISTDEBUG_JOIN"
 # Makes a rank dump its stack. Its default action is none, so it cannot end one that is exiting.
 STACK_SIGNAL = "SIGURG"
 BREAKPOINT_HOOK = "distdebug.rank.stops.breakpoint_hook"
+# From a rank's debugpy: this thread of autograd's is stopping, and works for that caller.
+BACKWARD_THREAD_EVENT = "distdebugBackwardThread"
 # Who has started a rank: distdebug, the script, or another launcher.
 LAUNCHED, SPAWNED, JOINED = "launched", "spawned", "joined"
 
@@ -46,6 +48,7 @@ class RankSetup(NamedTuple):
 _FIELDS: dict[str, dict[str, type]] = {
     "ballot": {"id": int, "number": int, "call": list},
     "collective": {"id": int, "call": list, "place": str, "number": list, "blocks": bool},
+    "destroying": {"code": int, "is_fatal": bool},
     "dismissing": {"id": int, "pid": int},
     "ended": {"code": int},
     "enlist": {"id": int, "rank": int, "world_size": int},
@@ -53,6 +56,7 @@ _FIELDS: dict[str, dict[str, type]] = {
     "hold": {"id": int, "reason": str, "failure": bool},
     "input": {"id": int},
     "joining": {"id": int, "claim": list},
+    "last_calls": {"path": str},
     "library": {"step": list},
     "linger": {"id": int},
     "notice": {"text": str},

@@ -100,7 +100,7 @@ class Step:
     ) -> str:
         rank = self.leader.rank
         where = f" at {snapshots[rank].where}" if snapshots[rank].where else ""
-        if missing := waits.awaited(rank, snapshots, self.world_size):
+        if missing := waits.awaited(rank, snapshots, self.world_size) - {rank}:
             name = waits.waits_of(snapshots[rank])[0].name
             wait = f"rank {rank} waits in {name}{where}"
             return f"{wait} for {name_ranks(missing)}, not for the debugger"

@@ -40,7 +40,7 @@ _PLACE_DEADLINE_SECONDS = 5.0
 
 
 class Watched(Protocol):
-    async def snapshots(self) -> dict[int, Snapshot]: ...
+    async def snapshots(self, is_urgent: bool) -> dict[int, Snapshot]: ...
 
     def report_stop(self, text: str) -> None: ...
 
@@ -148,7 +148,7 @@ class Control:
                 changed_at = time.monotonic()
             await asyncio.sleep(_FASTEST_WATCH_SECONDS)  # most steps are over by then
             self._changed.clear()
-            snapshots = await self._job.snapshots()
+            snapshots = await self._job.snapshots(self._stepping.is_in_use)
             if self._changed.is_set():  # they may be from before the change
                 self._carry_out(self._stepping.tick(time.monotonic()))
                 continue

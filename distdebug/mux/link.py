@@ -13,6 +13,7 @@ from distdebug.dap.channel import Channel
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.handshake import Guest
 from distdebug.model.ranks import as_count
+from distdebug.model.wire import BACKWARD_THREAD_EVENT
 from distdebug.mux.effects import MAIN, ThreadKey
 
 DEADLINE_SECONDS = 30.0
@@ -47,6 +48,7 @@ class RankLink:
         self._main_thread = 1
         self._replies: dict[int, Reply] = {}
         self._on_event: Callable[[RankLink, str, Json], None] | None = None
+        self._callers: dict[int, int] = {}  # for each of autograd's threads, whom it works for
         self.stops: dict[int, Json] = {}  # by thread: its event, for a session that takes over
         self.reading = asyncio.create_task(self._read())
 
@@ -113,10 +115,17 @@ class RankLink:
         return await self.result(self.request(command, arguments), deadline)
 
     def key_of(self, thread_id: int) -> ThreadKey:
+        """One of autograd's threads counts as the thread that has called backward()."""
+        thread_id = self._callers.get(thread_id, thread_id)
         return ThreadKey(self.rank, MAIN if thread_id == self._main_thread else thread_id)
 
     def id_of(self, thread: ThreadKey) -> int:
-        return self._main_thread if thread.id == MAIN else thread.id
+        """The thread that is stopped under this key, if any is."""
+        stopped = (number for number in self.stops if self.key_of(number) == thread)
+        return next(stopped, self._main_thread if thread.id == MAIN else thread.id)
+
+    def works_for_another(self, thread_id: int) -> bool:
+        return thread_id in self._callers
 
     def close(self) -> None:
         self._channel.close()
@@ -144,7 +153,9 @@ class RankLink:
         if isinstance(number, int) and number in self._replies:
             self._replies.pop(number).set_result(message)
         elif message.get("type") == "event" and isinstance(body, dict) and self.rank >= 0:
-            if message["event"] == "continued":
+            if message["event"] == BACKWARD_THREAD_EVENT:
+                self._callers[body["threadId"]] = body["callerId"]
+            elif message["event"] == "continued":
                 self.stops.pop(body["threadId"], None)
             if self._on_event is not None:
                 if message["event"] == "stopped":

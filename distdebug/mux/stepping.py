@@ -69,6 +69,12 @@ class Stepping:
     def stops(self) -> dict[ThreadKey, Stop]:
         return {key: t.stop for key, t in sorted(self._threads.items()) if t.stop is not None}
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether any thread is stopped, or is on its way to a stop. If not, the job just runs."""
+        threads = self._threads.values()
+        return any(thread.stop or thread.moving or thread.shown for thread in threads)
+
     # The editor's requests
 
     def step(self, key: ThreadKey, command: str, alone: bool, now: float) -> list[Effect]:

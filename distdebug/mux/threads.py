@@ -114,6 +114,7 @@ class Threads:
         def record(reply: Reply) -> None:
             del self._asked[link.rank]
             listed = (reply.result().get("body") or {}).get("threads") or []
+            listed = [thread for thread in listed if not link.works_for_another(thread["id"])]
             names = {link.key_of(thread["id"]): thread["name"] for thread in listed}
             self._names[link.rank] = {key: name for key, name in names.items() if key.id != MAIN}
 

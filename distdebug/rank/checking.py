@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from distdebug.model.snapshot import short_place
-from distdebug.rank import calls, channel, frames, stops
+from distdebug.rank import backward, calls, channel, frames, stops
 from distdebug.rank.patching import Function
 
 _numbers: dict[tuple[object, ...], Iterator[int]] = defaultdict(itertools.count)
@@ -48,7 +48,7 @@ def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu:
     if call is None or len(call.members) < 2:
         return
     # With this frame it would be a cycle, which keeps the script's tensors and groups alive.
-    stack = list(frames.outward(sys._getframe(1)))
+    stack = [*frames.outward(sys._getframe(1)), *backward.callers_frames()]
     caller = _callers_frame(stack)
     place = short_place(caller.f_code.co_filename, caller.f_lineno) if caller else "a native thread"
     # A group can have two backends, and the order between them is free.

@@ -41,6 +41,13 @@ def raised_at(error: BaseException) -> str:
     return short_place(*own[-1]) if own else ""
 
 
+def exit_code(error: BaseException) -> int:
+    """Python's, for a script that this error ends."""
+    if isinstance(error, SystemExit):
+        return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
 def chain(error: BaseException | None) -> Iterator[BaseException]:
     """An error and those behind it, newest first."""
     seen: set[int] = set()

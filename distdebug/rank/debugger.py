@@ -14,7 +14,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, cast
 
 from distdebug.model.wire import Message
-from distdebug.rank import channel, frames
+from distdebug.rank import backward, channel, frames
 
 if TYPE_CHECKING:
     from distdebug.rank.backends.debugpy_backend import Debugpy
@@ -52,10 +52,13 @@ def start(order: Message) -> None:
             )
         with channel.degrading("hide distdebug's frames from the debugger"):
             _backend.adjust()
+        has_session = "thread_name" not in order
         with channel.degrading("make looking at tensors safe"):
             from distdebug.rank.values.hooks import Hooks
 
-            _backend.route_looks(Hooks(has_session="thread_name" not in order))
+            _backend.route_looks(Hooks(has_session))
+        with channel.degrading("step through backward as one thread"):
+            _backend.join_backward_threads(has_session)
         with channel.degrading("stop tracing while there is no breakpoint"):
             _backend.trace_only_on_need()
             _is_prepared = True
@@ -133,6 +136,26 @@ def trace_this_thread() -> None:
     if not _backend.is_tracing() and not is_busy_here():
         with channel.degrading("trace a native thread"):
             _backend.trace_native_thread()
+
+
+def add_autograd_thread() -> None:
+    """On a device's thread of autograd's."""
+    if _backend is not None:
+        backward.name_this_thread()
+        trace_this_thread()
+        if _backend.backward_threads is not None:
+            _backend.backward_threads.add_this_thread()
+
+
+def backward_begins() -> None:
+    if _backend is not None and _backend.backward_threads is not None and not is_busy_here():
+        _backend.backward_threads.backward_begins()
+
+
+def backward_has_ended() -> None:
+    if _backend is not None and _backend.backward_threads is not None and not is_busy_here():
+        with channel.degrading("step out of backward"):
+            _backend.backward_threads.backward_has_ended()
 
 
 def reconsider_tracing() -> None:

@@ -112,7 +112,7 @@ def report(error: BaseException) -> SystemExit:
         return error
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
     sys.excepthook(type(error), error, error.__traceback__)
-    return SystemExit(_exit_code(error))
+    return SystemExit(crashes.exit_code(error))
 
 
 def tell_of(error: BaseException) -> None:
@@ -122,7 +122,7 @@ def tell_of(error: BaseException) -> None:
         with channel.degrading("report how the script ended"):
             imports.note_other_sources()
             cause = _behind_spawn(error)
-            _tell_launcher(cause, _exit_code(cause))
+            _tell_launcher(cause, crashes.exit_code(cause))
     debugger.script_has_ended()  # again: the user may have stepped on from the failure
     drop_our_frames(error)
 
@@ -173,9 +173,3 @@ def _tell_launcher(error: BaseException, code: int) -> None:
         pass  # Ctrl-C while it was held: the failure is already known
     finally:
         channel.send("released")
-
-
-def _exit_code(error: BaseException) -> int:
-    if isinstance(error, SystemExit):
-        return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
-    return 130 if isinstance(error, KeyboardInterrupt) else 1

@@ -16,6 +16,7 @@ from typing import Any
 from distdebug.model.paths import CHILDREN_SOCKET, socket_address
 from distdebug.model.wire import SPAWNED, RankSetup
 from distdebug.rank import channel, debugger, ending, frames, import_hook, preparing, rendezvous
+from distdebug.rank.gpu import last_calls
 from distdebug.rank.patching import Function, bind, wrap
 
 # The child runs this before it has the parent's sys.path, and may lack distdebug.
@@ -196,6 +197,7 @@ def _become_rank(parents: RankSetup, rank: int, world_size: int) -> None:
     finally:
         for descriptor in (*readers, stdout, stderr, faults):
             os.close(descriptor)
+    last_calls.folder = parents.job_folder
     frames.choose_main_thread()
     ending.report_abrupt_exit()
     if "torch" in sys.modules:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from distdebug.model.paths import PACKAGE_FOLDER, is_installed
@@ -53,6 +54,10 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def is_channel(file: str) -> bool:
+    return file == _CHANNEL
+
+
 def is_debugger(file: str) -> bool:
     module = sys.modules.get("debugpy") or sys.modules.get("pydevd")
     home = getattr(module, "__file__", None)
@@ -68,6 +73,7 @@ def is_users(frame: FrameType) -> bool:
     return is_users_file(frame.f_code.co_filename)
 
 
+@functools.lru_cache(maxsize=4096)  # this runs at each NCCL call, on several frames
 def is_users_file(file: str) -> bool:
     is_generated = file.startswith("<")  # such as a dataclass's __init__
     return not (is_generated or is_library(file) or is_ours(file) or is_debugger(file))
@@ -88,16 +94,18 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def top_of_main() -> FrameType | None:
-    """For another thread."""
-    return sys._current_frames().get(main_thread().ident or 0)
+def other_threads() -> dict[int, FrameType]:
+    """Each one's innermost frame. Our own would be a cycle, and keep the script's values alive."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
 
 
-def visible_frames(top: FrameType | None) -> list[FrameType]:
+def visible_frames(whole: Iterable[FrameType]) -> list[FrameType]:
     stack: list[FrameType] = []
-    for frame in outward(top):
+    for frame in whole:
         file = frame.f_code.co_filename
-        if is_debugger(file) or file == _CHANNEL:
+        if is_debugger(file) or is_channel(file):
             stack.clear()  # whatever these have called is theirs too
         elif not is_ours(file):
             stack.append(frame)
@@ -109,5 +117,5 @@ def describe(frame: FrameType) -> Frame:
     return Frame(file, frame.f_lineno or 0, frame.f_code.co_name, is_library(file))
 
 
-def visible_stack(top: FrameType | None) -> tuple[Frame, ...]:
-    return tuple(map(describe, visible_frames(top)))
+def visible_stack(whole: Iterable[FrameType]) -> tuple[Frame, ...]:
+    return tuple(map(describe, visible_frames(whole)))

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any
 
+from distdebug.model import counters
+from distdebug.model.survey import Record
 from distdebug.rank import channel
 from distdebug.rank.patching import Function, loaded_torch, wrap
 
@@ -11,6 +15,30 @@ is_followed = False
 has_full_group = False
 _ever_joined = False
 _destroyed: dict[int, tuple[int, ...] | None] = {}  # a `finally` destroys them before we report
+_gpu_backends: weakref.WeakKeyDictionary[Any, GpuBackend | None] = weakref.WeakKeyDictionary()
+
+
+class GpuBackend:
+    """The NCCL side of a group. It does not keep the group alive."""
+
+    def __init__(self, group: Any, backend: Any) -> None:
+        self._group = weakref.ref(group)
+        self.backend = backend
+        self.name = str(group.group_name)
+        self.rank: int = group.rank()
+        self.counter = counters.of_group(self.name, on_gpu=True)
+        self.has_hooks = hasattr(group, "register_post_hook")
+        kind = type(backend).__name__
+        self.has_flight_recorder = kind == "ProcessGroupNCCL"
+        self.is_nccl2 = kind in ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
+
+    @functools.cached_property
+    def constant(self) -> Record:
+        """What all of its collectives share."""
+        return Record("a collective", group=self.name, members=members(self._group()), on_gpu=True)
+
+    def sequence_number(self) -> int:
+        return int(self.backend._get_sequence_number_for_group())
 
 
 def follow(torch: Any) -> None:
@@ -60,16 +88,38 @@ def name_of(group: Any) -> str:
     return str(world().pg_names.get(group, ""))
 
 
-def sequence_number(group: Any) -> int | None:
+def gpu_backend(group: Any) -> GpuBackend | None:
+    """None if the group has none that runs ahead of the host. gloo blocks, even on a GPU."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return _gpu_backends[group]
+    except KeyError:
+        backends = [getattr(found, "wrapped_pg", found) for found in _backends(group)]
+        nccl = [found for found in backends if "NCCL" in type(found).__name__]
+        return _gpu_backends.setdefault(group, GpuBackend(group, nccl[0]) if nccl else None)
+
+
+def gpu_backends() -> list[GpuBackend]:
+    return list(filter(None, map(gpu_backend, by_name().values())))
+
+
+def has_cpu_backend(group: Any) -> bool:
+    return gpu_backend(group) is None or any(each.type == "cpu" for each in group._device_types)
+
+
+def sequence_number(group: Any, on_gpu: bool) -> int | None:
+    """With gloo for the CPU and NCCL for the GPU, each has a count of its own."""
+    nccl = gpu_backend(group)
+    try:
+        if on_gpu:
+            return nccl.sequence_number() if nccl else None
+        owner = group if nccl is None else group._get_backend(loaded_torch().device("cpu"))
+        return int(owner._get_sequence_number_for_group())
     except (RuntimeError, AttributeError):  # not every backend counts
         return None
 
 
-def has_one_backend(group: Any) -> bool:
-    """With gloo for the CPU and NCCL for the GPU, each has a count of its own."""
-    return len({type(group._get_backend(device)) for device in group._device_types}) == 1
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in getattr(group, "_device_types", ())]
 
 
 def world() -> Any:

@@ -15,10 +15,14 @@ def main() -> None:
         torch = __import__("torch")
         dist = __import__("torch.distributed").distributed
         names = ("gloo", "nccl", "mpi") if dist.is_available() else ()
+        native = getattr(torch._C, "_distributed_c10d", None)
         tell(
             torch=torch.__version__,
             backends=[name for name in names if getattr(dist, f"is_{name}_available")()],
-            records_gloo=hasattr(getattr(torch._C, "_distributed_c10d", None), "_dump_fr_trace"),
+            records_gloo=hasattr(native, "_dump_fr_trace"),
+            records_nccl=hasattr(dist.ProcessGroup, "register_post_hook")
+            if hasattr(native, "ProcessGroupNCCL2")
+            else hasattr(native, "_dump_nccl_trace"),
             cuda=torch.version.cuda or getattr(torch.version, "hip", None),
         )
         tell(gpus=[torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())])

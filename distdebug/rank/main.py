@@ -21,6 +21,7 @@ from distdebug.rank import (
     rendezvous,
     typed_input,
 )
+from distdebug.rank.gpu import last_calls
 
 
 def main(argv: list[str], installed: bool) -> None:
@@ -67,6 +68,7 @@ def _follow_launcher(descriptor: int, installed: bool) -> Message:
     atexit.register(ending.let_gloo_settle)  # first in, so these run last
     atexit.register(channel.stop_answering)
     atexit.register(rendezvous.linger_as_host)
+    last_calls.folder = setup.job_folder
     preparing.adapt(setup)
     family.expect_children(setup)
 

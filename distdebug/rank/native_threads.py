@@ -1,4 +1,4 @@
-"""Makes breakpoints hit on threads that C++ made: autograd's, and a backend's.
+"""Brings the debugger to threads that C++ made: autograd's, and a backend's.
 
 Before Python 3.12 a debugger sees only the threads that it was told of, so the Python code that
 torch calls on such threads tells it first.
@@ -8,36 +8,87 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from distdebug.rank import debugger
-from distdebug.rank.patching import Function, wrap
+from distdebug.rank import advance, backward, channel, debugger
+from distdebug.rank.gpu import captures, streams
+from distdebug.rank.patching import Function, hidden_from_compiler, loaded_torch, wrap
+
+_visited: set[Any] = set()  # devices whose autograd thread the debugger knows
 
 
 def trace_callbacks(torch: Any) -> None:
-    if sys.version_info >= (3, 12):
-        return
-    wrap(torch.autograd, "_engine_run_backward", _trace_engine_thread)
-    wrap(torch.autograd.function.BackwardCFunction, "apply", _trace_then_call)
-    for name in ("then", "add_done_callback"):
-        wrap(torch._C.Future, name, _trace_callback)
+    wrap(torch.autograd, backward.ENGINE, hidden_from_compiler(_run_backward, with_callees=False))
+    if sys.version_info < (3, 12):
+        wrap(torch.autograd.function.BackwardCFunction, "apply", _trace_then_call)
+        for name in ("then", "add_done_callback"):
+            wrap(torch._C.Future, name, _trace_callback)
 
 
-def _trace_engine_thread(original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """The graph's first node runs on the thread that will run the rest, hooks included."""
-    if not debugger.is_running():
-        return original(outputs, *args, **kwargs)
-    roots = [getattr(output, "grad_fn", None) for output in outputs]
-    hooks = [root.register_prehook(_start_tracing) for root in roots if root is not None]
+def _run_backward(original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    is_outermost = not backward.is_in_engine()
+    if is_outermost and debugger.is_running():
+        _prepare_threads(outputs)
     try:
         return original(outputs, *args, **kwargs)
     finally:
-        for hook in hooks:
-            hook.remove()
+        if is_outermost and debugger.is_running():
+            advance.follow_this_thread()
+            debugger.backward_has_ended()
 
 
-def _start_tracing(gradients: Any) -> None:
-    debugger.trace_this_thread()
+@hidden_from_compiler
+def _prepare_threads(outputs: Any) -> None:
+    torch = loaded_torch()
+    with channel.degrading("follow backward onto autograd's threads"):
+        devices = {torch.device("cuda", index) for index in streams.used_devices()}
+        with torch._C.DisableTorchFunction():
+            devices |= {out.device for out in outputs if isinstance(out, torch.Tensor)}
+        for device in () if captures.is_capturing() else devices:
+            is_due = device not in _visited or advance.is_under_way()
+            if is_due and device.type in ("cuda", "xpu", "mps") and _is_real(device):
+                _visited.add(device)
+                _run_on_thread_of(device, _enter_thread)
+        debugger.backward_begins()
+
+
+def _is_real(device: Any) -> bool:
+    """A fake tensor can name a GPU that the process has never used."""
+    return device.type != "cuda" or device.index in streams.used_devices()
+
+
+def _enter_thread() -> None:
+    debugger.add_autograd_thread()
+    advance.follow_this_thread()
+
+
+def _run_on_thread_of(device: Any, action: Callable[[], None]) -> None:
+    """Through the backward pass of an empty tensor, which launches no kernel."""
+    torch, caller = loaded_torch(), threading.get_ident()
+
+    def hook(gradient: Any) -> None:
+        if threading.get_ident() != caller:  # the script can turn autograd's threads off
+            action()
+
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        leaf = torch.empty(0, device=device, requires_grad=True)
+        leaf.register_hook(hook)
+        torch.autograd.Variable._execution_engine.run_backward(
+            (leaf,),
+            (leaf.detach(),),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
 
 
 def _trace_then_call(original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+from distdebug.rank import channel
 
 Function = Callable[..., Any]
+_F = TypeVar("_F", bound=Function)
+
+_to_hide: list[tuple[CodeType, bool]] = []  # from the compiler, once torch is loaded
 
 
 def wrap(owner: Any, name: str, around: Function) -> None:
@@ -24,6 +29,7 @@ def wrap(owner: Any, name: str, around: Function) -> None:
         return around(original, *args, **kwargs)
 
     wrapper: Any = method if isinstance(owner, type) else function
+    hidden_from_compiler(wrapper, with_callees=False)
     setattr(owner, name, functools.wraps(original)(wrapper))
 
 
@@ -38,6 +44,33 @@ def _called_by_name(native: Function, name: str) -> Function:
 
     call.__code__ = call.__code__.replace(co_name=name)
     return functools.wraps(native)(call)
+
+
+def hidden_from_compiler(function: _F, with_callees: bool = True) -> _F:
+    """Keep torch.compile from compiling this function when code outside a graph calls it.
+
+    A function that is marked before torch has loaded is hidden along with the next one.
+    """
+    _to_hide.append((function.__code__, with_callees))
+    if hasattr(loaded_torch(), "compiler"):  # torch has finished loading
+        with channel.degrading("keep torch.compile out of distdebug's code"):
+            _tell_compiler(loaded_torch())
+    return function
+
+
+def _tell_compiler(torch: Any) -> None:
+    """This is the compiler's native part, which is loaded with torch. The rest takes seconds."""
+    frames = torch._C._dynamo.eval_frame
+    while _to_hide:
+        code, with_callees = _to_hide.pop()
+        if hasattr(frames, "skip_code"):
+            frames.skip_code(code)
+        else:
+            actions = frames._FrameAction
+            for_callees = actions.SKIP if with_callees else actions.DEFAULT
+            frames.set_code_exec_strategy(
+                code, frames._FrameExecStrategy(actions.SKIP, for_callees)
+            )
 
 
 def bind(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -9,15 +9,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from distdebug.model import versions
 from distdebug.model.wire import LAUNCHED, STACK_SIGNAL, Message, RankSetup
 from distdebug.rank import (
-    captures,
+    backward,
     channel,
     checking,
     communication,
     debugger,
     eager,
     frameworks,
+    groups,
     import_hook,
     imports,
     native_threads,
@@ -28,6 +30,7 @@ from distdebug.rank import (
     timeouts,
     workers,
 )
+from distdebug.rank.gpu import captures, destroying, streams
 
 
 def adapt(setup: RankSetup) -> None:
@@ -67,8 +70,10 @@ def pass_gate() -> Message:
 
 def answer(message: Message) -> Message | None:
     kind = message["kind"]
+    if groups.gpu_backends() and not captures.is_capturing():
+        streams.adopt_device()  # a dump queries CUDA events, which would make a context on GPU 0
     if kind == "snapshot" or (kind == "snapshot_if_unwinding" and snapshots.unwinding()):
-        return {"snapshot": snapshots.take()}
+        return {"snapshot": snapshots.take(message.get("is_urgent", True))}
     if kind == "pulse":
         imports.note_other_sources()
         debugger.reconsider_tracing()
@@ -98,12 +103,16 @@ def _resident_bytes() -> int | None:
 
 
 def _adapt_torch(torch: Any, setup: RankSetup) -> None:
+    if warning := versions.untested_torch(str(torch.__version__)):
+        channel.notice(f"warning: {warning}")
     steps: list[tuple[bool, str, Callable[[Any], None]]] = [
         (setup.lift_timeouts, "lift timeouts", timeouts.lift),
         (setup.loopback_only, "keep the store on loopback", rendezvous.keep_store_on_loopback),
         (True, "check the ranks that init_process_group is given", rendezvous.report_claims),
         (True, "follow communication", communication.follow),
-        (True, "follow CUDA graphs", lambda torch: captures.follow(torch.cuda.CUDAGraph)),
+        (True, "follow destroy_process_group", destroying.follow),
+        (True, "follow backward", backward.follow),
+        (True, "follow CUDA graphs", captures.follow),
         (True, "take over torch.distributed.breakpoint", stops.replace_torch_breakpoint),
         (True, "watch DataLoader workers", workers.warn_of_missed_breakpoints),
         (True, "trace native threads", native_threads.trace_callbacks),

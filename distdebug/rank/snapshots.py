@@ -3,50 +3,66 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from types import FrameType
 
 from distdebug.model.snapshot import Snapshot
 from distdebug.model.survey import COLLECTIVE
-from distdebug.rank import communication, crashes, frames, groups, recorder
+from distdebug.rank import backward, blocking, crashes, frames, groups, notes, recorder
+from distdebug.rank.unchanged import Unchanged
 
 # A thread that is passing through a call is not waiting in it.
 _STANDSTILL_SECONDS = 0.02
+# Reading a recorder holds the GIL for tens of milliseconds, which would slow a running job.
+_UNHURRIED_STANDSTILL_SECONDS = 1.0
 _IDLE_SHARE_OF_CPU = 0.05
+_MAX_QUEUE = 64
 
-_last_positions: dict[int, tuple[int, int, int]] = {}
+_Position = tuple[int, int, int]
+
+_last_positions: dict[int, _Position] = {}
 _last_clocks = (0.0, 0.0)
+_main_position, _progress = Unchanged(), Unchanged()
 
 
-def take() -> Snapshot:
+def take(is_urgent: bool = True) -> Snapshot:
+    """A snapshot that is not urgent sees a wait only once the rank has stopped moving."""
     global _last_positions, _last_clocks
     main = frames.main_thread().ident or 0
     earlier, earlier_clocks = _last_positions, _last_clocks
-    tops, positions = _sample()
+    stack, tops, positions = _sample(main)
     is_stopped = _in_debugger(tops.get(main))
-    if positions.get(main) != earlier.get(main) and not is_stopped:
+    if positions.get(main) != earlier.get(main) and is_urgent and not is_stopped:
         earlier, earlier_clocks = positions, _clocks()
         time.sleep(_STANDSTILL_SECONDS)
-        tops, positions = _sample()
+        stack, tops, positions = _sample(main)
     _last_positions, _last_clocks = positions, _clocks()
     passed, worked = (now - then for now, then in zip(_last_clocks, earlier_clocks, strict=True))
     is_idle = worked < passed * _IDLE_SHARE_OF_CPU
+    seconds = _main_position.seconds(positions.get(main))
+    progress = notes.progress()
+    may_read = _progress.seconds(progress) >= _UNHURRIED_STANDSTILL_SECONDS or is_urgent
 
     still = [i for i in tops if positions[i] == earlier.get(i) and not _in_debugger(tops[i])]
-    pending = recorder.unfinished() if is_stopped or main in still else []
-    blocked_in = communication.waiting_in(tops[main], pending, is_idle) if main in still else None
-    others = (communication.waiting_in(tops[i], [], is_idle=False) for i in still if i != main)
+    issued = notes.issued() if groups.gpu_backends() or notes.destroyed else {}
+    pending = recorder.unfinished() if may_read and (is_stopped or main in still) else []
+    blocked = blocking.decide(stack if main in still else [], pending, seconds, is_idle)
+    others = (wait for i in still if i != main for wait in blocking.in_call(tops[i]))
+    # The last of these is destroy_process_group, when that waits for what is unfinished.
+    queue = [*(blocking.gpu_queue(pending) or blocked.waits), *blocked.queued[-1:]][:_MAX_QUEUE]
     left_group = groups.has_left()
-    error = unwinding() if left_group or blocked_in else None
+    error = unwinding() if left_group or blocked.waits else None
     return Snapshot(
-        stack=frames.visible_stack(tops.get(main)),
-        blocked_in=blocked_in,
-        other_waits=tuple(filter(None, others)),
-        entered=tuple({record.group for record in pending if record.kind == COLLECTIVE}),
-        progress=communication.progress(),
+        stack=frames.visible_stack(stack),
+        blocked_in=blocked.waits[0].as_operation() if blocked.waits else None,
+        other_waits=tuple(wait.as_operation() for wait in others),
+        entered=tuple({r.group for r in pending if r.kind == COLLECTIVE and not r.on_gpu}),
+        progress=progress,
         left_group=left_group,
         handling=crashes.describe(error) if error else None,
+        issued=issued,
+        gpu_queue=tuple(dict.fromkeys(r.as_operation() for r in queue if r.on_gpu)),
+        last_calls=tuple(record.as_operation() for record in blocked.last_calls),
     )
 
 
@@ -61,11 +77,13 @@ def _clocks() -> tuple[float, float]:
     return time.monotonic(), frames.main_cpu_seconds()
 
 
-def _sample() -> tuple[dict[int, FrameType], dict[int, tuple[int, int, int]]]:
-    tops = sys._current_frames()
-    del tops[threading.get_ident()]
-    progress = communication.progress()
-    return tops, {ident: (id(top), top.f_lasti, progress) for ident, top in tops.items()}
+def _sample(main: int) -> tuple[list[FrameType], dict[int, FrameType], dict[int, _Position]]:
+    """The main thread's stack, each thread's innermost frame, and where that frame is."""
+    tops = frames.other_threads()
+    if stack := backward.take_stack(main, tops):
+        tops[main] = stack[0]
+    progress = notes.progress()
+    return stack, tops, {ident: (id(top), top.f_lasti, progress) for ident, top in tops.items()}
 
 
 def _in_debugger(top: FrameType | None) -> bool:

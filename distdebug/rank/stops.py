@@ -18,6 +18,7 @@ from distdebug.model.wire import BREAKPOINT_HOOK
 from distdebug.rank import channel, crashes, debugger
 
 _told_of_child = False
+_failure_shown: BaseException | None = None
 
 
 def breakpoint_hook(*args: Any, **kwargs: Any) -> None:
@@ -43,7 +44,13 @@ def user_breakpoint(frame: FrameType, ranks: int | str | Iterable[int] | None) -
 
 
 def after_failure(error: BaseException, crash: Crash | None) -> None:
+    """An error can be seen twice: as it enters destroy_process_group, and at the script's end."""
+    global _failure_shown
     assert channel.setup is not None
+    if error is _failure_shown:
+        return
+    if channel.setup.post_mortem or debugger.is_running():
+        _failure_shown = error
     if not (channel.setup.post_mortem and crash and isinstance(error, Exception)):
         if not (crash and crash.lost_peer):
             debugger.stop_at_error(error, always=False)

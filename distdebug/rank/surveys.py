@@ -7,32 +7,19 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 
-from distdebug.model.survey import TRANSFER, Record, Survey
+from distdebug.model.survey import Survey
 from distdebug.model.wire import Message
-from distdebug.rank import communication, frames, groups, notes, recorder
+from distdebug.rank import backward, blocking, communication, frames, groups, notes, recorder
 from distdebug.rank.reachable import reachable_code
+from distdebug.rank.unchanged import Unchanged
 
 _SETTLED_SECONDS = 0.3  # a rank that has communicated since is spared the recorder's dump
 _QUIET_WINDOW_SECONDS = 0.35
 _QUIET_SHARE_OF_CPU = 0.1
 _ASYNCHRONOUS = ("isend", "irecv", "batch_isend_irecv")
-
-
-class _Unchanged:
-    """For how long a value has been seen to stay the same."""
-
-    def __init__(self) -> None:
-        self._value: object = None
-        self._since = 0.0
-
-    def seconds(self, value: object) -> float:
-        if value != self._value:
-            self._value, self._since = value, time.monotonic()
-        return time.monotonic() - self._since
 
 
 class _Load:
@@ -52,16 +39,16 @@ class _Load:
         return self._is_quiet
 
 
-_position, _top, _progress = _Unchanged(), _Unchanged(), _Unchanged()
+_position, _top, _progress = Unchanged(), Unchanged(), Unchanged()
 _main_load, _native_load = _Load(), _Load()  # gloo moves data on native threads
 
 
 def pulse() -> Message:
-    tops = _other_threads()
-    is_paused, stack = _is_paused(tops), _leading_stack(tops)
-    progress = communication.progress()
+    tops = frames.other_threads()
+    is_paused, (stack, is_main) = _is_paused(tops), _leading_stack(tops)
+    progress = notes.progress()
     _progress.seconds(progress)
-    _is_idle(stack)
+    _standstill(stack, is_main)
     is_alone = groups.is_followed and not groups.has_full_group
     return {
         "still_for": _still_for(stack, progress),
@@ -71,89 +58,72 @@ def pulse() -> Message:
 
 
 def take() -> Survey:
-    progress = communication.progress()
+    progress = notes.progress()
     is_settled = _progress.seconds(progress) >= _SETTLED_SECONDS
     issued = notes.issued()  # first: what starts meanwhile then counts as not yet begun
     records = recorder.recent() if is_settled else []
-    tops = _other_threads()
-    is_paused, stack = _is_paused(tops), _leading_stack(tops)
-    top = stack[0] if stack else None
+    tops = frames.other_threads()
+    is_paused, (stack, is_main) = _is_paused(tops), _leading_stack(tops)
 
-    pending = _numbered([record for record in records if not record.is_done], issued)
-    waits = communication.waits_of(top, pending, _is_idle(stack)) if top and not is_paused else []
-    elsewhere = [w for t in tops.values() for w in communication.waits_of(t, [], is_idle=False)]
-    is_sure = bool(waits and top and (waits[0].on_gpu or communication.is_in_torch(top)))
-    if not waits and any(_is_standard(frame, "result") for frame in stack[:3]):
-        waits = elsewhere  # a future's, which may be any thread's work
+    pending = [record for record in records if not record.is_done]
+    blocked = blocking.decide([] if is_paused else stack, pending, *_standstill(stack, is_main))
+    elsewhere = [wait for top in tops.values() for wait in blocking.in_call(top)]
+    if not blocked.waits and any(_is_standard(frame, "result") for frame in stack[:3]):
+        blocked = blocking.Blocked(elsewhere)  # a future's, which may be any thread's work
+    queued = [record._replace(is_queued=True) for record in blocked.queued]
     return Survey(
-        stack=frames.visible_stack(top),
-        still_for=_still_for(stack, communication.progress()),
+        stack=frames.visible_stack(stack),
+        still_for=_still_for(stack, notes.progress()),
         progress=progress,
-        waits=waits,
-        is_sure=is_sure,
-        records=[*([] if recorder.exists() else notes.rooted_calls()), *records, *elsewhere],
+        waits=blocked.waits,
+        is_sure=blocked.is_sure,
+        records=[
+            *([] if recorder.exists() else notes.rooted_calls()),
+            *records,
+            *elsewhere,
+            *queued,
+        ],
         issued=issued,
         groups_made=groups.world().group_count if groups.is_followed else 0,
         is_quiet=_native_load.is_quiet(_native_cpu_seconds),
         has_helper=any(_may_communicate(thread) for thread in tops.values()),
         is_paused=is_paused,
+        needs_all=blocked.needs_all,
+        last_calls=blocked.last_calls,
     )
 
 
-def _other_threads() -> dict[int, FrameType]:
-    """With our own frame it would be a cycle, which keeps the script's values alive."""
-    tops = sys._current_frames()
-    del tops[threading.get_ident()]
-    return tops
-
-
-def _leading_stack(tops: dict[int, FrameType]) -> list[FrameType]:
-    """The main thread's, or that of the thread that it has joined. Both are taken out of `tops`."""
-    stack = list(frames.outward(tops.pop(_main(), None)))
+def _leading_stack(tops: dict[int, FrameType]) -> tuple[list[FrameType], bool]:
+    """The main thread's stack, or that of the thread that it has joined, and whether it is the
+    main thread's. Both threads are taken out of `tops`.
+    """
+    stack = backward.take_stack(frames.main_thread().ident or 0, tops)
     for frame in stack[:3]:
         joined = frame.f_locals.get("self") if _is_standard(frame, "join") else None
         if isinstance(joined, threading.Thread) and joined.ident in tops:
-            return list(frames.outward(tops.pop(joined.ident)))
-    return stack
+            return backward.take_stack(joined.ident, tops), False
+    return stack, True
 
 
-def _is_idle(stack: list[FrameType]) -> bool:
-    """A thread that computes inside torch is not waiting, whatever is under way beside it."""
-    is_in_place = _top.seconds([(id(f), f.f_lasti) for f in stack[:1]]) >= _SETTLED_SECONDS
-    is_main = bool(stack) and stack[-1] is _bottom_of_main()
+def _standstill(stack: list[FrameType], is_main: bool) -> tuple[float, bool]:
+    """How long the innermost frame has not moved, and whether the thread is idle there.
+
+    A thread that computes inside torch is not waiting, whatever is under way beside it.
+    """
+    seconds = _top.seconds([(id(f), f.f_lasti) for f in stack[:1]])
     is_quiet = _main_load.is_quiet(frames.main_cpu_seconds)
-    return is_in_place and is_quiet and is_main
-
-
-def _bottom_of_main() -> FrameType | None:
-    return [None, *frames.outward(frames.top_of_main())][-1]
-
-
-def _main() -> int:
-    return frames.main_thread().ident or 0
+    return seconds, seconds >= _SETTLED_SECONDS and is_quiet and is_main
 
 
 def _still_for(stack: list[FrameType], progress: int) -> float:
+    """A GPU that works through a backlog is making progress, though its host stands still."""
     own = [frame for frame in stack if frames.is_users(frame)][:1] or stack[:1]
-    return _position.seconds(
-        ([(id(f), f.f_lasti) for f in own], progress, communication.store_waits)
-    )
+    place = [(id(f), f.f_lasti) for f in own]
+    return _position.seconds((place, progress, communication.store_waits, recorder.completions()))
 
 
 def _is_paused(tops: dict[int, FrameType]) -> bool:
     return "pydevd" in sys.modules and any(map(frames.is_suspended, tops.values()))
-
-
-def _numbered(pending: list[Record], issued: dict[str, int]) -> list[Record]:
-    """The recorder does not number NCCL's transfers, but they finish in the order posted."""
-    left = Counter(record.lane for record in pending)
-    numbered = []
-    for record in pending:
-        if record.kind == TRANSFER and record.lane in issued:
-            left[record.lane] -= 1
-            record = record._replace(number=issued[record.lane] - left[record.lane])
-        numbered.append(record)
-    return numbered
 
 
 def _is_standard(frame: FrameType, function: str) -> bool:

@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 from distdebug.model.limits import LIFTED_SECONDS, NCCL_WITHOUT_TIMEOUTS
-from distdebug.rank import channel, groups, notes
+from distdebug.rank import channel, debugger, groups, notes
 from distdebug.rank.patching import Function, c10d, wrap
 
 LIFTED = timedelta(seconds=LIFTED_SECONDS)
@@ -24,6 +24,7 @@ _TIMED_METHODS = {
     "ProcessGroupGloo": ["_set_default_timeout"],
     "ProcessGroupNCCL": ["_set_default_timeout"],
 }
+_NCCL_BACKENDS = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 # Nearly every method of these has an overload that takes a timeout.
 _TIMED_CLASSES = ["ProcessGroup", "Backend"]
 _SETTERS = ("set_timeout", "_set_default_timeout")
@@ -44,6 +45,7 @@ def lift(torch: Any) -> None:
         _lift_methods,
         _lift_options,
         _lift_stores,
+        _lift_nccl,
         _lift_loader,
         _lift_rpc,
     ):
@@ -73,12 +75,16 @@ def _set(owner: Any, timeout: timedelta) -> None:
     if not hasattr(owner, "_device_types"):
         owner.set_timeout(timeout)
     for backend in _backends(owner):
-        backend._set_default_timeout(timeout)
+        _setter(backend)(timeout)
+
+
+def _setter(backend: Any) -> Any:
+    return getattr(backend, "_set_default_timeout", None) or getattr(backend, "set_timeout", None)
 
 
 def _backends(group: Any) -> list[Any]:
     found = map(group._get_backend, group._device_types) if hasattr(group, "_get_backend") else ()
-    return [backend for backend in found if hasattr(backend, "_set_default_timeout")]
+    return [backend for backend in found if _setter(backend)]
 
 
 def _note_group(group: Any, store: Any, timeout: timedelta) -> None:
@@ -109,6 +115,18 @@ def _lift_existing(torch: Any) -> None:
         _set(owner, LIFTED)
 
 
+def _set_nccls_variables() -> None:
+    """A backend reads these as it is made, and the script may have set its own by then."""
+    variables = dict(NCCL_WITHOUT_TIMEOUTS)
+    # After a CUDA error the watchdog would abort a rank that is to stop there. This variable also
+    # turns off its abort on a timeout, so it is set only together with lifted timeouts.
+    if channel.setup is not None and (channel.setup.post_mortem or debugger.is_running()):
+        variables["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+    for name in variables:
+        _own_variables.setdefault(name, os.environ.get(name))
+    os.environ.update(variables)
+
+
 def _lift_groups(torch: Any) -> None:
     python_side = torch.distributed.distributed_c10d
     signature = inspect.signature(python_side._new_process_group_helper)
@@ -116,9 +134,7 @@ def _lift_groups(torch: Any) -> None:
     def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
         if not _is_lifting:
             return original(*args, **kwargs)
-        for name in NCCL_WITHOUT_TIMEOUTS:
-            _own_variables.setdefault(name, os.environ.get(name))
-        os.environ.update(NCCL_WITHOUT_TIMEOUTS)  # the script may have set its own
+        _set_nccls_variables()
         call = signature.bind(*args, **kwargs)
         own, call.arguments["timeout"] = call.arguments.get("timeout") or LIFTED, LIFTED
         _note_shortest(own)
@@ -218,6 +234,20 @@ def _lift_stores(torch: Any) -> None:
     wrap(c10d(torch).TCPStore, "__init__", with_timeout)
     wrap(c10d(torch).ProcessGroupGloo, "__init__", with_timeout)
     wrap(c10d(torch).FileStore, "__init__", then_set_timeout)
+
+
+def _lift_nccl(torch: Any) -> None:
+    """A backend that the script makes itself has a timeout in its options, or else a default."""
+
+    def construct(original: Function, backend: Any, *args: Any, **kwargs: Any) -> None:
+        if _is_lifting:
+            _set_nccls_variables()
+        _with_lifted_arguments(original, backend, *args, **kwargs)
+        if _is_lifting and backend.options._timeout != LIFTED:
+            _setter(backend)(LIFTED)
+
+    for kind in {getattr(c10d(torch), name, None) for name in _NCCL_BACKENDS} - {None}:
+        wrap(kind, "__init__", construct)
 
 
 def _lift_loader(torch: Any) -> None:

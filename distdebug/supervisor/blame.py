@@ -6,9 +6,10 @@ import signal
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
+from distdebug.diagnosis import waits
 from distdebug.model.failure import Crash
 from distdebug.model.ranks import group_ranks, name_ranks
-from distdebug.model.snapshot import Snapshot
+from distdebug.model.snapshot import Operation, Snapshot
 
 _MAX_NOTES = 4
 SILENT_DEATH = "died without a word, as after SIGKILL"
@@ -27,6 +28,7 @@ class Ending:
     held: bool = False  # for the debugger
     how: str = ""  # where there is no exit code to go by
     by_its_launcher: bool = False  # by SIGTERM, as another launcher ends ranks after a failure
+    last_calls: tuple[Operation, ...] = ()  # on the GPU, of a rank that NCCL's watchdog has aborted
 
     @property
     def lost_peer(self) -> bool:
@@ -36,7 +38,7 @@ class Ending:
     def headline(self) -> str:
         if self.how:
             return self.how
-        if self.crash and self.raised:
+        if self.crash and (self.raised or self.code < 0):
             return self.crash.summary
         if self.code < 0:
             return _signal_name(-self.code)
@@ -51,6 +53,7 @@ class Verdict:
     traceback: str = ""
     signal: int | None = None
     notes: tuple[str, ...] = ()
+    is_late: bool = False  # the rank is still running, and the others have timed out without it
 
 
 def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Verdict | None:
@@ -72,7 +75,10 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Verdi
         if snapshot.handling and not snapshot.handling.lost_peer:
             return _blame(Ending(rank, 1, snapshot.handling, raised=True), [], echoes)
 
-    lost = {echo.rank: echo.crash for echo in echoes if echo.crash}
+    if late := _late_rank(echoes, {e.rank for e in endings}, snapshots):
+        return late
+
+    lost = {echo.rank: _with_operation(echo.crash, echo) for echo in echoes if echo.crash}
     handling = {rank: crash for rank, crash in lost.items() if crash.handling}
     notes = tuple(f"rank {r} was then handling {c.handling}{c.at}" for r, c in handling.items())
     # With no word on who was in the operation, the last to leave is likelier than the first.
@@ -95,6 +101,34 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Verdi
     first = next((echo for echo in echoes if echo.rank in handling), echoes[0])
     verdict = _blame(first, [], [echo for echo in echoes if echo is not first])
     return replace(verdict, headline=lost[first.rank].handling or verdict.headline)
+
+
+def _with_operation(crash: Crash, ending: Ending) -> Crash:
+    """An aborted rank has no traceback to say what it was in."""
+    for call in ending.last_calls[-1:]:
+        return crash._replace(operation=call.name, peers=call.peers)
+    return crash
+
+
+def _late_rank(
+    echoes: Sequence[Ending], ended: Set[int], snapshots: Mapping[int, Snapshot]
+) -> Verdict | None:
+    """The rank outside communication for want of which NCCL's watchdog has aborted others."""
+    outside = {
+        r for r, snapshot in snapshots.items() if not (snapshot.blocked_in or snapshot.left_group)
+    }
+    size = max((*ended, *snapshots)) + 1
+    for echo in echoes:
+        for call in echo.last_calls:
+            if ended - {other.rank for other in echoes} & set(call.peers or ()):
+                continue  # a peer that has exited is the likelier cause
+            known = {**snapshots, echo.rank: Snapshot(blocked_in=call)}
+            for rank in sorted(waits.needed_among(echo.rank, outside, known, size)):
+                victims = name_ranks([other.rank for other in echoes])
+                at = f" at {snapshots[rank].where}" if snapshots[rank].where else ""
+                headline = f"was still{at} when NCCL's watchdog aborted {victims} in {call.name}"
+                return Verdict(rank, headline, 128 + signal.SIGABRT, is_late=True)
+    return None
 
 
 def abandoned(rank: int, victims: Set[int], operation: str, action: str = "exited") -> Verdict:

@@ -1,11 +1,13 @@
-"""Reads faulthandler's dumps: of a crash, or of a rank that was asked for its stack."""
+"""Reads faulthandler's dumps, of a crash or of a stack, and the last words of NCCL's watchdog."""
 
 from __future__ import annotations
 
 import codecs
 import re
 import signal
+from collections.abc import Sequence
 
+from distdebug.model.failure import Crash
 from distdebug.model.paths import is_installed
 from distdebug.model.snapshot import Frame
 
@@ -22,6 +24,20 @@ FATAL = "Fatal Python error"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/")
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_WATCHDOG_REASONS = {
+    "lost a peer": re.compile(r"ncclRemoteError|remote process exited"),
+    "timed out": re.compile(
+        r"Watchdog caught collective operation timeout|nccl.*timed? ?out", re.I
+    ),
+}
+
+
+def watchdog_abort(errors: Sequence[str]) -> Crash | None:
+    """From the standard error of a rank that has aborted: whether that was for want of a peer."""
+    for reason, pattern in _WATCHDOG_REASONS.items():
+        if any(pattern.search(line[:1000]) for line in errors):
+            return Crash(f"SIGABRT, from NCCL's watchdog, which {reason}", "", lost_peer=True)
+    return None
 
 
 def parse_stack(dump: str) -> list[Frame]:

@@ -18,6 +18,7 @@ from distdebug.supervisor.faults import FATAL
 from distdebug.supervisor.lines import LineAssembler
 
 _TAIL_LINES = 40
+_KEPT_LINES = 200  # NCCL's watchdog follows its reason with several C++ stacks
 _MAX_FAULT_BYTES = 1 << 20
 _CHUNK = 1 << 16
 _PIPE_CHUNKS = 32  # more than a pipe holds; a child that writes on cannot keep us here
@@ -56,7 +57,7 @@ class Output:
         self._pipes: dict[int, tuple[int, int, LineAssembler]] = {}
         self._fault_pipes: dict[int, int] = {}
         self._crashes: dict[int, str] = {}
-        self._hidden_errors: dict[int, deque[str]] = {}
+        self._last_errors: dict[int, deque[str]] = {}
         self._is_reading = True
         self._loop = asyncio.get_running_loop()
 
@@ -158,8 +159,12 @@ class Output:
         self.log(rank, self._crashes[rank].encode())
         return self._crashes[rank]
 
+    def last_errors(self, rank: int) -> list[str]:
+        """The last lines of a rank's standard error."""
+        return list(self._last_errors.get(rank, ()))
+
     def hidden_errors(self, rank: int) -> list[str]:
-        return list(self._hidden_errors.get(rank, ()))
+        return [] if self._is_shown(rank) else self.last_errors(rank)[-_TAIL_LINES:]
 
     def log(self, rank: int, data: bytes) -> None:
         if log := self._logs.get(rank):
@@ -189,7 +194,10 @@ class Output:
         self._pass_on(rank, stream, assembler.finish(), [])
 
     def _pass_on(self, rank: int, stream: int, lines: list[str], unfinished: list[str]) -> None:
-        if self._shown is None or rank in self._shown or (rank == PARENT and 0 in self._shown):
+        if self._is_shown(rank):
             self._show(rank, stream, lines, unfinished)
-        elif stream == STDERR:
-            self._hidden_errors.setdefault(rank, deque(maxlen=_TAIL_LINES)).extend(lines)
+        if stream == STDERR:
+            self._last_errors.setdefault(rank, deque(maxlen=_KEPT_LINES)).extend(lines)
+
+    def _is_shown(self, rank: int) -> bool:
+        return self._shown is None or rank in self._shown or (rank == PARENT and 0 in self._shown)

@@ -102,6 +102,8 @@ def _shared_variables(spec: JobSpec, port: int, inherited: Mapping[str, str]) ->
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONBREAKPOINT": BREAKPOINT_HOOK}
     if spec.cpu or spec.picks_gpus:
         env["CUDA_VISIBLE_DEVICES"] = gpu_list(spec, inherited) or ""
+        if "HIP_VISIBLE_DEVICES" in inherited:  # on ROCm it overrides CUDA's
+            env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
     if spec.picks_gpus and "CUDA_VISIBLE_DEVICES" not in inherited:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the numbers are nvidia-smi's
     if spec.share_ray and not spec.keep_network:

@@ -15,6 +15,7 @@ import psutil
 
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 90))
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
+GALLERY = Path(__file__).parents[1] / "gallery"
 EDITOR_TOOLS = Path(__file__).parents[2] / ".venv" / "editors"  # from scripts/setup-editors
 FRAMEWORKS = Path(__file__).parents[2] / ".venv" / "frameworks"  # from scripts/setup-frameworks
 # Runs a command in a network namespace that has only loopback.
@@ -74,6 +75,7 @@ def is_alive(process):
 
 class Job:
     talks_nonsense = False
+    unwanted = None  # a pattern for lines of standard error that the test is not about
 
     def __init__(self, args, cwd, env=None, program=DISTDEBUG, **options):
         self.marker = str(uuid.uuid4())
@@ -117,7 +119,8 @@ class Job:
 
     @property
     def err(self):
-        return self.raw["stderr"].decode(errors="replace")
+        text = self.raw["stderr"].decode(errors="replace")
+        return self.unwanted.sub("", text) if self.unwanted else text
 
     @property
     def last_line(self):

@@ -93,8 +93,8 @@ def test_one_compare_finds_the_planted_bug_and_nothing_else(launch, connect, arg
 
 
 @pytest.mark.full
-def test_tensors_and_real_shards_on_a_two_by_two_mesh(gloo, debug):
-    script = gloo("""
+def test_tensors_and_real_shards_on_a_two_by_two_mesh(distributed, debug):
+    script = distributed("""
         import itertools, types
         import distdebug
         from torch import nn
@@ -102,26 +102,26 @@ def test_tensors_and_real_shards_on_a_two_by_two_mesh(gloo, debug):
         from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        cube = init_device_mesh("cpu", (2, 1, 2))
-        whole = torch.arange(30.0).reshape(5, 3, 2)
+        mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
+        cube = init_device_mesh(device.type, (2, 1, 2))
+        whole = torch.arange(30.0, device=device).reshape(5, 3, 2)
         cuts = [Replicate(), Shard(0), Shard(1), Shard(2)]
         shards = [distribute_tensor(whole, mesh, p) for p in itertools.product(cuts, cuts)]
         shards += [distribute_tensor(whole, cube, [Shard(1), Shard(0), Shard(1)])]
         shards += [distribute_tensor(whole, mesh["tp"], [Shard(0)])]
-        layer = nn.Linear(2, 12)
-        layer.weight.data, layer.bias.data = torch.arange(24.0).reshape(12, 2), torch.ones(12)
+        layer = nn.Linear(2, 12, device=device)
+        layer.weight.data, layer.bias.data = torch.arange(24.0, device=device).reshape(12, 2), torch.ones(12, device=device)
         fully_shard(parallelize_module(layer, mesh["tp"], ColwiseParallel()), mesh=mesh["dp"])
         def main():
             local = lambda values, *cuts: DTensor.from_local(values, mesh, cuts, run_check=False)
-            large = torch.full((3, 400_000), float("nan"))
+            large = torch.full((3, 400_000), float("nan"), device=device)
             large[0, 5], large[2, 399_999] = [0, 0.25, 0, 0][rank], [0, 0, 0, -0.5][rank]
-            spread = torch.tensor([0.0, [0, 1, -2, 0.5][rank]])
-            zeros = torch.tensor([-0.0 if rank else 0.0, float("nan") * (-1) ** rank])
-            shard = local(torch.full((2,), rank // 2 * 1.0), Shard(0), Replicate())
-            broken = local(torch.tensor([0.0, 4.0 * (rank == 3)]), Shard(0), Replicate())
-            partial = local(torch.tensor(rank + 1.0), Partial(), Partial())
-            huge = local(torch.ones(1).expand(1 << 24), Shard(0), Replicate())
+            spread = torch.tensor([0.0, [0, 1, -2, 0.5][rank]], device=device)
+            zeros = torch.tensor([-0.0 if rank else 0.0, float("nan") * (-1) ** rank], device=device)
+            shard = local(torch.full((2,), rank // 2 * 1.0, device=device), Shard(0), Replicate())
+            broken = local(torch.tensor([0.0, 4.0 * (rank == 3)], device=device), Shard(0), Replicate())
+            partial = local(torch.tensor(rank + 1.0, device=device), Partial(), Partial())
+            huge = local(torch.ones(1, device=device).expand(1 << 24), Shard(0), Replicate())
             colossal = nn.Parameter(whole[:4].chunk(2)[rank % 2])
             groups = {rank: {0: mesh["tp"].get_group()}}
             colossal.dist_layout = types.SimpleNamespace(
@@ -158,13 +158,15 @@ def test_tensors_and_real_shards_on_a_two_by_two_mesh(gloo, debug):
         return editor.evaluate(rank, f"gather {expression}").partition("\n")[2]
 
     def printed(expression):
-        return editor.evaluate(0, f"repr({expression})").strip("'").replace("\\n", "\n")
+        return editor.evaluate(0, f"repr({expression}.cpu())").strip("'").replace("\\n", "\n")
 
     for number in range(18):
         assert gathered(number % 4, f"shards[{number}]") == printed("whole")
     assert gathered(1, "colossal") == printed("whole[:4]")
     if "Strided" in editor.evaluate(0, "layer.weight"):  # torch 2.4 does not record the order
-        assert gathered(2, "layer.weight") == printed("torch.arange(24.0).reshape(12, 2)")
+        assert gathered(2, "layer.weight") == printed(
+            "torch.arange(24.0, device=device).reshape(12, 2)"
+        )
         assert "[3:6, 0:2]   shape [3, 2]  rank 2" in editor.evaluate(0, "layout layer.weight")
         assert editor.evaluate(0, "compare layer") == "same on ranks 0-3: 2 sharded"
     assert editor.evaluate(0, "gather partial") == "float32[] cpu: 10.0"

@@ -9,7 +9,8 @@ SLOW_CLEAN_UP = """
 try:
     if rank == 2:
         raise ValueError("boom")
-    dist.all_reduce(torch.ones(1))
+    dist.all_reduce(x := torch.ones(1, device=device))
+    x.item()
 finally:
     dist.destroy_process_group()
     if rank == 2:
@@ -20,23 +21,24 @@ finally:
 
 @pytest.mark.parametrize("seconds", [2, 600])
 @pytest.mark.full
-def test_a_raise_is_the_cause_though_its_peers_exit_first(gloo, run, seconds):
-    job = run("-n", 3, gloo(SLOW_CLEAN_UP.format(seconds=seconds)), code=1)
+def test_a_raise_is_the_cause_though_its_peers_exit_first(distributed, backend, run, seconds):
+    job = run("-n", 3, distributed(SLOW_CLEAN_UP.format(seconds=seconds)), code=1)
     assert job.last_line == "distdebug: rank 2 failed first: ValueError: boom"
     assert job.err.count("Traceback") == 1
     assert '[rank 2]     raise ValueError("boom")' in job.err
-    assert "ranks 0-1 then lost a connection" in job.err
     assert "Connection closed" not in job.err
-    assert ("cleaned up" in job.out) == (seconds == 2)
+    if not backend.on_gpu:  # NCCL's ranks all stay where they wait, rank 2 in its `finally`
+        assert "ranks 0-1 then lost a connection" in job.err
+        assert ("cleaned up" in job.out) == (seconds == 2)
 
 
-def test_a_segfault_comes_with_its_stack(gloo, run):
-    script = gloo("""
+def test_a_segfault_comes_with_its_stack(distributed, run):
+    script = distributed("""
         import ctypes
         def crash():
             ctypes.string_at(0)  # @crash
         dist.barrier()
-        crash() if rank == 1 else dist.all_reduce(torch.ones(1))
+        crash() if rank == 1 else dist.barrier()
     """)
     job = run("-n", 2, script, code=139)
     assert job.last_line == "distdebug: rank 1 failed first: SIGSEGV"
@@ -54,13 +56,14 @@ def test_a_kill_names_memory_as_the_likely_reason(plain, launch):
 
 
 @pytest.mark.parametrize("leave", ["sys.exit(0)", "os._exit(0)"])
-def test_a_clean_exit_that_strands_peers_is_the_cause(gloo, run, leave):
-    script = gloo(f"""
+def test_a_clean_exit_that_strands_peers_is_the_cause(distributed, run, leave):
+    script = distributed(f"""
         dist.barrier()
         if rank == 2:
             time.sleep(0.5)
             {leave}
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(x := torch.ones(1, device=device))
+        x.item()
     """)
     job = run("-n", 3, script, code=1)
     assert (
@@ -80,12 +83,12 @@ def test_an_exit_before_the_ranks_have_met_does_not_hang(plain, run):
 
 
 @pytest.mark.full
-def test_an_early_exit_that_strands_no_one_is_no_failure(gloo, run):
-    script = gloo("""
+def test_an_early_exit_that_strands_no_one_is_no_failure(distributed, run):
+    script = distributed("""
         pair = dist.new_group([0, 1])
         if rank < 2:
             time.sleep(8 * rank)  # longer than a stranded rank is given
-            dist.all_reduce(torch.ones(1), group=pair)
+            connect(pair)
     """)
     assert run("-n", 3, script).err == ""
 

@@ -1,57 +1,104 @@
 """Every faulty program gets the right culprit and line, and no healthy one is called deadlocked."""
 
-from pathlib import Path
-
 import pytest
 
-from harness import Script
+from harness import GALLERY, Script
 from harness.versions import NEEDS_RECORDER, needs_torch
 
-GALLERY = Path(__file__).parents[1] / "gallery"
 FAULTY, HEALTHY = Script(GALLERY / "faulty.py"), Script(GALLERY / "healthy.py")
 QUICK = ("only_on_rank_zero", "pipeline_with_a_microbatch_missing", "holds_the_gil", "checkpoint")
 NEEDS = {
     **dict.fromkeys(("uneven_batches", "dtensor_printed_on_one_rank"), NEEDS_RECORDER),
-    **dict.fromkeys(("slow_loader", "asynchronous_and_late"), NEEDS_RECORDER),
+    **dict.fromkeys(("slow_loader", "asynchronous_and_late", "missing_from_ddp"), NEEDS_RECORDER),
+    **dict.fromkeys(("asleep_in_backward", "indexes_behind_ddp"), NEEDS_RECORDER),
+    "missing_from_a_first_functional_collective": NEEDS_RECORDER,
     "fsdp2_with_tensor_parallelism": needs_torch(2, 6, reason="has no FSDP2 on the CPU"),
 }
+# NCCL has no tags, no recv from any rank, and no transfers from two threads at once.
+ONLY_ON_GLOO = ("other_tag", "receive_from_anyone", "a_thread_ends_the_cycle")
+BOTH, NCCL = ("gloo", "nccl", "nccl2"), ("nccl", "nccl2")
 
 
-def cases(*rows, marks=(pytest.mark.full,)):
-    def marks_of(name):
-        return [*(() if name in QUICK else marks), *([NEEDS[name]] if name in NEEDS else [])]
+def cases(*rows, on=BOTH, in_ci=BOTH):
+    """`in_ci` names the backends on which CI runs these rows."""
 
-    return [pytest.param(*row, id=row[0], marks=marks_of(row[0])) for row in rows]
+    def marks_of(name, backend):
+        if backend != "gloo":
+            marks = [pytest.mark.nccl, pytest.mark.full]
+        else:
+            marks = [
+                *([] if name in QUICK else [pytest.mark.full]),
+                *filter(None, [NEEDS.get(name)]),
+            ]
+        is_in_ci = backend in in_ci or (backend == "gloo" and name in QUICK)
+        return marks if is_in_ci else [*marks, pytest.mark.exhaustive]
+
+    return [
+        pytest.param(backend, *row, id=f"{backend}-{row[0]}", marks=marks_of(row[0], backend))
+        for row in rows
+        for backend in on
+        if backend == "gloo" or row[0] not in ONLY_ON_GLOO
+    ]
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "kind", "culprits", "words"),
-    cases(
+FAULTS = [
+    *cases(
         ("other_operation", 4, "deadlock", [1], "ranks 0,2-3 wait in all_reduce at faulty.py"),
-        ("only_on_rank_zero", 3, "deadlock", [0], "; rank 0 is in all_reduce at"),
         ("other_root", 3, "deadlock", [2], "broadcast with root 2"),
-        ("other_order", 3, "deadlock", [2], "rank 2 is in barrier"),
         ("other_operation_after_transfers", 3, "deadlock", [2], "rank 2 is in barrier"),
-        ("on_a_joined_thread", 3, "deadlock", [0], "rank 0 is in barrier"),
         ("uneven_batches", 3, "deadlock", [1], "ranks 0,2 wait in barrier"),
         ("dtensor_printed_on_one_rank", 3, "deadlock", [0], "rank 0 is in all_gather"),
         ("all_receive_first", 3, "deadlock", [0, 1, 2], "rank 2 waits in recv from rank 0"),
         ("other_tag", 3, "deadlock", [0, 1], "recv from rank 0 (tag 1)"),
         ("pipeline_with_a_microbatch_missing", 3, "deadlock", [0, 1, 2], "recv from rank 2"),
+        ("asynchronous_and_late", 2, "straggler", [0], "rank 1 waits in all_reduce"),
+        ("holds_the_gil", 2, "straggler", [1], "may hold the GIL"),
+    ),
+    *cases(
+        ("only_on_rank_zero", 3, "deadlock", [0], "; rank 0 is in all_reduce at"),
+        ("other_order", 3, "deadlock", [2], "rank 2 is in barrier"),
+        ("on_a_joined_thread", 3, "deadlock", [0], "rank 0 is in barrier"),
         ("mesh_in_a_cycle", 4, "deadlock", [0, 1, 2, 3], "all_reduce among ranks 0,2"),
         ("mesh_with_a_sleeper", 4, "straggler", [3], "ranks 0-1 wait in all_reduce"),
         ("pipeline_with_a_slow_stage", 4, "straggler", [1], "rank 3 waits in recv from rank 2"),
         ("slow_loader", 3, "straggler", [1], "rank 1 is outside communication"),
         ("late_for_a_broadcast", 4, "straggler", [3], "in broadcast"),
-        ("asynchronous_and_late", 2, "straggler", [0], "rank 1 waits in all_reduce"),
         ("never_reaches_init", 3, "straggler", [1], "rank 1 has not reached it"),
         ("skips_a_new_group", 3, "straggler", [2], "in new_group"),
-        ("holds_the_gil", 2, "straggler", [1], "may hold the GIL"),
         ("stopped_by_a_signal", 2, "straggler", [1], "rank 1 is stopped by a signal"),
         ("stuck_at_exit", 3, "straggler", [1], "rank 1 is stuck in exit"),
+        in_ci=["gloo"],
     ),
+    *cases(
+        ("missing_from_ddp", 2, "straggler", [1], "rank 0 waits in"),
+        ("missing_from_a_first_functional_collective", 2, "straggler", [1], "rank 0 waits in"),
+        ("missing_from_a_first_batch", 2, "straggler", [1], "rank 0 waits in"),
+        ("asleep_in_backward", 2, "straggler", [1], FAULTY.place("waits_for_backward")),
+        ("skipped_in_another_group", 2, "deadlock", [0, 1], "rank 1 waits in barrier among"),
+        ("groups_in_opposite_orders", 2, "deadlock", [0, 1], "wait in all_reduce among"),
+        ("both_receive_before_they_send", 2, "deadlock", [0, 1], "rank 1 waits in recv from"),
+        ("saves_behind_a_collective", 3, "straggler", [1], "ranks 0,2 wait in all_reduce"),
+        ("indexes_behind_ddp", 2, "straggler", [1], "rank 0 waits in"),
+        in_ci=NCCL,
+    ),
+    *cases(
+        ("late_for_destroy", 2, "straggler", [1], "rank 0 waits in destroy_process_group"),
+        ("one_more_before_destroy", 2, "deadlock", [0, 1], "rank 1 waits in destroy_process_group"),
+        ("fills_the_launch_queue", 2, "straggler", [1], "rank 0 waits in all_reduce"),
+        ("skips_an_uneven_all_gather", 2, "straggler", [1], "rank 0 waits in all_gather"),
+        ("other_operation_with_two_backends", 3, "deadlock", [2], "rank 2 is in broadcast"),
+        ("late_on_a_side_stream", 2, "straggler", [1], "rank 0 waits in all_reduce"),
+        on=NCCL,
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "size", "kind", "culprits", "words"), FAULTS, indirect=["backend"]
 )
-def test_a_faulty_program(launch, status, name, size, kind, culprits, words):
+def test_a_faulty_program(backend, launch, status, name, size, kind, culprits, words):
+    # On NCCL, new_group may leave the wait to the group's first collective.
+    accepted = [words, *(["in barrier"] if backend.on_gpu and name == "skips_a_new_group" else [])]
     job = launch("-n", size, "--hang-after", 3, FAULTY, name)
     job.expect(
         rf"distdebug: {kind}: (?!.*(has not reached|starting))|rank 1 has not reached it.*faulty"
@@ -59,7 +106,7 @@ def test_a_faulty_program(launch, status, name, size, kind, culprits, words):
 
     def is_settled(found):  # on a loaded machine, healthy ranks are slow to exit too
         exiting = [rank for rank in found["ranks"] if rank["state"] == "exiting"]
-        return words in found["verdict"]["summary"] and len(exiting) <= 1
+        return any(each in found["verdict"]["summary"] for each in accepted) and len(exiting) <= 1
 
     found = status(is_settled)
     assert (found["verdict"]["kind"], found["verdict"]["culprits"]) == (kind, culprits)
@@ -71,10 +118,8 @@ def test_a_faulty_program(launch, status, name, size, kind, culprits, words):
     assert kind == "deadlock" or "deadlock" not in job.err
 
 
-@pytest.mark.parametrize("options", [[], ["--check-collectives"]], ids=["watched", "checked"])
-@pytest.mark.parametrize(
-    ("name", "size"),
-    cases(
+HEALTHY_PROGRAMS = [
+    *cases(
         ("uneven_transfer_counts", 4),
         ("checkpoint", 2),
         ("slow_start", 2),
@@ -87,10 +132,33 @@ def test_a_faulty_program(launch, status, name, size, kind, culprits, words):
         ("computes_beside_a_collective", 2),
         ("a_thread_ends_the_cycle", 2),
         ("receive_from_anyone", 3),
-        marks=(pytest.mark.full, pytest.mark.exhaustive),
+        in_ci=[],
     ),
-)
-def test_a_healthy_program(run, name, size, options):
+    *cases(
+        ("receives_early_and_saves", 2),
+        ("receives_early_and_reads_a_slow_result", 2),
+        ("overlaps_two_groups", 3),
+        ("pipeline", 3),
+        ("destroys_while_handling_an_error", 2),
+        in_ci=NCCL,
+    ),
+    *cases(("reduces_on_side_streams", 3), on=NCCL),
+]
+CHECKED = pytest.param(["--check-collectives"], id="checked")
+
+
+@pytest.mark.parametrize("options", [pytest.param([], id="watched"), CHECKED])
+@pytest.mark.parametrize(("backend", "name", "size"), HEALTHY_PROGRAMS, indirect=["backend"])
+def test_a_healthy_program(backend, run, name, size, options):
     job = run("-n", size, *options, HEALTHY, name)
     assert job.out.count("finished") == size
     assert "distdebug:" not in job.err.replace("distdebug: warning: this torch is too old", "")
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"), cases(("backlog",), ("replays_a_graph",), on=NCCL), indirect=["backend"]
+)
+def test_a_gpu_that_works_while_its_host_waits_is_not_hung(backend, run, name):
+    job = run("-n", 2, "--exit-on-hang", "--hang-after", 6, HEALTHY, name)
+    assert job.out.count("finished") == 2
+    assert "distdebug:" not in job.err

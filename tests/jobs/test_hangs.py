@@ -8,17 +8,18 @@ from harness import EXAMPLES, Script
 from harness.versions import HAS_RECORDER, version_of
 
 DISAGREE = """
-x = torch.ones(2, 3)
+x = torch.ones(2, 3, device=device)
 if rank == 1:
     dist.broadcast(x, 0)  # @odd
 dist.all_reduce(x)  # @common
+x.tolist()
 """
 
 
 def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
-    gloo, launch, start, status
+    distributed, launch, start, status
 ):
-    script = gloo(DISAGREE)
+    script = distributed(DISAGREE)
     job = launch("-n", 3, script)
     summary = (
         f"ranks 0,2 wait in all_reduce at {script.place('common')}; "
@@ -57,8 +58,10 @@ def test_the_example_ends_with_124_under_exit_on_hang(run):
 
 
 @pytest.mark.full
-def test_a_straggler_is_told_after_hang_after_and_left_to_finish(gloo, launch, tmp_path, connect):
-    script = gloo("""
+def test_a_straggler_is_told_after_hang_after_and_left_to_finish(
+    distributed, launch, tmp_path, connect
+):
+    script = distributed("""
         while rank == 1 and not os.path.exists("go"):
             time.sleep(0.01)
         dist.barrier()
@@ -79,12 +82,12 @@ def test_a_straggler_is_told_after_hang_after_and_left_to_finish(gloo, launch, t
 
 
 @pytest.mark.full
-def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(gloo, debug, status):
-    script = gloo("""
-        x = torch.ones(1)
+def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(distributed, debug, status):
+    script = distributed("""
+        x = torch.ones(1, device=device)
         time.sleep(1 - rank)  # @look
         dist.all_reduce(x)
-        print("through")
+        print("through", x.item())
     """)
     job, editor = debug(script, "look", options=["--hang-after", 4, "--check-collectives"])
     editor.stop(0)
@@ -183,10 +186,10 @@ def test_ranks_that_never_form_a_group_get_a_warning_while_they_train(write, lau
     ],
 )
 @pytest.mark.full
-def test_a_mismatch_fails_the_job_before_it_runs(gloo, run, call, aspect, odd):
-    script = gloo(f"""
+def test_a_mismatch_fails_the_job_before_it_runs(distributed, run, call, aspect, odd):
+    script = distributed(f"""
         import torch.distributed._functional_collectives as funcol
-        x, odd, world = torch.ones(4), rank == 1, dist.group.WORLD
+        x, odd, world = torch.ones(4, device=device), rank == 1, dist.group.WORLD
         dist.barrier()
         {call}  # @call
         print("ran", odd)
@@ -206,8 +209,8 @@ def test_a_mismatch_fails_the_job_before_it_runs(gloo, run, call, aspect, odd):
 
 
 @pytest.mark.full
-def test_a_mismatch_stops_in_the_debugger(gloo, debug):
-    script = gloo(DISAGREE)
+def test_a_mismatch_stops_in_the_debugger(distributed, debug):
+    script = distributed(DISAGREE)
     job, editor = debug(script, n=3, options=["--check-collectives"])
     editor.expect_console(f"rank 1 called broadcast.* at {script.place('odd')}")
     editor.stop(1)

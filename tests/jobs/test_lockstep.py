@@ -1,4 +1,4 @@
-"""Four gloo ranks, stepped with one key."""
+"""Four ranks, stepped with one key."""
 
 import re
 
@@ -29,7 +29,7 @@ def finish(job, editor, script, expected, count=4):
 
 
 @pytest.mark.full
-def test_a_dtensor_tensor_parallel_model(debug):
+def test_a_dtensor_tensor_parallel_model(backend, debug):
     script = Script(EXAMPLES / "dtensor_mlp.py")
     job, editor = debug(script, "break here", n=4, ranks="all")
     editor.stops(ALL)
@@ -48,12 +48,12 @@ def test_a_dtensor_tensor_parallel_model(debug):
 
 @pytest.mark.full
 @NEEDS_RECORDER
-def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(gloo, debug):
-    script = gloo("""
+def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(distributed, debug):
+    script = distributed("""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed._tensor import DTensor, Partial
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-        part = DTensor.from_local(torch.ones(1), mesh["tensor"], [Partial()])
+        mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("data", "tensor"))
+        part = DTensor.from_local(torch.ones(1, device=device), mesh["tensor"], [Partial()])
         if rank == 0:  # @first
             x = part.full_tensor() + 0  # @lead
         else:
@@ -77,9 +77,9 @@ def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(gloo, debug):
 
 
 @pytest.mark.full
-def test_a_rank_0_branch_holds_the_others_until_they_rejoin(gloo, debug):
-    script = gloo("""
-        x = torch.ones(1)
+def test_a_rank_0_branch_holds_the_others_until_they_rejoin(distributed, debug):
+    script = distributed("""
+        x = torch.ones(1, device=device)
         if rank == 0:  # @branch
             x += 1  # @inside
             x += 1
@@ -102,8 +102,10 @@ def test_a_rank_0_branch_holds_the_others_until_they_rejoin(gloo, debug):
 
 
 @pytest.mark.full
-def test_a_focus_that_is_ahead_brings_the_rank_behind_through_short_and_long_work(gloo, debug):
-    script = gloo("""
+def test_a_focus_that_is_ahead_brings_the_rank_behind_through_short_and_long_work(
+    distributed, debug
+):
+    script = distributed("""
         if rank == 0:  # @branch
             a = 1
             b = 2
@@ -129,10 +131,10 @@ def test_a_focus_that_is_ahead_brings_the_rank_behind_through_short_and_long_wor
 
 
 @pytest.mark.full
-def test_a_two_stage_pipeline(gloo, debug):
-    script = gloo("""
+def test_a_two_stage_pipeline(distributed, debug):
+    script = distributed("""
         first_stage, peer = rank < 2, (rank + 2) % 4
-        x = torch.zeros(1)
+        x = torch.zeros(1, device=device)
         for batch in range(2):  # @first
             if first_stage:
                 x = x + 1
@@ -143,7 +145,8 @@ def test_a_two_stage_pipeline(gloo, debug):
                 dist.recv(x, peer)
                 x = x * scale
                 dist.send(x, peer)
-        print("result", x.item())  # @last
+        result = x.item()
+        print("result", result)  # @last
     """)
     job, editor = debug(script, "first", n=4, ranks="all")
     editor.stops(ALL)
@@ -155,12 +158,12 @@ def test_a_two_stage_pipeline(gloo, debug):
 
 
 @pytest.mark.full
-def test_looking_at_ranks_in_and_around_a_collective(gloo, debug):
-    script = gloo("""
+def test_looking_at_ranks_in_and_around_a_collective(distributed, debug):
+    script = distributed("""
         def reduce(x):
-            dist.all_reduce(x)  # @reduce
-        x = torch.tensor([float(rank)])
-        y = torch.ones(1)  # @first
+            dist.all_reduce(x); x.item()  # @reduce
+        x = torch.tensor([float(rank)], device=device)
+        y = torch.ones(1, device=device)  # @first
         reduce(y)  # @call
         print("sum", y.item())  # @last
     """)
@@ -192,8 +195,8 @@ def test_looking_at_ranks_in_and_around_a_collective(gloo, debug):
     finish(job, editor, script, "sum 4.0")
 
 
-def test_stepping_alone_says_when_it_needs_the_others(gloo, debug):
-    script = gloo("""
+def test_stepping_alone_says_when_it_needs_the_others(distributed, debug):
+    script = distributed("""
         a = 1  # @first
         b = 2
         dist.barrier()  # @barrier
@@ -216,22 +219,24 @@ def test_stepping_alone_says_when_it_needs_the_others(gloo, debug):
 
 
 @pytest.mark.full
-def test_an_advanced_rank_stops_inside_the_call_and_only_for_a_real_wait(gloo, debug):
-    script = gloo("""
+def test_an_advanced_rank_stops_inside_the_call_and_only_for_a_real_wait(distributed, debug):
+    script = distributed("""
         def stage():
             for _ in range(3):
-                dist.send(torch.ones(1), 1)
+                dist.send(torch.ones(1, device=device), 1)
                 sent = True  # @sent
-        x, big = torch.ones(1), torch.ones(1500, 1500)
+        x, big = torch.ones(1, device=device), torch.ones(1500, 1500)
+        connect(other := dist.new_group(), pairs=[(0, 1)])
         if rank == 0:  # @first
             stage()  # @held
-            dist.all_reduce(x)
+            dist.all_reduce(x, group=other)
         else:
-            work = dist.all_reduce(x, async_op=True)
+            work = dist.all_reduce(x, group=other, async_op=True)
             y = torch.einsum("ij,jk,kl,lm->im", big, big, big, big)
             for _ in range(3):  # @loop
-                dist.recv(torch.ones(1), 0)
+                dist.recv(y := torch.empty_like(x), 0); y.item()
             work.wait()
+        dist.destroy_process_group()
         print("done")
     """)
     job, editor = debug(script, "first", ranks="all")

@@ -2,6 +2,7 @@
 
 import re
 
+from harness.backends import ABORT_AT_ONCE, ON_NCCL
 from harness.versions import needs_torch
 
 EVERY_TIMEOUT = """
@@ -77,8 +78,9 @@ print("survived")
 SHORT_TIMEOUT = """
 from datetime import timedelta
 group = dist.new_group([0, 1])
+connect(group)
 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
-x = torch.ones(1)
+x = torch.ones(1, device=device)
 if rank == 1:
     import threading
     threading.Timer(2, print, ["waited past the timeout"]).start()
@@ -107,8 +109,8 @@ def test_the_barrier_after_init_and_detail_mode_wait_too(plain, run):
     assert run("-n", 2, script, env=env).out.count("survived") == 2
 
 
-def test_a_real_pause_outlasts_the_scripts_timeout(gloo, debug):
-    job, editor = debug(gloo(SHORT_TIMEOUT), "reduce")
+def test_a_real_pause_outlasts_the_scripts_timeout(distributed, debug):
+    job, editor = debug(distributed(SHORT_TIMEOUT), "reduce")
     editor.stop(0)
     job.expect("waited past the timeout")
     editor.resume()
@@ -117,7 +119,21 @@ def test_a_real_pause_outlasts_the_scripts_timeout(gloo, debug):
 
 
 @needs_torch(2, 10, reason="ignores a timeout that is set later")
-def test_keep_timeouts_lets_the_same_pause_kill_the_job(gloo, debug):
-    job, _ = debug(gloo(SHORT_TIMEOUT), "reduce", options=["--keep-timeouts"])
-    assert job.wait() == 1
-    assert re.search("rank 1 failed first: .*Timed out", job.last_line)
+def test_keep_timeouts_lets_the_same_pause_kill_the_job(distributed, backend, debug):
+    options = {"options": ["--keep-timeouts"], "env": ABORT_AT_ONCE}
+    job, _ = debug(distributed(SHORT_TIMEOUT), "reduce", **options)
+    assert job.wait() == (134 if backend.on_gpu else 1)
+    assert re.search("rank 1 failed first: .*[Tt]imed out", job.last_line)
+
+
+@ON_NCCL
+def test_a_backend_that_the_script_makes_itself_has_its_timeout_lifted(distributed, run):
+    script = distributed("""
+        from datetime import timedelta
+        kind = type(dist.group.WORLD._get_backend(device))
+        store = dist.PrefixStore("own", dist.distributed_c10d._get_default_store())
+        print("days", kind(store, 0, 1, kind.Options()).options._timeout.days)
+        short = dist.ProcessGroupNCCL(dist.PrefixStore("short", store), 0, 1, timedelta(seconds=1))
+        print("days", short.options._timeout.days)
+    """)
+    assert re.findall(r"days (\d+)", run("-n", 1, script).out) == ["20", "20"]

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from harness import wait_until
-from harness.versions import version_of
+from harness.versions import HAS_RECORDER, version_of
 
 DTENSORS = """\
 import dataclasses
@@ -15,14 +15,14 @@ from torch.distributed._functional_collectives import all_reduce, reduce_scatter
 from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 """
 
 
 @pytest.fixture
-def dtensors(gloo):
+def dtensors(distributed):
 
-    return lambda text: gloo(DTENSORS + textwrap.dedent(text))
+    return lambda text: distributed(DTENSORS + textwrap.dedent(text))
 
 
 def finish(job, editor, script):
@@ -88,7 +88,7 @@ def test_each_kind_of_tensor_reads_well_and_expands(gloo, debug):
 
 
 @pytest.mark.full
-def test_a_pending_result_is_not_waited_for_while_a_peer_is_behind(dtensors, debug):
+def test_a_pending_result_is_not_waited_for_while_a_peer_is_behind(dtensors, backend, debug):
     script = dtensors("""
         @dataclasses.dataclass
         class Box:
@@ -96,15 +96,15 @@ def test_a_pending_result_is_not_waited_for_while_a_peer_is_behind(dtensors, deb
         class Eager:
             @property
             def total(self):
-                return dist.all_reduce(torch.ones(1))
+                return dist.all_reduce(torch.ones(1, device=device))
         def main():
-            layer = parallelize_module(nn.Linear(4, 2, bias=False), mesh, RowwiseParallel())
+            layer = parallelize_module(nn.Linear(4, 2, bias=False, device=device), mesh, RowwiseParallel())
             nn.init.ones_(layer.weight)
-            x = torch.ones(1, 2)
+            x, whole = torch.ones(1, 2, device=device), torch.arange(4.0, device=device)
             if rank == 1:
                 pass  # @behind
-            out, work = layer(x), dist.all_reduce(torch.ones(1), async_op=True)
-            part = reduce_scatter_tensor(torch.arange(4.0), "sum", 0, dist.group.WORLD)
+            out, work = layer(x), dist.all_reduce(torch.ones(1, device=device), async_op=True)
+            part = reduce_scatter_tensor(whole, "sum", 0, dist.group.WORLD)
             wrapped = DTensor.from_local(part, mesh, [Shard(0)], run_check=False)
             nested, eager = [{"box": Box(out)}], Eager()
             layer.kept = out
@@ -127,8 +127,8 @@ def test_a_pending_result_is_not_waited_for_while_a_peer_is_behind(dtensors, deb
 
     editor.resume()
     editor.stops([0, 1])
-    if editor.evaluate(0, "hasattr(torch._C._distributed_c10d, '_dump_fr_trace_json')") == "True":
-        assert editor.evaluate(0, "out").endswith("cpu: [[4.0, 4.0]], requires_grad")
+    if backend.on_gpu or HAS_RECORDER:
+        assert editor.evaluate(0, "out").endswith(": [[4.0, 4.0]], requires_grad")
         assert editor.evaluate(1, "part").endswith("[4.0, 6.0]")
     finish(job, editor, script)
     assert "[rank 0] [[4.0, 4.0]] [0.0, 2.0]" in job.out
@@ -138,8 +138,8 @@ def test_a_pending_result_is_not_waited_for_while_a_peer_is_behind(dtensors, deb
 @pytest.mark.full
 def test_a_collective_starts_only_when_its_whole_group_does(dtensors, debug):
     script = dtensors("""
-        t = distribute_tensor(torch.arange(20.0).reshape(5, 4), mesh, [Shard(0)])
-        pair, x = dist.new_group([0, 1]), torch.ones(1)
+        t = distribute_tensor(torch.arange(20.0, device=device).reshape(5, 4), mesh, [Shard(0)])
+        pair, x = dist.new_group([0, 1]), torch.ones(1, device=device)
         dist.all_reduce(x)  # @look
         print("sum", x.item())  # @after
     """)
@@ -159,7 +159,9 @@ def test_a_collective_starts_only_when_its_whole_group_does(dtensors, debug):
     assert editor.evaluate(0, "0,1: dist.barrier(pair)") == "ranks 0-1: None"
     assert "needs rank 2 too" in editor.evaluate(0, "0,1: dist.barrier()")
     assert "rank 0 did not start it" in editor.evaluate(0, "all: RANK and dist.barrier()")
-    assert "on the shape" in editor.evaluate(0, "all: dist.all_reduce(torch.ones(RANK + 1))")
+    assert "on the shape" in editor.evaluate(
+        0, "all: dist.all_reduce(torch.ones(RANK + 1, device=device))"
+    )
 
     assert editor.evaluate(0, "t.sum().item()").startswith("28.0  (only this rank's part")
     assert "only this rank's partial term: 28.0" in editor.evaluate(0, "t.sum()")
@@ -175,6 +177,7 @@ def test_a_collective_starts_only_when_its_whole_group_does(dtensors, debug):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("backend", ["gloo"], indirect=True)  # NCCL's watchdog aborts the rank
 def test_a_failed_collective_still_fails_the_program_after_a_look(dtensors, debug):
     script = dtensors("""
         import datetime
@@ -201,12 +204,12 @@ def test_results_are_bit_for_bit_the_same_with_and_without_looking(dtensors, deb
         from torch.utils.flop_counter import FlopCounterMode
         def main():
             torch.manual_seed(0)
-            model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8), nn.LayerNorm(8))
+            model = nn.Sequential(nn.Linear(8, 8, device=device), nn.Dropout(), nn.Linear(8, 8, device=device), nn.LayerNorm(8, device=device))
             parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
             optimizer = torch.optim.Adam(model.parameters(), foreach=False)
             with FlopCounterMode(display=False) as counter:
                 for step in range(2):
-                    hidden = model[:3](torch.randn(4, 8) + rank)
+                    hidden = model[:3](torch.randn(4, 8, device=device) + rank)
                     loss = model[3](hidden).square().mean()  # @look
                     loss.backward()
                     optimizer.step()  # @again

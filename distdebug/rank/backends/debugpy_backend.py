@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.wire import Message
 from distdebug.rank.backends import idle_tracing
+from distdebug.rank.backends.backward_threads import BackwardThreads
 from distdebug.rank.backends.pydevd_core import Pydevd, frames_of, part
 from distdebug.rank.patching import Function, wrap
 
@@ -80,6 +81,8 @@ class Debugpy(Pydevd):
         super().route_looks(hooks)
         if hooks.has_session:  # which says itself when an answer is late, in one line
             self.constants.PYDEVD_WARN_EVALUATION_TIMEOUT = 1e6
+        # Showing a tensor can take the second in which NCCL's watchdog notices that it has arrived.
+        part("pydevd_utils").PYDEVD_WARN_SLOW_RESOLVE_TIMEOUT = 2.0
         if self.is_first_in_process:
             wrap(part("pydevd_vars"), "evaluate_expression", expression)
         wrap(self.pydb, "handle_breakpoint_condition", condition)
@@ -87,6 +90,9 @@ class Debugpy(Pydevd):
 
     def skips_libraries(self) -> bool:
         return bool(self.pydb.get_use_libraries_filter())
+
+    def join_backward_threads(self, has_session: bool) -> None:
+        self.backward_threads = BackwardThreads(self, has_session)
 
     def trace_only_on_need(self) -> None:
         if self._idle is None and idle_tracing.is_possible(self):
@@ -155,6 +161,8 @@ class Debugpy(Pydevd):
             stop_at_frame=frame, trace_only_current_thread=True, notify_stdin=False
         )
         self.thread_info().pydev_original_step_cmd = self.commands.CMD_STEP_OVER  # no breakpoint
+        if self.backward_threads is not None:
+            self.backward_threads.pass_step_on()
 
     def stop_on_entry(self) -> None:
         self._api.stop_on_entry()

@@ -17,6 +17,7 @@ from distdebug.rank import frames
 from distdebug.rank.patching import Function, wrap
 
 if TYPE_CHECKING:
+    from distdebug.rank.backends.backward_threads import BackwardThreads
     from distdebug.rank.values.hooks import Hooks
 
 _NOT_ON_LINES = (
@@ -43,6 +44,7 @@ class Pydevd(abc.ABC):
         # Looked up now: an import later on would be stepped into.
         self.commands = part("pydevd_comm_constants")
         self.constants = part("pydevd_constants")
+        self.backward_threads: BackwardThreads | None = None
         self._thread_info = part("pydevd_additional_thread_info").set_additional_thread_info
 
     @property
@@ -100,6 +102,9 @@ class Pydevd(abc.ABC):
             return True
         steps_in = self.thread_info().pydev_step_cmd == self.commands.CMD_STEP_INTO
         return not self.skips_libraries() and (steps_in or self.can_break_anywhere())
+
+    def join_backward_threads(self, has_session: bool) -> None:  # noqa: B027 (only debugpy can)
+        pass
 
     def trace_only_on_need(self) -> None:  # noqa: B027 (PyCharm's debugger always traces)
         pass

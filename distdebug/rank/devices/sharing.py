@@ -35,6 +35,8 @@ def share(torch: Any, gpus: int) -> None:
             args = (args[0], wrapped(args[1]), *args[2:])
         elif name == "_parse_to" and args:
             args = (wrapped(args[0]), *args[1:])
+        elif name == "type":
+            args = tuple(map(_real_type, args))
         if "device" in kwargs:
             kwargs = {**kwargs, "device": wrapped(kwargs["device"])}
         result = function(*args, **kwargs)
@@ -59,6 +61,9 @@ def share(torch: Any, gpus: int) -> None:
     for name in ("get_rng_state", "set_rng_state"):
         replace_argument(torch.cuda, name, int(name[0] == "s"), "device", wrapped)
     replace_argument(torch.cuda.Stream, "__new__", 1, "device", wrapped)
+    replace_argument(torch.UntypedStorage, "__new__", -1, "device", wrapped)
+    _wrap_generators(torch)
+    _wrap_tensor_types(torch, wrapped)
     replace_argument(getattr(accelerator, "device_index", None), "__init__", 1, "device", wrapped)
     for name in ("Generator", "Stream", "Event"):
         stand_in_for(torch, name, functools.partial(construct, getattr(torch, name)))
@@ -93,13 +98,63 @@ def share(torch: Any, gpus: int) -> None:
         wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
 
 
+class _Generators(tuple[Any, ...]):
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index % len(self) if type(index) is int and self else index)
+
+
+def _wrap_generators(torch: Any) -> None:
+    """torch.cuda.default_generators is filled in as CUDA starts."""
+
+    def start_cuda(original: Function) -> None:
+        original()
+        torch.cuda.default_generators = _Generators(torch.cuda.default_generators)
+
+    if hasattr(torch._C, "_cuda_init"):
+        wrap(torch._C, "_cuda_init", start_cuda)
+
+
+class _TensorType(type):
+    """Stands for torch.cuda.FloatTensor or its like, which cannot be changed or subclassed."""
+
+    real: Any
+    wrapped: Function
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = cls.wrapped(kwargs["device"])
+        return cls.real(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+
+def _real_type(value: Any) -> Any:
+    return value.real if isinstance(value, _TensorType) else value
+
+
+def _wrap_tensor_types(torch: Any, wrapped: Function) -> None:
+    for name, real in list(vars(torch.cuda).items()):
+        if isinstance(real, type(torch.FloatTensor)):
+            fields = {"real": real, "wrapped": staticmethod(wrapped), "__module__": "torch.cuda"}
+            setattr(torch.cuda, name, _TensorType(name, (), fields))
+    replace_argument(torch._C, "_set_default_tensor_type", 0, "t", _real_type)
+
+
 def nccl_variables(version: tuple[int, ...], gpus: int, rank: int, size: int) -> dict[str, str]:
     """NCCL refuses two ranks that have the same GPU and the same host id."""
     if version >= _NCCL_WITH_SWITCH and size <= _RANKS_WITH_SWITCH * gpus:
         return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}  # else it fails
     # Ranks on what NCCL takes for different hosts talk over a network: keep that to sockets.
     run_id = os.environ.get("DISTDEBUG_RUN_ID", "")
-    return {"NCCL_HOSTID": f"distdebug-{run_id}-{rank}", "NCCL_IB_DISABLE": "1"}
+    return {
+        "NCCL_HOSTID": f"distdebug-{run_id}-{rank}",
+        "NCCL_NET": "Socket",
+        "NCCL_IB_DISABLE": "1",
+    }
 
 
 def _nccl_version(torch: Any) -> tuple[int, ...]:

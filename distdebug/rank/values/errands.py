@@ -17,13 +17,23 @@ from distdebug.model.leaves import MAX_LEAVES, MAX_LOCALS, Leaf
 from distdebug.model.wire import Message
 from distdebug.rank import channel
 from distdebug.rank.patching import loaded_torch, short_name
-from distdebug.rank.values import figures, guard, leaves, looks, refusals, summary, tensors
+from distdebug.rank.values import (
+    figures,
+    guard,
+    leaves,
+    looks,
+    readiness,
+    refusals,
+    summary,
+    tensors,
+)
 from distdebug.rank.values.gathering import Gathering
 from distdebug.rank.values.sharding import global_index
 
 
 def serve(number: int, frame: FrameType) -> Any:
     """Returns what was gathered, if anything, for the debugger to show."""
+    readiness.begin_grace()
     errand = _Errand(frame)
     answer: Message = {}
     while order := channel.ask("errand", number=number, answer=answer).get("order"):

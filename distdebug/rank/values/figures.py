@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from distdebug.rank.patching import loaded_torch
+from distdebug.rank.values import on_host, readiness
 
 CHUNK_ELEMENTS = 1 << 19
 
@@ -49,7 +50,7 @@ def _rows(data: Any, start: int, stop: int) -> Any:
 def plain(view: Any) -> Any:
     """The values as a dense tensor on the CPU, in a type that every operation supports."""
     torch = loaded_torch()
-    values = (view.dequantize() if view.is_quantized else view).cpu()
+    values = _on_cpu(view.dequantize() if view.is_quantized else view)
     values = values.resolve_conj().resolve_neg()
     if values.is_complex():
         return values if values.dtype == torch.complex128 else values.to(torch.complex64)
@@ -59,11 +60,16 @@ def plain(view: Any) -> Any:
     return values.double() if values.dtype == torch.uint64 and (signed < 0).any() else signed
 
 
+def _on_cpu(view: Any) -> Any:
+    needs_kernel = view.is_cuda and not view.is_contiguous()
+    return on_host.copy(view) if needs_kernel and readiness.kernel_could_block() else view.cpu()
+
+
 def chunks(data: Any, deadline: float, widen: bool = True) -> Iterator[Any]:
     for view in views(data):
         if time.monotonic() > deadline:
             raise TooSlow
-        yield (plain(view) if widen else view.cpu().resolve_neg()).reshape(-1)
+        yield (plain(view) if widen else _on_cpu(view).resolve_neg()).reshape(-1)
 
 
 def statistics(data: Any, deadline: float) -> Statistics:

@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from distdebug.rank import calls, channel
-from distdebug.rank.patching import Function, loaded_torch, wrap
+from distdebug.rank.patching import Function, hidden_from_compiler, loaded_torch, wrap
 from distdebug.rank.values import (
     frameworks,
+    gpu_guard,
     looks,
+    on_host,
     presentation,
     readiness,
     refusals,
@@ -40,8 +42,10 @@ def guarding(look: Look) -> Iterator[Look]:
             # Not `with`: that sets flags for the whole process, whose other threads run on.
             loaded_torch()._C._push_on_torch_dispatch_stack(made)
             mode = made
+    if look.purpose == looks.EXPRESSION:
+        readiness.begin_grace()
     try:
-        with looks.looking(look), side_doors.checking_reads(look):
+        with looks.looking(look), side_doors.checking_reads(look), gpu_guard.checking_copies(look):
             yield look
     finally:
         if mode is not None:
@@ -76,12 +80,8 @@ def _mode_class() -> type:
             finally:
                 frames.set_eval_frame(compiler)
 
-    frames, code = torch._C._dynamo.eval_frame, Guard.__torch_dispatch__.__code__
-    if hasattr(frames, "skip_code"):
-        frames.skip_code(code)
-    else:
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    frames = torch._C._dynamo.eval_frame
+    hidden_from_compiler(Guard.__torch_dispatch__)
 
     def let_through(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
         """torch 2.4 runs torch.cond and its like only under the modes that it was told of."""
@@ -104,6 +104,8 @@ def _dispatch(
     _check(stack[-1], operator, given, args, kwargs)
     if any(kind.__name__ not in _PLAIN_KINDS for kind in types):
         return NotImplemented  # the subclass runs, and we see the operators that it calls
+    if not types and (device := _gpu_to_spare(stack[-1], operator, given, kwargs)) is not None:
+        return _run_on_host(stack[-1], operator, args, kwargs, device)
     if types or not given or operator.namespace in ("aten", "prims", *calls.NAMESPACES):
         return operator(*args, **kwargs)
     # A custom operator can call a collective, so the mode stays on inside it.
@@ -116,12 +118,36 @@ def _dispatch(
         core._pop_torch_dispatch_stack(None)
 
 
+def _gpu_to_spare(look: Look, operator: Any, given: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Where the results belong, if the operator must not launch a kernel; else None."""
+    if look.may_wait or operator.is_view or operator.namespace in calls.NAMESPACES:
+        return None
+    with tensors.unobserved():
+        devices = [*filter(None, [kwargs.get("device")]), *(t.device for t in given if t.is_cuda)]
+    is_on_gpu = any(device.type == "cuda" for device in devices)
+    return devices[0] if is_on_gpu and readiness.kernel_could_block() else None
+
+
+def _run_on_host(look: Look, operator: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+    if operator.namespace not in ("aten", "prims"):
+        gpu_guard.refuse_busy(look, "the GPU")
+    try:
+        with tensors.unobserved():
+            return on_host.run(operator, args, kwargs, device)
+    except on_host.CannotCopy as error:
+        refusals.refuse(look, f"{error}; step the other ranks past it")
+    except NotImplementedError:  # the operator has no version for the CPU
+        gpu_guard.refuse_busy(look, "the GPU")
+
+
 def _check(look: Look, operator: Any, given: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
     namespace, _, name = operator._schema.name.partition("::")
+    if kwargs.get("device") is not None:
+        gpu_guard.require_usable(look, kwargs["device"])
     with tensors.unobserved():
         for tensor in given:
-            if not (look.may_wait or operator.is_view):
-                _require_idle(look, tensor.device)
+            if not operator.is_view:
+                gpu_guard.require_usable(look, tensor.device)
             if not operator.is_view and tensors.is_freed(tensor):
                 refusals.refuse(look, refusals.FREED)
             if _gives_a_part(look, tensor, name):
@@ -143,14 +169,3 @@ def _gives_a_part(look: Look, tensor: Any, operator: str) -> bool:
         return frameworks.has_mark(tensor) and not look.has_communicated
     sharding = frameworks.sharding_of(tensor) if operator in _TO_PYTHON else None
     return sharding is not None and (sharding.is_sharded or sharding.is_partial)
-
-
-def _require_idle(look: Look, device: Any) -> None:
-    if device not in look.idle_gpus:  # asked once, or the expression's own kernels would count
-        if readiness.gpu_is_busy(device):
-            refusals.refuse(
-                look,
-                f"pending: {device} is busy, perhaps in a collective whose peer is paused; "
-                "step the other ranks, or try again",
-            )
-        look.idle_gpus.add(device)

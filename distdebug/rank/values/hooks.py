@@ -35,7 +35,7 @@ class Hooks:
         self.has_session = refusals.has_session = has_session
 
     def stopped(self, wait: Callable[[], Any]) -> Any:
-        readiness.thread_has_stopped()
+        readiness.begin_grace()
         return self.showing(wait)
 
     def showing(self, show: Callable[[], Any]) -> Any:

@@ -11,7 +11,8 @@ from typing import Any
 from distdebug.model.leaves import MAX_LOCALS
 from distdebug.model.python_text import is_python
 from distdebug.model.wire import Message
-from distdebug.rank import channel, frames
+from distdebug.rank import backward, channel, frames
+from distdebug.rank.gpu import streams
 from distdebug.rank.values import guard, leaves, looks, presentation, refusals, tensors
 
 _MAX_TEXT = 10_000
@@ -35,10 +36,12 @@ def _reply(question: Message) -> None:
 
 def _answer(question: Message) -> Message:
     depth, expression = question["depth"], question.get("expression")
-    found = frames.visible_frames(frames.top_of_main())[depth : depth + 1]
+    stack = backward.take_stack(frames.main_thread().ident or 0, frames.other_threads())
+    found = frames.visible_frames(stack)[depth : depth + 1]
     if [list(frames.describe(frame)) for frame in found] != [question["frame"]]:
         return {"error": "it has moved on since"}
     names = dict(found[0].f_locals)
+    streams.adopt_stream()
     if expression is None:
         listed = [n for n in names if not n.startswith("__") and not leaves.is_definition(names[n])]
         return {"values": {name: _text(names[name]) for name in sorted(listed)[:MAX_LOCALS]}}

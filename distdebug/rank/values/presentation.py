@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distdebug.rank.patching import Function, loaded_torch, wrap
-from distdebug.rank.values import looks, nodes, summary, tensors
+from distdebug.rank.values import looks, nodes, readiness, summary, tensors
 
 _covered: set[int] = set()
 _covering = threading.Lock()
@@ -97,7 +97,9 @@ def _is_printable(value: Any) -> bool:
     if not tensors.is_tensor(value):
         return False
     with tensors.unobserved():
-        return tensors.examine(value).data is not None
+        data = tensors.examine(value).data
+        # torch prints with kernels, which no guard sees.
+        return data is not None and not (data.is_cuda and readiness.kernel_could_block())
 
 
 def _torch_types() -> tuple[type, ...]:

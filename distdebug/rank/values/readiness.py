@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from distdebug.rank import recorder
+from distdebug.model.survey import Record
+from distdebug.rank import groups, recorder
+from distdebug.rank.gpu import calls, nccl2, order, streams
 from distdebug.rank.patching import c10d, loaded_torch
 
 # Ranks that step together stop a moment before their collective is seen to have finished.
@@ -17,39 +19,70 @@ _POLL_SECONDS = 0.005
 _here = threading.local()
 
 
-def thread_has_stopped() -> None:
-    _here.grace_ends = time.monotonic() + _GRACE_SECONDS
+def begin_grace() -> None:
+    """For a thread that has just stopped, or has been asked a new question."""
+    _here.grace_began = time.monotonic()
+    _here.kernel_could_block = None
 
 
-def gpu_is_busy(device: Any) -> bool:
+def stream_is_busy(device: Any) -> bool:
+    """Whether a copy from this device would have to wait. Other streams do not hold it up."""
     if device.type not in ("cuda", "xpu"):
         return False
     gpu = getattr(loaded_torch(), device.type)
     # Even a question to the stream would spoil the capture of a graph.
     if getattr(gpu, "is_current_stream_capturing", bool)():
         return True
-    # A collective on another stream counts too: loading a kernel can wait for all streams.
-    return not _soon(
-        lambda: gpu.current_stream(device).query() and not recorder.unfinished_on(device)
-    )
+    return not _soon(gpu.current_stream(device).query)
+
+
+def device_is_busy() -> bool:
+    """Whether waiting for all of the GPU's streams could mean waiting for another rank."""
+    return not _soon(lambda: not _unfinished_on_gpu(), _lag())
+
+
+def kernel_could_block() -> bool:
+    """CUDA loads a kernel at its first launch, and may then wait for every stream of the GPU."""
+    if getattr(_here, "kernel_could_block", None) is None:
+        _here.kernel_could_block = not _soon(lambda: not _unfinished_on_gpu())
+    return bool(_here.kernel_could_block)
 
 
 def results_have_arrived(device: Any) -> bool | None:
     """Whether a wait on any functional collective would return at once; None if unknown."""
     if getattr(c10d(loaded_torch()), "_get_work_registry_size", lambda: None)() == 0:
         return True
-    if not recorder.sees_everything_on(device):
+    on_gpu = device.type != "cpu" and bool(groups.gpu_backends())
+    if not recorder.sees_everything(on_gpu):
         return None
-    return _soon(lambda: not recorder.unfinished_on(device))
+    if not on_gpu:
+        return _soon(lambda: not recorder.unfinished_on_cpu())
+    return _soon(lambda: all(map(calls.is_from_python, _unfinished_on_gpu())), _lag())
 
 
 def group_is_quiet(group: str) -> bool:
-    return _soon(lambda: all(record.group != group for record in recorder.unfinished()))
+    def is_quiet() -> bool:
+        return all(r.group != group for r in recorder.unfinished_on_cpu() + _unfinished_on_gpu())
+
+    return _soon(is_quiet, _lag())
 
 
-def _soon(condition: Callable[[], bool]) -> bool:
+def _unfinished_on_gpu() -> list[Record]:
+    """A recorder learns of a completion late. What an idle stream has waited for is done."""
+    found = [calls.placed(r) for r in recorder.unfinished_on_gpu() if not r.is_connecting]
+    if found and loaded_torch().cuda.current_stream().query():
+        done = order.awaited_by(streams.current(), found)
+        found = [operation for operation in found if operation not in done]
+    return [operation.record for operation in found]
+
+
+def _lag() -> float:
+    return nccl2.LAG_SECONDS if any(each.is_nccl2 for each in groups.gpu_backends()) else 0.0
+
+
+def _soon(condition: Callable[[], bool], lag: float = 0.0) -> bool:
     while not condition():
-        if time.monotonic() >= getattr(_here, "grace_ends", 0):
+        if time.monotonic() >= getattr(_here, "grace_began", 0) + _GRACE_SECONDS + lag:
             return False
         time.sleep(_POLL_SECONDS)
     return True

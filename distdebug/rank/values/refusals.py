@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
+from distdebug.model import counters
 from distdebug.model.calls import Call
 from distdebug.model.ranks import name_ranks
 from distdebug.rank import channel, notes
@@ -35,7 +36,8 @@ def permit(look: Look, call: Call) -> None:
             f"the job. {_advice(look)}",
         )
     is_quiet = look.has_communicated or not call.group or readiness.group_is_quiet(call.group)
-    count = notes.issued().get(call.group)
+    issued = notes.issued()
+    count = issued.get(counters.of_group(call.group, on_gpu=True), issued.get(call.group))
     verdict = channel.ask("ballot", number=look.ballot, call=call, is_quiet=is_quiet, count=count)
     if not verdict.get("go"):
         refuse(look, verdict.get("reason") or "the editor has left")

@@ -11,7 +11,7 @@ from typing import Any
 from distdebug.model.calls import Call
 from distdebug.rank import groups, identity
 from distdebug.rank.patching import Function, loaded_torch, wrap
-from distdebug.rank.values import looks, refusals, tensors
+from distdebug.rank.values import gpu_guard, looks, refusals, tensors
 from distdebug.rank.values.looks import Look
 
 _RAW_READS = ("numpy", "tolist")
@@ -26,7 +26,8 @@ def watch() -> None:
             _doors.remove(door)
             for step in path:
                 owner = getattr(owner, step)
-            wrap(owner, name, _during_a_look(check))
+            if hasattr(owner, name) or check not in _OF_GPU:  # a CPU build lacks some
+                wrap(owner, name, _during_a_look(check))
 
 
 @contextlib.contextmanager
@@ -76,9 +77,15 @@ def _unshard(look: Look, module: Any) -> None:
 
 
 _FSDP = "torch.distributed.fsdp"
+_OF_GPU = (gpu_guard.check_device_wait, gpu_guard.check_stream_wait)
+_DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 _doors: list[tuple[str, tuple[str, ...], str, Function]] = [
     ("torch._C._distributed_c10d", ("Work",), "wait", _wait),
     ("torch", ("_C", "Future"), "wait", _wait),
+    *(("torch", ("_C",), name, gpu_guard.check_device_wait) for name in _DEVICE_WAITS),
+    ("torch", ("_C",), "_accelerator_emptyCache", gpu_guard.check_device_wait),
+    ("torch.cuda.streams", ("Stream",), "synchronize", gpu_guard.check_stream_wait),
+    ("torch.cuda.streams", ("Event",), "synchronize", gpu_guard.check_stream_wait),
     # Every new group is named here first, by a counter that must stay equal on all ranks.
     ("torch.distributed.distributed_c10d", (), "_process_group_name", _new_group),
     (_FSDP, ("FullyShardedDataParallel",), "forward", _unshard),

@@ -117,7 +117,7 @@ def _data(tensor: Any, found: Examined) -> Any:
         raise _Unread("not read: reading would run the subclass's own code")
     if tensor.device.type not in _READABLE_DEVICES:
         raise _Unread("no data" if tensor.is_meta else "not read on this kind of device")
-    if readiness.gpu_is_busy(tensor.device):
+    if readiness.stream_is_busy(tensor.device):
         raise _Unread(f"{PENDING} (the GPU is busy)")
     if tensor.layout != torch.strided:
         return _sparse_values(tensor.detach(), found)

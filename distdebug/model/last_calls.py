@@ -1,0 +1,53 @@
+"""The format of the file in which a rank keeps its latest GPU operation under each counter.
+
+Some calls wait for the GPU with the GIL held: torch.save, or x[n] with n on the GPU. The rank then
+cannot answer, so the launcher reads this file. It has one slot for each counter. A slot holds the
+fields that change with each call, packed, and then the rest of a Record as JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from typing import NamedTuple
+
+from distdebug.model.snapshot import Frame
+from distdebug.model.survey import Record
+
+SLOT_BYTES, SLOTS = 4096, 512
+# The number, the time, whether the host may wait for it, and its name; then the user's line.
+CALL = struct.Struct("<qq?48si1024s128s")
+
+
+class LastCalls(NamedTuple):
+    awaited: list[Record]  # those that the host may be waiting for, oldest first
+    issued: dict[str, int]
+
+
+def encode_counter(record: Record) -> bytes:
+    """What follows the packed fields. It ends with a zero byte."""
+    return json.dumps(record, separators=(",", ":")).encode() + b"\0"
+
+
+def decode(content: bytes) -> LastCalls:
+    found = LastCalls([], {})
+    for start in range(0, len(content), SLOT_BYTES):
+        try:
+            text = _text(content[start + CALL.size : start + SLOT_BYTES])
+            record = Record.from_wire(json.loads(text))
+        except ValueError:  # the first unused slot, or one that is being written
+            break
+        number, time, is_awaited, name, line, file, function = CALL.unpack_from(content, start)
+        found.issued[record.counter] = number
+        if is_awaited:
+            place = Frame(_text(file), line, _text(function), False) if line else None
+            found.awaited.append(
+                record._replace(name=_text(name), number=number, started_ns=time, started_at=place)
+            )
+    found.awaited.sort(key=lambda record: record.started_ns)
+    return found
+
+
+def _text(field: bytes) -> str:
+    return os.fsdecode(field.partition(b"\0")[0])

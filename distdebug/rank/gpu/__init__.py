@@ -1,0 +1,1 @@
+"""What a rank knows of its GPU: its streams, and the NCCL operations that they hold."""
