@@ -22,6 +22,8 @@ from distdebug.rank.patching import loaded_torch
 
 # A call that is not known to wait for the GPU may just be slow, as a library's first one is.
 _UNKNOWN_CALL_SECONDS = 0.3
+_DDP_FILE = "torch/nn/parallel/distributed.py"
+_FUNCTIONAL_FILE = "torch/distributed/_functional_collectives.py"
 _CALLS_WAIT = re.compile(r"wait\w*\(")
 
 
@@ -88,7 +90,7 @@ def _on_gpu(
     if connecting and not is_destroying:
         return _surely(*(_named(record, called, stack) for record in connecting))
     operations = [calls.placed(record) for record in pending if not record.is_connecting]
-    if called is not None and not any(is_destroying or _is_of(called, o) for o in operations):
+    if called is not None and not is_destroying and not any(_is_of(called, o) for o in operations):
         # NCCL records a first call only once it has connected.
         return _surely(called._replace(is_connecting=True))
     blocked = _behind_streams(operations, called, activity, seconds)
@@ -127,14 +129,20 @@ def _is_of(called: Record, operation: order.Operation) -> bool:
 
 
 def _named(connecting: Record, called: Record | None, stack: list[FrameType]) -> Record:
+    """NCCL's recorder has no name for an operation that is still connecting, but the stack may."""
     if called is not None and called.kind == connecting.kind == COLLECTIVE:
         return connecting._replace(name=called.name)
-    is_in_ddp = any(
-        frame.f_code.co_name == "__init__"
-        and frame.f_code.co_filename.endswith("torch/nn/parallel/distributed.py")
-        for frame in stack
-    )
-    return connecting._replace(name="DDP's constructor") if is_in_ddp else connecting
+    for code in (frame.f_code for frame in stack):
+        if code.co_name == "__init__" and code.co_filename.endswith(_DDP_FILE):
+            return connecting._replace(name="DDP's constructor")
+        is_functional = code.co_filename.endswith(_FUNCTIONAL_FILE)
+        if (
+            is_functional
+            and not connecting.operation
+            and communication.is_communication(code.co_name)
+        ):
+            return connecting._replace(name=code.co_name)
+    return connecting
 
 
 def _as_recorded(called: Record, pending: list[Record]) -> Record:

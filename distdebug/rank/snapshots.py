@@ -6,7 +6,7 @@ import sys
 import time
 from types import FrameType
 
-from distdebug.model.snapshot import Snapshot
+from distdebug.model.snapshot import DESTROYING, Snapshot
 from distdebug.model.survey import COLLECTIVE
 from distdebug.rank import backward, blocking, crashes, frames, groups, notes, recorder
 from distdebug.rank.unchanged import Unchanged
@@ -48,8 +48,8 @@ def take(is_urgent: bool = True) -> Snapshot:
     pending = recorder.unfinished() if may_read and (is_stopped or main in still) else []
     blocked = blocking.decide(stack if main in still else [], pending, seconds, is_idle)
     others = (wait for i in still if i != main for wait in blocking.in_call(tops[i]))
-    # The last of these is destroy_process_group, when that waits for what is unfinished.
-    queue = [*(blocking.gpu_queue(pending) or blocked.waits), *blocked.queued[-1:]][:_MAX_QUEUE]
+    destroying = [record for record in blocked.queued if record.name == DESTROYING]
+    queue = [*(blocking.gpu_queue(pending) or blocked.waits)[:_MAX_QUEUE], *destroying]
     left_group = groups.has_left()
     error = unwinding() if left_group or blocked.waits else None
     return Snapshot(

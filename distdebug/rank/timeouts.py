@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 from distdebug.model.limits import LIFTED_SECONDS, NCCL_WITHOUT_TIMEOUTS
+from distdebug.model.wire import JOINED
 from distdebug.rank import channel, debugger, groups, notes
 from distdebug.rank.patching import Function, c10d, wrap
 
@@ -23,6 +24,12 @@ _TIMED_METHODS = {
     "Work": ["wait"],
     "ProcessGroupGloo": ["_set_default_timeout"],
     "ProcessGroupNCCL": ["_set_default_timeout"],
+}
+# After a CUDA error the watchdog aborts the rank, so nothing could be looked at. ProcessGroupNCCL
+# reads the first of these, and NCCL2 the second. They also turn off the abort on a timeout.
+_NCCL_WITHOUT_ABORTS = {
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
 }
 _NCCL_BACKENDS = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 # Nearly every method of these has an overload that takes a timeout.
@@ -118,10 +125,10 @@ def _lift_existing(torch: Any) -> None:
 def _set_nccls_variables() -> None:
     """A backend reads these as it is made, and the script may have set its own by then."""
     variables = dict(NCCL_WITHOUT_TIMEOUTS)
-    # After a CUDA error the watchdog would abort a rank that is to stop there. This variable also
-    # turns off its abort on a timeout, so it is set only together with lifted timeouts.
-    if channel.setup is not None and (channel.setup.post_mortem or debugger.is_running()):
-        variables["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+    if setup := channel.setup:
+        # A joined rank may have to train on without us, so a debugger alone is no reason there.
+        may_stop_at_error = setup.post_mortem or (debugger.is_running() and setup.origin != JOINED)
+        variables.update(_NCCL_WITHOUT_ABORTS if may_stop_at_error else {})
     for name in variables:
         _own_variables.setdefault(name, os.environ.get(name))
     os.environ.update(variables)

@@ -27,7 +27,7 @@ _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _WATCHDOG_REASONS = {
     "lost a peer": re.compile(r"ncclRemoteError|remote process exited"),
     "timed out": re.compile(
-        r"Watchdog caught collective operation timeout|nccl.*timed? ?out", re.I
+        r"Watchdog caught collective operation timeout|Aborting process on rank \d+ due to timeout"
     ),
 }
 

@@ -158,7 +158,7 @@ EXPORT ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 EXPORT ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommFinalize(comm); }
 
 EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  comm->is_aborted = true;
+  if (comm) comm->is_aborted = true;  // torch aborts a communicator twice, the second time as null
   return ncclSuccess;
 }
 

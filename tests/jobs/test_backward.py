@@ -69,6 +69,7 @@ def test_a_hook_and_its_caller_are_one_stack_on_one_thread(distributed, debug):
     editor.stop(0)
     editor.set_breakpoints(script, ("backward", {"condition": "RANK == 0"}))
     assert leave_hook(editor, script, "stepOut") == script.line("after")
+    assert "Frame skipped" not in editor.console + job.err
 
     editor.resume()
     editor.stop(0)
@@ -76,7 +77,7 @@ def test_a_hook_and_its_caller_are_one_stack_on_one_thread(distributed, debug):
     editor.resume()
     assert job.wait() == 0
     assert job.out.count("gradient [15.0, 15.0, 15.0]") == 2
-    assert "warning" not in job.err and "Frame skipped" not in editor.console + job.err
+    assert "warning" not in job.err
 
 
 def test_a_hook_is_reached_when_the_loss_is_on_the_cpu_and_by_pause(distributed, debug, tmp_path):

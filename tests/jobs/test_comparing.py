@@ -110,16 +110,18 @@ def test_tensors_and_real_shards_on_a_two_by_two_mesh(distributed, debug):
         shards += [distribute_tensor(whole, cube, [Shard(1), Shard(0), Shard(1)])]
         shards += [distribute_tensor(whole, mesh["tp"], [Shard(0)])]
         layer = nn.Linear(2, 12, device=device)
-        layer.weight.data, layer.bias.data = torch.arange(24.0, device=device).reshape(12, 2), torch.ones(12, device=device)
+        layer.weight.data = torch.arange(24.0, device=device).reshape(12, 2)
+        layer.bias.data = torch.ones(12, device=device)
         fully_shard(parallelize_module(layer, mesh["tp"], ColwiseParallel()), mesh=mesh["dp"])
         def main():
             local = lambda values, *cuts: DTensor.from_local(values, mesh, cuts, run_check=False)
             large = torch.full((3, 400_000), float("nan"), device=device)
             large[0, 5], large[2, 399_999] = [0, 0.25, 0, 0][rank], [0, 0, 0, -0.5][rank]
             spread = torch.tensor([0.0, [0, 1, -2, 0.5][rank]], device=device)
-            zeros = torch.tensor([-0.0 if rank else 0.0, float("nan") * (-1) ** rank], device=device)
-            shard = local(torch.full((2,), rank // 2 * 1.0, device=device), Shard(0), Replicate())
-            broken = local(torch.tensor([0.0, 4.0 * (rank == 3)], device=device), Shard(0), Replicate())
+            zeros = torch.tensor([-0.0 if rank else 0.0, float("nan") * (-1) ** rank]).to(device)
+            shard = local(torch.full((2,), rank // 2 * 1.0).to(device), Shard(0), Replicate())
+            odd = torch.tensor([0.0, 4.0 * (rank == 3)], device=device)
+            broken = local(odd, Shard(0), Replicate())
             partial = local(torch.tensor(rank + 1.0, device=device), Partial(), Partial())
             huge = local(torch.ones(1, device=device).expand(1 << 24), Shard(0), Replicate())
             colossal = nn.Parameter(whole[:4].chunk(2)[rank % 2])

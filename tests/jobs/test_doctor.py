@@ -4,6 +4,10 @@ import sys
 
 import pytest
 
+from distdebug.doctor import software
+
+from harness.backends import ON_A_GPU, STAND_IN_ONLY
+
 
 @pytest.mark.full
 def test_a_sound_machine_passes_and_no_value_is_shown(start):
@@ -41,3 +45,42 @@ def test_a_trial_that_fails_is_quoted(start, write):
     job = start("doctor", "--python", python)
     assert job.wait() == 1
     assert "did not stop at a breakpoint" in job.out and "exited with code 9" in job.out
+
+
+@ON_A_GPU
+@STAND_IN_ONLY
+@pytest.mark.parametrize(("gpus", "ranks"), [("2", "NCCL ranks"), ("1", "NCCL ranks on one GPU")])
+def test_the_trial_runs_over_nccl_where_there_are_gpus(backend, start, gpus, ranks):
+    job = start("doctor", env={"STAND_IN_GPUS": gpus})
+    assert job.wait() == 0
+    assert f"two {ranks} stopped at a breakpoint" in job.out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("version", "records_nccl", "advice"),
+    [
+        ("2.16.1+cu132", True, ""),
+        ("2.17.0.dev20261201", True, "is newer than 2.16"),
+        ("2.14.1", False, "cannot read its recorder for NCCL"),
+    ],
+)
+def test_a_torch_that_may_hide_a_hang_gets_a_warning(version, records_nccl, advice):
+    found = {"python": "3.12.1", "torch": version, "backends": ["gloo", "nccl"]}
+    found |= {"records_gloo": True, "records_nccl": records_nccl}
+    _, finding = software.check_ranks("python", found)
+    assert finding.level == ("warning" if advice else "ok") and advice in finding.advice
+
+
+@pytest.mark.full
+def test_run_warns_once_of_a_torch_that_is_newer_than_any_tested(write, run):
+    script = write("""
+        import importlib.util, sys
+        folder = importlib.util.find_spec("torch").submodule_search_locations[0]
+        spec = importlib.util.spec_from_file_location("torch.version", f"{folder}/version.py")
+        version = sys.modules["torch.version"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(version)
+        version.__version__ = "2.99.0"
+        import torch
+    """)
+    job = run("-n", 2, script)
+    assert job.err.count("warning: torch 2.99.0 is newer than 2.16") == 1

@@ -5,19 +5,20 @@ import signal
 import pytest
 
 from harness import EXAMPLES, Script
-from harness.versions import HAS_RECORDER, version_of
+from harness.backends import ON_A_GPU
+from harness.versions import HAS_RECORDER, NEEDS_RECORDER, version_of
 
 DISAGREE = """
 x = torch.ones(2, 3, device=device)
 if rank == 1:
     dist.broadcast(x, 0)  # @odd
 dist.all_reduce(x)  # @common
-x.tolist()
+x.tolist()  # @read
 """
 
 
 def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
-    distributed, launch, start, status
+    distributed, backend, launch, start, status
 ):
     script = distributed(DISAGREE)
     job = launch("-n", 3, script)
@@ -40,7 +41,10 @@ def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
     assert text.wait() == 0
     assert text.out.startswith(f"deadlock: {summary}\nthe ranks disagree on the operation")
     assert "broadcast(float32[2, 3], root 0) in group 0 of ranks 0-2" in text.out
-    assert f"ranks 0,2\n  {script.place('common')} in <module>\n" in text.out
+    blocked_at = script.place("read" if backend.on_gpu else "common")
+    assert (
+        f"{'ranks 0-2' if backend.on_gpu else 'ranks 0,2'}\n  {blocked_at} in <module>" in text.out
+    )
 
     job.process.send_signal(signal.SIGINT)
     assert job.wait() == 130
@@ -263,3 +267,66 @@ def test_watching_keeps_none_of_the_scripts_values_alive(plain, launch, status, 
         (tmp_path / file).touch()
     assert job.wait() == 0
     assert "kept None" in job.out
+
+
+@pytest.mark.full
+@NEEDS_RECORDER
+def test_a_script_can_size_the_recorder_after_it_has_been_looked_at(
+    plain, launch, status, tmp_path
+):
+    script = plain("""
+        import json, torch, torch.distributed as dist
+        wait_for("asked")
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "3000"
+        dist.init_process_group("gloo")
+        for _ in range(2100):
+            dist.all_reduce(torch.ones(1))
+        print(len(json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]))
+    """)
+    job = launch("-n", 1, script)
+    seen = []
+    status(lambda found: seen.append(found["ranks"][0]["function"]) or seen.count("wait_for") > 3)
+    (tmp_path / "asked").touch()
+    assert job.wait() == 0
+    assert job.out == "[rank 0] 2100\n"
+
+
+@pytest.mark.full
+@NEEDS_RECORDER
+def test_an_attached_editor_causes_no_dump_of_the_recorder_while_the_job_runs(distributed, debug):
+    script = distributed("""
+        native, dumps = torch._C._distributed_c10d, []
+        def counting(dump):
+            return lambda entries, *rest: dumps.append(entries) or dump(entries, *rest)
+        x = torch.ones(1, device=device)
+        for step in range(50):
+            if step == 5:
+                for name in filter(lambda name: name.startswith("_dump_"), dir(native)):
+                    setattr(native, name, counting(getattr(native, name)))
+            busy(0.1 * rank)
+            dist.all_reduce(x)
+            x.item()
+        print("dumps with entries:", sum(dumps))
+    """)
+    job, _ = debug(script, ranks="all")
+    assert job.wait() == 0
+    assert job.out.count("dumps with entries: 0") == 2
+
+
+@ON_A_GPU
+def test_a_hang_is_found_with_nccls_recorder_off(distributed, backend, run):
+    script = distributed("""
+        x = torch.ones(1, device=device)
+        time.sleep(600 * rank)  # @asleep
+        dist.all_reduce(x)  # @reduce
+        x.item()
+    """)
+    env = {"TORCH_FR_BUFFER_SIZE": "0"}
+    job = run("-n", 2, "--exit-on-hang", "--hang-after", 3, script, code=124, env=env)
+    assert job.last_line.endswith(
+        f"straggler: rank 0 waits in all_reduce at {script.place('reduce')}; "
+        f"rank 1 is outside communication at {script.place('asleep')}"
+    )
+    assert ("warning: NCCL's flight recorder is off" in job.err) == (
+        backend.torch_version < (2, 15)
+    )

@@ -1,4 +1,4 @@
-"""Which rank gets which GPU, --share-gpus and --cpu. No test here has a GPU."""
+"""Which rank gets which GPU, --share-gpus and --cpu."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from distdebug.host import gpus
 from distdebug.rank.devices import sharing
 
 from harness import Script
+from harness.backends import ON_A_GPU, STAND_IN_ONLY
 from harness.versions import needs_torch
 
 FOR_CUDA = Script(Path(__file__).parents[1] / "gallery/for_cuda.py")
@@ -68,9 +69,67 @@ def test_nvidia_smi_is_asked_when_no_list_is_set(plain, run, nvidia_smi):
     assert [rank["gpu"] for rank in plan["ranks"]] == ["0", "1", "0"]
 
 
-@pytest.mark.parametrize("options", [["-n", 2], []])
+@pytest.mark.parametrize("options", [["-n", 2], pytest.param([], marks=pytest.mark.full)])
 def test_a_stuck_nvidia_smi_does_not_stop_the_job(plain, run, nvidia_smi, options):
-    assert len(run(*options, plain(SHOW), env=nvidia_smi("sleep 1000")).out.splitlines()) == 2
+    job = run(*options, plain(SHOW), env=nvidia_smi("sleep 1000"))
+    assert len(job.out.splitlines()) == 2
+    assert ("warning: nvidia-smi gave no answer in 30 s" in job.err) == (not options)
+
+
+@pytest.mark.parametrize(
+    ("commands", "variables", "ranks", "message"),
+    [
+        ("sleep 4; seq 0 7", {}, 8, "waiting up to 30 s for nvidia-smi"),
+        ("seq 0 2; echo GPU 3 is lost; exit 15", {}, 3, "nvidia-smi failed (GPU 3 is lost)"),
+        ("printf 'no \\033[2J\\377driver' >&2; exit 9", {}, 2, "failed (no \\x1b[2J"),
+        ("exit 9", {"HIP_VISIBLE_DEVICES": "4,5,6"}, 3, ""),
+        ("exit 9", {"ROCR_VISIBLE_DEVICES": "GPU-ab,7,2,0"}, 4, ""),
+    ],
+)
+def test_no_gpu_is_lost_in_silence(plain, run, nvidia_smi, commands, variables, ranks, message):
+    job = run("--dry-run", "--json", plain(SHOW), env={**nvidia_smi(commands), **variables})
+    assert len(json.loads(job.out)["ranks"]) == ranks
+    assert message in job.err and job.err.count("\n") == bool(message)
+
+
+def test_picking_gpus_on_rocm_sets_the_variable_that_counts_there(plain, run):
+    env = {"CUDA_VISIBLE_DEVICES": None, "HIP_VISIBLE_DEVICES": "4,5,6"}
+    job = run("--gpus", 5, plain("print(os.environ['HIP_VISIBLE_DEVICES'])"), env=env)
+    assert job.out == "[rank 0] 5\n"
+
+
+def test_amd_gpus_are_counted_from_their_driver(monkeypatch, write, tmp_path):
+    for node, units in enumerate([0, 0, 1216, 1216, 1216]):
+        write(f"cpu_cores_count 0\nsimd_count {units}\n", name=f"nodes/{node}/properties")
+    monkeypatch.setattr(gpus, "_AMD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
+    monkeypatch.setenv("PATH", str(tmp_path))
+    found = gpus.visible_gpus(pytest.fail)
+    monkeypatch.undo()
+    assert found == ["0", "1", "2"]
+
+
+@ON_A_GPU
+@STAND_IN_ONLY
+def test_ranks_share_gpus_whichever_way_they_name_them(distributed, run):
+    script = distributed("""
+        name = f"cuda:{rank}"
+        made = [
+            torch.ones(1).to(name),
+            torch.nn.Linear(1, 1).cuda(rank).weight,
+            torch.cuda.default_generators[rank],
+            torch.UntypedStorage(4, device=name),
+            torch.cuda.FloatTensor(1, device=rank),
+            torch.ones(1).type(torch.cuda.HalfTensor),
+        ]
+        assert isinstance(made[4], torch.cuda.FloatTensor)
+        torch.set_default_tensor_type(torch.cuda.DoubleTensor)
+        made.append(x := torch.ones(1))
+        dist.all_reduce(x)
+        print(*{thing.device.index for thing in made}, x.item(), os.environ.get("NCCL_NET"))
+    """)
+    job = run("-n", 5, "--share-gpus", script, env={"CUDA_VISIBLE_DEVICES": "0,1"})
+    assert sorted(job.out.splitlines()) == [f"[rank {r}] {r % 2} 5.0 Socket" for r in range(5)]
 
 
 def test_a_failure_for_lack_of_gpus_names_both_options(plain, run):

@@ -98,7 +98,8 @@ def test_a_pending_result_is_not_waited_for_while_a_peer_is_behind(dtensors, bac
             def total(self):
                 return dist.all_reduce(torch.ones(1, device=device))
         def main():
-            layer = parallelize_module(nn.Linear(4, 2, bias=False, device=device), mesh, RowwiseParallel())
+            layer = nn.Linear(4, 2, bias=False, device=device)
+            parallelize_module(layer, mesh, RowwiseParallel())
             nn.init.ones_(layer.weight)
             x, whole = torch.ones(1, 2, device=device), torch.arange(4.0, device=device)
             if rank == 1:
@@ -204,7 +205,8 @@ def test_results_are_bit_for_bit_the_same_with_and_without_looking(dtensors, deb
         from torch.utils.flop_counter import FlopCounterMode
         def main():
             torch.manual_seed(0)
-            model = nn.Sequential(nn.Linear(8, 8, device=device), nn.Dropout(), nn.Linear(8, 8, device=device), nn.LayerNorm(8, device=device))
+            model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8), nn.LayerNorm(8))
+            model.to(device)
             parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
             optimizer = torch.optim.Adam(model.parameters(), foreach=False)
             with FlopCounterMode(display=False) as counter:

@@ -1,131 +1,22 @@
-"""Verdicts from records of the shape that NCCL's recorder writes, and from doubtful evidence."""
+"""Verdicts from doubtful evidence, and from ranks anywhere in a healthy program."""
 
-import sys
-
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distdebug.diagnosis import explaining, graph, hangs, stacks
+from distdebug.diagnosis import explaining, hangs, stacks
 from distdebug.diagnosis.hangs import Rank, judge
 from distdebug.model.snapshot import Frame
 from distdebug.model.survey import STORE, Record, Survey
-from distdebug.rank import captures, communication, groups, recorder
 
 MEMBERS = {"0": (0, 1, 2), "1": (1, 2), "2": (1, 2)}
 READING = (Frame("/work/train.py", 90, "main", False),)
-
-
-def entry(name, number, line, group="0", state="scheduled", retired=False, sizes=(4,), p2p=0):
-    """With the fields of FlightRecorder::getCollectiveTrace."""
-    return {
-        "record_id": number,
-        "pg_id": 7,
-        "process_group": (group, "default_pg"),
-        "collective_seq_id": number,
-        "p2p_seq_id": p2p,
-        "op_id": number,
-        "profiling_name": f"nccl:{name}",
-        "time_created_ns": 1,
-        "input_sizes": [list(sizes)],
-        "input_dtypes": ["BFloat16"],
-        "output_sizes": [list(sizes)],
-        "output_dtypes": ["BFloat16"],
-        "state": "completed" if retired else state,
-        "time_discovered_started_ns": None,
-        "time_discovered_completed_ns": None,
-        "retired": retired,
-        "timeout_ms": 600000,
-        "is_p2p": name.startswith(("send", "recv")),
-        "frames": [
-            {"name": name, "filename": "/env/site-packages/torch/distributed/c10d.py", "line": 9},
-            {"name": "step", "filename": "/work/train.py", "line": line},
-        ],
-    }
-
-
-def on_gpu(*entries, issued=None):
-    """A rank whose thread has run ahead, and blocks where it reads a result."""
-    records = recorder.parse(entries, MEMBERS)
-    waits = [record for record in records if not record.is_done][:1]
-    issued = issued or {record.group: record.number for record in records if record.number}
-    survey = Survey(READING, 5.0, waits=waits, records=records, issued=issued)
-    return Rank(hangs.WAITING if waits else hangs.RUNNING, survey, 5.0)
 
 
 def outcome(*ranks):
     ranks = dict(enumerate(ranks))
     verdict = judge(ranks)
     return verdict.kind, list(verdict.culprits), explaining.summary(verdict, ranks)
-
-
-def test_the_oldest_gpu_collective_is_the_wait_wherever_the_thread_is(monkeypatch):
-    monkeypatch.setattr(groups, "is_followed", True)
-    monkeypatch.setattr(communication, "_called_on", lambda stack: None)
-    records = recorder.parse([entry("broadcast", 1, 30), entry("all_reduce", 2, 31)], MEMBERS)
-    (wait,) = communication.waits_of(sys._getframe(), records, is_idle=False)
-    assert (wait.name, wait.started_at.line, wait.dtype) == ("broadcast", 30, "bfloat16")
-
-
-def test_nccl_ranks_that_disagree_are_named_with_the_lines_that_started_the_calls():
-    done = entry("all_reduce", 1, 20, retired=True)
-    common = on_gpu(done, entry("all_reduce", 2, 41), entry("all_reduce", 3, 42))
-    assert outcome(common, on_gpu(done, entry("broadcast", 2, 38)), common) == (
-        "deadlock",
-        [1],
-        "ranks 0,2 wait in all_reduce at train.py:41; rank 1 is in broadcast at train.py:38",
-    )
-
-
-def test_nccl_sizes_that_differ():
-    common, odd = (on_gpu(entry("all_reduce", 1, 41, sizes=(n,))) for n in (4, 8))
-    kind, culprits, summary = outcome(common, common, odd)
-    assert (kind, culprits) == ("deadlock", [2])
-    assert "all_reduce of bfloat16[8]" in summary
-
-
-def test_an_entry_that_is_complete_but_not_yet_retired_is_no_wait():
-    waiting = on_gpu(entry("all_reduce", 1, 40, retired=True), entry("all_reduce", 2, 41))
-    late = on_gpu(entry("all_reduce", 1, 40, state="completed"))
-    assert outcome(waiting, late, waiting)[:2] == ("straggler", [1])
-
-
-def test_nccl_groups_in_opposite_orders_are_a_cycle():
-    first, second = entry("all_reduce", 1, 40, group="1"), entry("all_reduce", 1, 41, group="2")
-    assert outcome(on_gpu(), on_gpu(first, second), on_gpu(second, first))[:2] == (
-        "deadlock",
-        [1, 2],
-    )
-
-
-def test_a_slow_collective_that_all_have_entered_accuses_no_one():
-    assert outcome(*[on_gpu(entry("all_reduce", 1, 41))] * 3)[:2] == ("unknown", [])
-
-
-def batch(p2p, *parts, retired=False):
-    return [entry(name, 1, 10, "1", p2p=p2p) for name in parts] + [
-        entry("coalesced", 1, 10, "1", p2p=p2p, retired=retired)
-    ]
-
-
-def test_nccl_transfers_name_global_peers_and_end_with_their_batch(monkeypatch):
-    finished = batch(1, "send 0->1", "recv 0<-1", retired=True)
-    assert not recorder.parse(finished, MEMBERS)
-    records = recorder.parse([*finished, *batch(2, "send 0->1", "recv 0<-1")], MEMBERS)
-    monkeypatch.setattr(groups, "is_followed", True)
-    monkeypatch.setattr(communication, "_called_on", lambda stack: None)
-    send, recv = communication.waits_of(sys._getframe(), records, is_idle=False)
-    assert (send.name, send.members, recv.lane) == ("send", [2], "recv 2>1 1 0")
-
-
-def test_a_transfer_outside_a_batch_does_not_end_with_it():
-    entries = [entry("recv 0<-1", 1, 9, "1", p2p=1), *batch(2, "send 0->1", retired=True)]
-    assert [record.started_at.line for record in recorder.parse(entries, MEMBERS)] == [9]
-
-
-def test_the_parts_of_an_uneven_all_gather_are_no_waits():
-    parts = [entry("_broadcast_oop", 4, 10)] * 3
-    (record,) = recorder.parse([*parts, entry("ALLGATHER_coalesced", 4, 10, retired=True)], MEMBERS)
-    assert record.is_done and graph.family(record) == "allgather"
 
 
 def waiting(*waits, **fields):
@@ -144,6 +35,34 @@ def test_doubtful_evidence_accuses_no_one():
     assert outcome(waiting(unnumbered), waiting(later), waiting(later))[:2] == ("unknown", [])
     briefly_silent = Rank(hangs.UNRESPONSIVE, seconds=0.5, has_answered=False)
     assert outcome(waiting(later), waiting(later), briefly_silent)[:2] == ("unknown", [])
+
+
+REDUCE = Record("all_reduce", group="0", members=(0, 1), number=1, on_gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("other_wait", "is_sure", "kind"),
+    [
+        (REDUCE._replace(group="1"), True, "deadlock"),
+        # Rank 0's host may be free, but what it starts on the GPU goes behind its wait.
+        (REDUCE._replace(group="1"), False, "deadlock"),
+        (REDUCE._replace(group="1", on_gpu=False), True, "deadlock"),
+        (REDUCE._replace(group="1", on_gpu=False), False, "unknown"),
+        (REDUCE._replace(group="1", is_connecting=True), False, "unknown"),
+    ],
+)
+def test_a_cycle_needs_a_blocked_host_unless_it_lies_on_the_gpus(other_wait, is_sure, kind):
+    none = dict.fromkeys(["0/gpu", "1/gpu", "1"], 0)
+    first = waiting(REDUCE, issued={**none, "0/gpu": 1}, is_sure=is_sure, needs_all=True)
+    second = waiting(other_wait, issued={**none, other_wait.counter: 1}, needs_all=True)
+    assert outcome(first, second)[0] == kind
+
+
+def test_a_silent_rank_may_be_in_the_gpu_collective_itself():
+    wait = REDUCE._replace(members=(0, 1, 2))
+    silent = Rank(hangs.UNRESPONSIVE, Survey(is_partial=True), 5.0, has_answered=False)
+    late = Rank(hangs.RUNNING, Survey(READING, issued={"0/gpu": 0}))
+    assert outcome(silent, late, waiting(wait))[:2] == ("straggler", [1])
 
 
 @given(
@@ -168,7 +87,8 @@ def test_ranks_anywhere_in_one_legal_order_are_never_deadlocked(program, data):
             )
         if records and data.draw(st.booleans()):
             records[-1] = records[-1]._replace(is_done=False)
-            ranks.append(waiting(records[-1], records=records, issued=issued, is_quiet=True))
+            fields = {"records": records, "issued": issued, "is_quiet": True, "needs_all": True}
+            ranks.append(waiting(records[-1], **fields))
         else:
             ranks.append(Rank(hangs.RUNNING, Survey(READING, records=records, issued=issued)))
     kind, culprits, _ = outcome(*ranks)
@@ -193,23 +113,3 @@ def test_stacks_merge_by_rank_set():
         "  rank 1",
         "    a.py:3 in f",
     ]
-
-
-def test_nccls_recorder_is_not_dumped_during_a_graph_capture(monkeypatch):
-    class Graph:
-        def capture_begin(self): ...
-        def capture_end(self): ...
-
-    captures.follow(Graph)
-    dumps = []
-    monkeypatch.setattr(recorder, "_cached", {})
-    monkeypatch.setattr(
-        recorder, "_status", lambda name: {"0": name} if name == recorder.GPU else {}
-    )
-    monkeypatch.setattr(recorder, "_entries", lambda name, with_lines: dumps.append(name) or [])
-    (graph := Graph()).capture_begin()
-    recorder.recent()
-    assert not dumps
-    graph.capture_end()
-    recorder.recent()
-    assert dumps == [recorder.GPU]

@@ -9,6 +9,7 @@ from distdebug.diagnosis import joining, waits
 from distdebug.host import peers
 from distdebug.model.failure import Crash
 from distdebug.model.snapshot import Claim, Operation, Snapshot
+from distdebug.supervisor import faults
 from distdebug.supervisor.blame import Ending, judge
 
 BOOM = Crash("ValueError: boom", "traceback")
@@ -113,3 +114,51 @@ def test_an_error_that_was_being_handled_is_a_cause_only_if_there_is_no_other():
     verdict = judge([Ending(1, 0), handling], {})
     assert (verdict.rank, verdict.notes) == (1, ("rank 0 was then handling StopIteration",))
     assert judge([echo(1), handling], {}).headline == "StopIteration"
+
+
+def on_gpu(group, number, *ranks):
+    return Operation("all_reduce", group, ranks, f"{group}/gpu", number)
+
+
+def test_a_peer_that_has_started_a_collective_can_be_held_up_by_an_earlier_one():
+    first, second = on_gpu("a", 1, 1, 2), on_gpu("b", 4, 0, 1)
+    snapshots = {
+        0: Snapshot(blocked_in=second, issued={"b/gpu": 4}, gpu_queue=(second,)),
+        1: Snapshot(issued={"a/gpu": 1, "b/gpu": 4}, gpu_queue=(first, second)),
+        2: Snapshot(issued={"a/gpu": 0}),
+    }
+    assert waits.needed_among(0, {1, 2}, snapshots, 3) == {2}
+    snapshots[1] = Snapshot(issued={"a/gpu": 1, "b/gpu": 3}, gpu_queue=(on_gpu("b", 3, 0, 1),))
+    assert waits.needed_among(0, {1, 2}, snapshots, 3) == {1}
+
+
+@pytest.mark.parametrize(
+    ("name", "counter", "final_counts", "is_stranded"),
+    [
+        ("recv", "recv 1>0 0/gpu 0", {"send 1>0 0/gpu 0": 2}, False),
+        ("recv", "recv 1>0 0/gpu 0", {"send 1>0 0/gpu 0": 1}, True),
+        ("all_reduce", "0/gpu", {"0/gpu": 2}, True),
+        ("destroy_process_group", "destroy:0", {"destroy:0": 2}, False),
+        ("destroy_process_group", "destroy:0", {}, True),
+    ],
+)
+def test_a_rank_that_has_done_its_part_on_the_gpu_may_exit(
+    name, counter, final_counts, is_stranded
+):
+    snapshots = {0: Snapshot(blocked_in=Operation(name, "", (1,), counter, 2))}
+    assert bool(waits.stranded({1}, snapshots, 2, {1: final_counts})) == is_stranded
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2)", "timed out"),
+        ("Aborting process on rank 0 due to timeout - timeout watchdog detected", "timed out"),
+        ("ncclRemoteError: A call failed possibly due to a network error", "lost a peer"),
+        ("Aborting process on rank 1 due to error - timeout watchdog detected operation error", ""),
+        ("WorkNCCL(SeqNum=1, Timeout(ms)=600000) raised: CUDA error: device-side assert", ""),
+    ],
+)
+def test_an_abort_is_a_consequence_only_if_a_peer_was_missing(line, reason):
+    abort = faults.watchdog_abort(["other output", line])
+    assert abort.summary.endswith(reason) and abort.lost_peer if reason else abort is None

@@ -21,6 +21,8 @@ _INDEXING = ("__getitem__", "__setitem__")
 def require_usable(look: Look, device: Any) -> None:
     """For a device that an operator reads or writes."""
     if device.type == "cuda":
+        if device.index is None and streams.used_devices():
+            device = loaded_torch().device("cuda", loaded_torch()._C._cuda_getDevice())
         _require_own(look, device)
     if look.may_wait or device in look.idle_gpus:
         return
@@ -32,7 +34,7 @@ def require_usable(look: Look, device: Any) -> None:
 def check_device_wait(look: Look, *_: object) -> None:
     """For a call that waits for every stream, such as torch.cuda.synchronize."""
     if not look.may_wait and streams.used_devices():
-        require_usable(look, loaded_torch().device("cuda", loaded_torch()._C._cuda_getDevice()))
+        require_usable(look, loaded_torch().device("cuda"))
         if readiness.device_is_busy():
             refuse_busy(look, "the GPU")
 
@@ -55,7 +57,7 @@ def _require_own(look: Look, device: Any) -> None:
     core, used = loaded_torch()._C, streams.used_devices()
     if identity.world_size() == 1 or not hasattr(core, "_cuda_getDeviceCount"):
         return
-    index = device.index if device.index is not None else core._cuda_getDevice() if used else 0
+    index = device.index or 0
     own = used or [identity.local_rank() % max(core._cuda_getDeviceCount(), 1)]
     if index not in own:
         refusals.refuse(
