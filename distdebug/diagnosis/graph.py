@@ -52,16 +52,21 @@ def needs_of(rank: int, surveys: Mapping[int, Survey], world_size: int) -> Needs
     return Needs(frozenset(found[False]), frozenset(found[None] - found[False]))
 
 
+def is_queued(wait: Record, peer: Survey) -> bool:
+    """Whether the peer has started its part, but its GPU cannot begin that yet."""
+    if wait.is_connecting or wait.number is None:  # to connect, only the peer's host is needed
+        return False
+    key = (counters.at_peer(wait.counter), wait.number)
+    return any(r.is_queued and (r.counter, r.number) == key for r in peer.records)
+
+
 def _has_arrived(wait: Record, waiter: Survey, peer: Survey | None) -> bool | None:
     if peer is not None and peer.is_partial:
         if wait.on_gpu:  # it may be waiting for this very operation, with the GIL held
             return _has_matched(wait, peer) or None
         peer = None
     if peer is not None and wait.on_gpu and wait.number is not None:
-        key = (counters.at_peer(wait.counter), wait.number)
-        is_queued = any(r.is_queued and (r.counter, r.number) == key for r in peer.records)
-        # A peer's stream does not hold up the connection, which only needs its host.
-        if is_queued and not wait.is_connecting:
+        if is_queued(wait, peer):
             return False
         if (has_matched := _has_matched(wait, peer)) is not None:
             return has_matched

@@ -162,12 +162,15 @@ class _Case:
     def _held_up_by(self, rank: int, blocked: Set[int]) -> set[int]:
         """The blocked ranks that cannot do their part for `rank` until their own waits end.
 
-        If only a peer's CUDA stream is known to be blocked, its host may yet call gloo or connect.
-        But what it puts on the GPU from now on goes behind its wait.
+        Either the peer's thread is surely blocked, or its part is already behind its wait.
         """
-        needs_stream = all(w.on_gpu and not w.is_connecting for w in self._surveys[rank].waits)
-        peers = self._needs[rank].missing & blocked
-        return {peer for peer in peers if needs_stream or self._surveys[peer].is_sure}
+        waits = self._surveys[rank].waits
+        return {
+            peer
+            for peer in self._needs[rank].missing & blocked
+            if self._surveys[peer].is_sure
+            or any(graph.is_queued(wait, self._surveys[peer]) for wait in waits)
+        }
 
     def _end_of_chain(self) -> Verdict:
         certain = self._ends(lambda needs: needs.missing)

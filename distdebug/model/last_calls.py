@@ -2,7 +2,7 @@
 
 Some calls wait for the GPU with the GIL held: torch.save, or x[n] with n on the GPU. The rank then
 cannot answer, so the launcher reads this file. It has one slot for each counter. A slot holds the
-fields that change with each call, packed, and then the rest of a Record as JSON.
+count and the last call that the host may wait for, packed, and then the rest of a Record as JSON.
 """
 
 from __future__ import annotations
@@ -16,8 +16,10 @@ from distdebug.model.snapshot import Frame
 from distdebug.model.survey import Record
 
 SLOT_BYTES, SLOTS = 4096, 512
-# The number, the time, whether the host may wait for it, and its name; then the user's line.
-CALL = struct.Struct("<qq?48si1024s128s")
+COUNT = struct.Struct("<q")
+# The call's number (0 for none), time and name; then the user's line, file and function.
+CALL = struct.Struct("<qq48si1024s128s")
+RECORD_OFFSET = COUNT.size + CALL.size
 
 
 class LastCalls(NamedTuple):
@@ -34,13 +36,13 @@ def decode(content: bytes) -> LastCalls:
     found = LastCalls([], {})
     for start in range(0, len(content), SLOT_BYTES):
         try:
-            text = _text(content[start + CALL.size : start + SLOT_BYTES])
+            text = _text(content[start + RECORD_OFFSET : start + SLOT_BYTES])
             record = Record.from_wire(json.loads(text))
         except ValueError:  # the first unused slot, or one that is being written
             break
-        number, time, is_awaited, name, line, file, function = CALL.unpack_from(content, start)
-        found.issued[record.counter] = number
-        if is_awaited:
+        (found.issued[record.counter],) = COUNT.unpack_from(content, start)
+        number, time, name, line, file, function = CALL.unpack_from(content, start + COUNT.size)
+        if number:
             place = Frame(_text(file), line, _text(function), False) if line else None
             found.awaited.append(
                 record._replace(name=_text(name), number=number, started_ns=time, started_at=place)

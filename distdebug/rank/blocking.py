@@ -114,8 +114,9 @@ def _behind_streams(
         waits = order.foremost(needed)
         queued = [o.record for o in operations if all(order.is_behind(o, w) for w in waits)]
         return Blocked([w.record for w in waits], activity is not Activity.UNKNOWN, True, queued)
-    # The stream may wait for these through an event or a future. Failing that, a thread that reads
-    # a result for long can wait for any, since freeing memory or loading a kernel waits for all.
+    # The stream may still wait for an operation through an event or a future, which we do not see.
+    # And CUDA waits for every stream when it frees memory or loads a kernel, so after a long wait
+    # even an operation that the script has not waited for can be the reason.
     possible = [operation for operation in operations if not operation.is_held]
     if not possible and activity is Activity.WAITS_FOR_STREAM and seconds >= LONG_WAIT_SECONDS:
         possible = operations

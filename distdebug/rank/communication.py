@@ -107,7 +107,12 @@ def called_on(stack: list[FrameType], on_cpu: list[Record] | None) -> Record | N
         )
         if transfer is not None and (is_wait or transfer.on_gpu):
             return transfer._replace(name=name if name in _TRANSFERS else transfer.name)
-    return None if call is None else _from_arguments(name, call.f_locals, on_cpu)
+    record = None if call is None else _from_arguments(name, call.f_locals, on_cpu)
+    # Elsewhere in such a call, it may be pickling or copying, and have started nothing yet.
+    is_in_backend = any(
+        gpu_calls.is_starting(f) or f.f_code is _wait_for_work.__code__ for f in stack
+    )
+    return record if record is None or is_in_backend or not record.on_gpu else None
 
 
 def _from_arguments(name: str, given: Any, on_cpu: list[Record] | None) -> Record | None:

@@ -188,7 +188,7 @@ def _from_nccls_recorder(with_lines: bool) -> list[Record]:
         # A group with a row in the summary has had entries, which newer ones may have replaced.
         has_row = str(getattr(backend.backend, "uid", "")) in status
         is_first = not has_row or (numbers[backend.name] == 1 and not _has_wrapped)
-        if numbers[backend.name] and not is_recorded and is_first and not captures.has_captured():
+        if numbers[backend.name] and not is_recorded and is_first:
             records.append(
                 backend.constant._replace(number=numbers[backend.name], is_connecting=True)
             )
@@ -227,19 +227,20 @@ def _status(recorder: str) -> dict[str, Any]:
 def _read(recorder: str, with_lines: bool = False) -> list[Record]:
     # A full dump takes tens of milliseconds, so it is made only when the cheap summary changes.
     global _has_wrapped
-    status: object = _status(recorder)
+    status = _status(recorder)
+    version = (status, notes.progress() if recorder == GPU else None)
     seen, has_lines, records = _cached.get(recorder, (None, False, []))
-    if recorder == GPU:  # whose summary can stay the same while transfers come and go
-        is_doubtful = any(r.kind == TRANSFER or r.is_connecting for r in records) or not status
-        seen, status = None if is_doubtful else seen, (status, notes.progress())
-    with_lines = with_lines and (seen != status or not all(record.is_done for record in records))
-    if seen != status or (with_lines and not has_lines):
+    # NCCL's summary can stay the same while transfers come and go, and torch 2.4 has no summary.
+    is_unreliable = not status or any(r.kind == TRANSFER or r.is_connecting for r in records)
+    is_stale = seen != version or (recorder == GPU and is_unreliable)
+    with_lines = with_lines and (is_stale or not all(record.is_done for record in records))
+    if is_stale or (with_lines and not has_lines):
         known = groups.by_name()
         members = {name: groups.members(group) for name, group in known.items()}
         entries = list(_dump(recorder, True, with_lines).get("entries") or ())
         _has_wrapped |= recorder == GPU and bool(entries) and entries[0]["record_id"] > 0
         records = [_with_notes(record, known) for record in parse(entries, members)]
-        _cached[recorder] = (status, with_lines, records)
+        _cached[recorder] = (version, with_lines, records)
     return records
 
 

@@ -69,7 +69,11 @@ def take() -> Survey:
     blocked = blocking.decide([] if is_paused else stack, pending, *_standstill(stack, is_main))
     elsewhere = [wait for top in tops.values() for wait in blocking.in_call(top)]
     if not blocked.waits and any(_is_standard(frame, "result") for frame in stack[:3]):
-        blocked = blocking.Blocked(elsewhere)  # a future's, which may be any thread's work
+        # The future may be any thread's work.
+        on_gpu = (
+            blocking.decide(list(frames.outward(t)), pending, 0, False) for t in tops.values()
+        )
+        blocked = blocking.Blocked(elsewhere or [wait for each in on_gpu for wait in each.waits])
     queued = [record._replace(is_queued=True) for record in blocked.queued]
     return Survey(
         stack=frames.visible_stack(stack),

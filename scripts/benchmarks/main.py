@@ -42,7 +42,7 @@ def main():
     options = parser.parse_args()
     if set(options.names) - set(known) or options.rounds < 1:
         parser.error(f"give at least one round, and names from {', '.join(known)}")
-    for name in options.names or known:
+    for name in sorted(options.names or known, key=list(known).index):
         run(known[name], options.rounds)
 
 

@@ -1,5 +1,7 @@
 """The benchmarks. Each gives its contenders, the peer first; a contender returns its figures."""
 
+import atexit
+import contextlib
 import json
 import shutil
 import statistics
@@ -14,7 +16,7 @@ import jobs
 import psutil
 from jobs import work
 
-from harness import Script, wait_until
+from harness import Editor, Script, wait_until
 
 MB = 1e6
 
@@ -65,6 +67,33 @@ def step():
         "distdebug": partial(measure, jobs.ours),
         "--check-collectives": partial(measure, jobs.ours, "--check-collectives"),
     }
+
+
+def attached():
+    """The same step, in one long job to which an editor attaches and from which it detaches."""
+    cleanup = contextlib.ExitStack()
+    atexit.register(cleanup.close)
+    options = ["--debug-rank", "all", "--no-wait", "--port", 0]
+    running = cleanup.enter_context(jobs.ours(2, *options, work("ddp_steps"), "--for-ever"))
+    running.expect("step 800 ")  # by then the flight recorder is full, and a dump is at its slowest
+
+    def measure():
+        def after(reports):
+            count = running.out.count(" at ") + reports
+            return map(float, running.expect(r"step (\d+) at (\S+)\n", count).groups())
+
+        (first, began), (last, ended) = after(2), after(10)
+        return {"step ms": 1000 * (ended - began) / (last - first)}
+
+    def with_editor():
+        editor = Editor.connect(running.port).attach()
+        try:
+            return measure()
+        finally:
+            editor.request("disconnect")
+            editor.vanish()
+
+    return {"no editor": measure, "editor": with_editor}
 
 
 def debugged():
@@ -227,4 +256,5 @@ def _wait_until_idle(running):
     wait_until(is_idle, "the job to be idle")
 
 
-ALL = [job, start, step, debugged, lockstep, served, rerun, fork, output]
+# `attached` comes last, since its job runs until the benchmarks end.
+ALL = [job, start, step, debugged, lockstep, served, rerun, fork, output, attached]

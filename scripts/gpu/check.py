@@ -1,7 +1,4 @@
-"""Runs what only a GPU can show, and prints a table.
-
---rehearse runs the same steps on the CPU. That tests this script, and says nothing about a GPU.
-"""
+"""Runs what only a GPU can show, and prints a table. It also runs on the stand-in, and says so."""
 
 import contextlib
 import io
@@ -17,7 +14,8 @@ from harness import Editor, Job, Script, wait_until
 
 PROGRAMS = Script(Path(__file__).resolve().parent / "programs.py")
 BUDGET_SECONDS = 420  # no row starts after this, so the check ends within ten minutes
-REHEARSAL = sys.argv[1:] == ["--rehearse"]
+RANKS_PYTHON = os.environ.get("DISTDEBUG_PYTHON", sys.executable)
+STAND_IN = "CUDA stand-in"  # the name of its devices
 DESCRIBE_GPUS = """
 import torch
 print("torch", torch.__version__)
@@ -28,8 +26,8 @@ for index in range(torch.cuda.device_count()):
 
 @contextlib.contextmanager
 def launched(program, *options):
-    sharing = [] if REHEARSAL else ["--share-gpus"]  # with a GPU a rank, it changes no number
-    arguments = ["run", *sharing, *options, PROGRAMS, program, "cpu" if REHEARSAL else "cuda"]
+    """With a GPU for each rank, --share-gpus changes no number."""
+    arguments = ["run", "--share-gpus", "--python", RANKS_PYTHON, *options, PROGRAMS, program]
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -99,7 +97,7 @@ def look_while_the_gpu_is_busy():
         assert "max 99.0" in editor.values(0)["x"]
         editor.resume()
         editor.stop(0)
-        assert ("max 99.0" if REHEARSAL else "pending") in editor.values(0)["x"]
+        assert "pending" in editor.values(0)["x"]
         editor.resume()
         assert job.wait() == 0
 
@@ -121,10 +119,6 @@ def hang_behind_the_thread():
 
 
 def used_mebibytes():
-    if REHEARSAL:
-        import psutil
-
-        return psutil.virtual_memory().used >> 20
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.check_output(query, timeout=20).split()))
 
@@ -165,14 +159,16 @@ def run_row(check):
 def main():
     started = time.monotonic()
     version, *gpus = subprocess.check_output(
-        [sys.executable, "-c", DESCRIBE_GPUS], text=True
+        [RANKS_PYTHON, "-c", DESCRIBE_GPUS], text=True
     ).splitlines()
-    if not gpus and not REHEARSAL:
+    if not gpus:
         sys.exit(f"gpu-check: {version} sees no GPU, so nothing was checked")
-    print("REHEARSAL on the CPU and gloo" if REHEARSAL else ", ".join(gpus), f"({version})")
+    print("NO GPU: the stand-in" if STAND_IN in gpus else ", ".join(gpus), f"({version})")
     failed = False
     for title, ranks, check in ROWS:
-        if time.monotonic() - started > BUDGET_SECONDS:
+        if check is memory_after_a_kill and STAND_IN in gpus:
+            result = "skipped: it needs a GPU"
+        elif time.monotonic() - started > BUDGET_SECONDS:
             result = "FAILED: out of time"
         else:
             result = run_row(check)

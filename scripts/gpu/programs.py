@@ -1,4 +1,4 @@
-"""The jobs that the GPU check debugs: `programs.py NAME DEVICE_TYPE`."""
+"""The jobs that the GPU check debugs: `programs.py NAME`."""
 
 import os
 import sys
@@ -37,8 +37,7 @@ def autograd(device):
 
 
 def join(device):
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(seconds=TIMEOUT_SECONDS))
+    dist.init_process_group("nccl", timeout=timedelta(seconds=TIMEOUT_SECONDS))
     dist.all_reduce(torch.ones(1, device=device))  # NCCL connects at the first call
 
 
@@ -78,8 +77,7 @@ def shards(device):
 def busy(device):
     x = torch.arange(100.0, device=device)
     print("sum", x.sum().item())  # @idle
-    if device.type == "cuda":
-        torch.cuda._sleep(12 * 10**9)  # several seconds of clock cycles
+    torch.cuda._sleep(12 * 10**9)  # several seconds of clock cycles
     print("sum", x.sum().item())  # @busy
 
 
@@ -89,8 +87,7 @@ def behind(device):
     if RANK == 1:
         x += 1  # @behind
     result = all_reduce(x, "sum", dist.group.WORLD)
-    if device.type == "cuda":
-        result = result + 0  # makes the stream wait, and not the thread
+    result = result + 0  # makes the stream wait, and not the thread
     print("mean", result.mean().item())  # @ahead
     dist.destroy_process_group()
 
@@ -110,8 +107,6 @@ def memory(device):
 
 
 if __name__ == "__main__":
-    device = torch.device(sys.argv[2])
-    if device.type == "cuda":
-        device = torch.device("cuda", RANK)
-        torch.cuda.set_device(device)
+    device = torch.device("cuda", RANK)
+    torch.cuda.set_device(device)
     globals()[sys.argv[1]](device)

@@ -7,13 +7,13 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <set>
 
+#include "fused_operators.h"
 #include "stand_in.h"
 
 namespace {
@@ -139,16 +139,6 @@ void run_now(const OperatorHandle& op, const Stack& given, Stack* stack) {
     stack->push_back(result.isTensor() ? IValue(result.toTensor().to(device)) : result);
 }
 
-// Fused dropout takes no generator, so it is put together from operators that do.
-void run_dropout(const Stack& given, Stack* stack) {
-  const Tensor& input = given[0].toTensor();
-  double keep = given[2].isNone() || given[2].toBool() ? 1 - given[1].toDouble() : 1;
-  Tensor mask = at::empty_like(input).bernoulli_(keep);
-  stack->resize(stack->size() - given.size());
-  stack->push_back(input.mul(mask).mul_(keep ? 1 / keep : 0));
-  stack->push_back(mask.to(at::kBool));
-}
-
 void handle(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   auto below = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
   if (is_nested || below.highestPriorityTypeId() != DispatchKey::CUDA)
@@ -157,7 +147,11 @@ void handle(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   Stack given(stack->end() - op.schema().arguments().size(), stack->end());
   if (name == "aten::copy_" && !(given[0].toTensor().is_cuda() && given[1].toTensor().is_cuda()))
     return op.redispatchBoxed(below, stack);  // a copy to or from the host, which memory.cpp does
-  if (name == "aten::native_dropout") return run_dropout(given, stack);
+  if (auto fused = stand_in::kFusedOperators.find(name); fused != stand_in::kFusedOperators.end()) {
+    stack->resize(stack->size() - given.size());
+    for (const IValue& result : fused->second(given)) stack->push_back(result);
+    return;
+  }
 
   NestedScope nested;
   if (needs_values_now(op, given)) return run_now(op, given, stack);
@@ -191,9 +185,8 @@ const bool is_registered = [] {
           std::nullopt, nullptr, "the CUDA stand-in"));
     }
   }
-  // Fused attention and cuDNN have no CPU version, so torch is told to use plain operators.
+  // These have no version for the CPU, nor one in fused_operators.h, so torch must not choose them.
   at::globalContext().setSDPUseFlash(false);
-  at::globalContext().setSDPUseMemEfficient(false);
   at::globalContext().setSDPUseCuDNN(false);
   at::globalContext().setUserEnabledCuDNN(false);
   return true;

@@ -2,11 +2,13 @@
 
 import ctypes
 import io
+import json
 import os
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -247,7 +249,19 @@ def saves_behind_a_collective():
         time.sleep(1000)  # @saves_behind_a_collective
     dist.all_reduce(x)
     if rank == 0:
+        dist.all_reduce(x.clone(), async_op=True)
         torch.save(x, io.BytesIO())
+
+
+def late_for_an_executors_work():
+    def work():
+        choose_device()
+        dist.all_reduce(x)
+        x.tolist()
+
+    if rank == 1:
+        time.sleep(1000)  # @late_for_an_executors_work
+    ThreadPoolExecutor(1).submit(work).result()
 
 
 def indexes_behind_ddp():
@@ -306,6 +320,7 @@ def late_on_a_side_stream():
     with torch.cuda.stream(side := torch.cuda.Stream()):
         dist.all_reduce(x)
     torch.cuda.current_stream().wait_stream(side)
+    json.dumps(x[0], default=float)  # the wait is beneath a frame of the standard library
 
 
 if __name__ == "__main__":

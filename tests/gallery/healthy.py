@@ -250,6 +250,13 @@ def destroys_while_handling_an_error():
     except StopIteration:
         dawdle(0)
         dist.destroy_process_group()
+        print("finished")
+        sys.exit(0)
+
+
+def gathers_objects_behind_a_busy_gpu():
+    busy(4.5 * (rank == 0))
+    dist.all_gather_object([None] * size, {"rank": rank})
 
 
 # The rest need a GPU.

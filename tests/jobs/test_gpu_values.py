@@ -71,6 +71,12 @@ def test_a_receive_that_is_posted_early_leaves_other_tensors_readable(distribute
     assert editor.evaluate(0, "compare column").startswith("same")
     assert "over 256 MiB" in editor.refusal(0, "huge.sum()")
     assert "pending" in editor.refusal(0, "torch.cuda.synchronize()")
+    assert "rank 0: pending" in editor.evaluate(0, "all: RANK or work.wait()")
+    assert (
+        editor.evaluate(0, "(y.t() * 1).stride(), y.clone().t_().tolist()[0]")
+        == "((1, 3), [0.0, 3.0])"
+    )
+    assert editor.evaluate(0, "__import__('copy').deepcopy(y).sum().item()") == "15.0"
     editor.evaluate(0, "y.sub_(1)")
     editor.resume()
     assert job.wait() == 0
@@ -93,8 +99,34 @@ def test_a_waiting_rank_is_read_on_its_own_gpu_and_stream(distributed, debug):
     assert editor.values(1)["x"] == "float32[2] cuda:1: pending (the GPU is busy)"
     assert editor.evaluate(1, "torch.cuda.current_device()") == "1"
     assert "cuda:1 is busy" in editor.refusal(1, "torch.ones(1, device='cuda')")
-    for expression in ("x.to(1)", "torch.ones(1, device='cuda:1')", "torch.tensor(1, device=1)"):
+    for expression in (
+        "x.to(1)",
+        "torch.ones(1, device='cuda:1')",
+        "torch.tensor(1, device=1)",
+        "torch.cuda.synchronize(1)",
+    ):
         assert "cuda:1 is not this rank's GPU" in editor.refusal(0, expression)
     editor.resume()
     assert job.wait() == 0
     assert sorted(job.out.splitlines()) == ["[rank 0] contexts [0]", "[rank 1] contexts [1]"]
+
+
+@ON_A_GPU
+def test_a_stop_inside_a_graphs_capture_does_not_spoil_it(distributed, debug):
+    script = distributed("""
+        x, graph = torch.ones(2, device=device), torch.cuda.CUDAGraph()
+        time.sleep(1.5)  # as torch advises, so that its watchdog has nothing left to query
+        with torch.cuda.graph(graph):
+            dist.all_reduce(x)
+            y = x + 1  # @inside
+        graph.replay()
+        print("result", y.tolist())
+    """)
+    job, editor = debug(script, "inside", ranks="all")
+    editor.stops([0, 1])
+    assert "pending" in editor.values(0)["x"]
+    assert "pending" in editor.refusal(0, "x.sum()")
+    assert "pending" in editor.refusal(0, "torch.cuda.synchronize()")
+    editor.resume()
+    assert job.wait() == 0
+    assert job.out.count("result [3.0, 3.0]") == 2

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from harness import EXAMPLES, wait_until
+from harness.backends import ON_A_GPU, STAND_IN_ONLY
 from harness.terminal import Terminal
-from harness.versions import needs_torch
 
 GPU_CHECK = [EXAMPLES.parent / "gpu-check"]
 
@@ -18,14 +18,15 @@ def test_the_gpu_check_fails_without_a_gpu(start):
     assert "sees no GPU" in job.last_line
 
 
-@pytest.mark.full
+@ON_A_GPU
+@STAND_IN_ONLY
 @pytest.mark.exhaustive
-@needs_torch(2, 5, reason="has no public DTensor")
-def test_the_gpu_checks_steps_work_on_the_cpu(start):
-    job = start("--rehearse", program=GPU_CHECK, env={"PYTHON": sys.executable})
-    for rows in range(1, 9):
+def test_the_gpu_checks_steps_work_on_the_stand_in(backend, start):
+    job = start(program=GPU_CHECK, env={"PYTHON": sys.executable})
+    for rows in range(1, 8):
         job.expect("passed", rows)
     assert job.wait() == 0
+    assert job.out.startswith("NO GPU: the stand-in")
 
 
 @pytest.mark.full

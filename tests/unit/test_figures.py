@@ -1,14 +1,13 @@
 """Chunked figures against torch's whole-tensor ones, and the rule for a busy GPU."""
 
 import math
-import types
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import distdebug
-from distdebug.rank.values import figures, readiness
+from distdebug.rank.values import figures
 
 NUMBERS = st.sampled_from([0.0, 1.0, -2.5, 7.0, math.nan, math.inf])
 
@@ -48,23 +47,6 @@ def test_the_spread_is_the_largest_difference_of_any_pair(torch, versions):
     gaps = [spread.add(rank, torch.tensor(v))[0] for rank, v in enumerate(versions) if rank]
     expected = max(max(column) - min(column) for column in zip(*versions, strict=True))
     assert max(gaps) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    ("is_idle", "is_capturing", "unfinished", "is_busy"),
-    [
-        (True, False, [], False),
-        (False, False, [], True),
-        (True, False, ["all_reduce"], True),
-        (None, True, [], True),
-    ],
-)
-def test_when_a_gpu_counts_as_busy(torch, monkeypatch, is_idle, is_capturing, unfinished, is_busy):
-    stream = None if is_capturing else types.SimpleNamespace(query=lambda: is_idle)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
-    monkeypatch.setattr(readiness.recorder, "unfinished_on", lambda device: unfinished)
-    assert readiness.gpu_is_busy(torch.device("cuda", 0)) == is_busy
 
 
 def test_layout_outside_a_job(torch, capsys):

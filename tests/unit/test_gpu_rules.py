@@ -1,6 +1,5 @@
 """The rules that say what a rank waits for on a GPU, apart from torch."""
 
-import contextlib
 import math
 import sys
 
@@ -10,7 +9,7 @@ from distdebug.model import counters, last_calls
 from distdebug.model.snapshot import Frame
 from distdebug.model.survey import TRANSFER, Record
 from distdebug.rank import frames
-from distdebug.rank.gpu import destroying, host, order
+from distdebug.rank.gpu import host, order
 from distdebug.rank.gpu import last_calls as published
 from distdebug.rank.gpu.host import Activity
 
@@ -92,32 +91,6 @@ def test_what_a_thread_is_doing(line, activity):
     assert spy.seen is activity
 
 
-@pytest.mark.parametrize(
-    ("clauses", "is_caught"),
-    [
-        ("finally: look()", False),
-        ("except ValueError: look()", True),
-        ("except Exception: look(); raise", False),
-        ("except Exception: look(); sys.exit(1)", False),
-        ("except KeyboardInterrupt: pass\nfinally: look()", False),
-    ],
-)
-@pytest.mark.parametrize("is_retried", [False, True])
-def test_whether_an_error_in_flight_will_be_caught(write, clauses, is_caught, is_retried):
-    seen = []
-
-    def look():
-        seen.append(destroying.is_caught(sys.exc_info()[1], frames.outward(sys._getframe(1))))
-
-    inner = f"try: raise ValueError\n{clauses}".replace("\n", "\n    ")
-    outer = "BaseException" if is_retried else "OSError"
-    script = write(f"def train():\n    {inner}\ntry: train()\nexcept {outer}: pass\n")
-    code = compile(script.path.read_text(), script.path, "exec")
-    with contextlib.suppress(ValueError, SystemExit):
-        exec(code, {"sys": sys, "look": look})
-    assert seen == [is_caught or is_retried]
-
-
 def test_the_last_calls_are_read_back_whole():
     place = Frame("/work/naïve\udcff.py", 12, "step", False)
     reduce = Record("", group="0", members=list(range(256)), on_gpu=True)
@@ -125,8 +98,9 @@ def test_the_last_calls_are_read_back_whole():
     published.publish(reduce, 1, "all_gather_into_tensor", None, True)
     published.publish(recv, 7, "recv", place, False)
     published.publish(reduce, 2, "barrier", place, True)
+    published.publish(reduce, 3, "asynchronous", place, False)
     (call,), issued = last_calls.decode(published._memory()[:])
     published.forget()
     assert (call.name, call.number, call.started_at, call.members[-1]) == ("barrier", 2, place, 255)
-    assert issued == {"0/gpu": 2, "recv 1>0 0/gpu 0": 7}
+    assert issued == {"0/gpu": 3, "recv 1>0 0/gpu 0": 7}
     assert published.awaited() == []

@@ -41,20 +41,19 @@ REDUCE = Record("all_reduce", group="0", members=(0, 1), number=1, on_gpu=True)
 
 
 @pytest.mark.parametrize(
-    ("other_wait", "is_sure", "kind"),
-    [
-        (REDUCE._replace(group="1"), True, "deadlock"),
-        # Rank 0's host may be free, but what it starts on the GPU goes behind its wait.
-        (REDUCE._replace(group="1"), False, "deadlock"),
-        (REDUCE._replace(group="1", on_gpu=False), True, "deadlock"),
-        (REDUCE._replace(group="1", on_gpu=False), False, "unknown"),
-        (REDUCE._replace(group="1", is_connecting=True), False, "unknown"),
-    ],
+    ("is_sure", "has_queued_its_part", "kind"),
+    [(True, False, "deadlock"), (False, True, "deadlock"), (False, False, "unknown")],
 )
-def test_a_cycle_needs_a_blocked_host_unless_it_lies_on_the_gpus(other_wait, is_sure, kind):
-    none = dict.fromkeys(["0/gpu", "1/gpu", "1"], 0)
-    first = waiting(REDUCE, issued={**none, "0/gpu": 1}, is_sure=is_sure, needs_all=True)
-    second = waiting(other_wait, issued={**none, other_wait.counter: 1}, needs_all=True)
+def test_a_cycle_needs_a_blocked_thread_or_a_queued_part(is_sure, has_queued_its_part, kind):
+    other = REDUCE._replace(group="1")
+    first = waiting(
+        REDUCE,
+        issued={"0/gpu": 1, "1/gpu": int(has_queued_its_part)},
+        records=[other._replace(is_queued=True)] * has_queued_its_part,
+        is_sure=is_sure,
+        needs_all=True,
+    )
+    second = waiting(other, issued={"0/gpu": 0, "1/gpu": 1}, needs_all=True)
     assert outcome(first, second)[0] == kind
 
 

@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from distdebug.model.snapshot import Frame
@@ -86,11 +87,23 @@ def placed(record: Record) -> order.Operation:
         return order.Operation(record)
     operation = order.Operation(record, streams.DEFAULT)
     during = backward.call_at(record.started_ns)
-    unawaited = getattr(c10d(loaded_torch()), "_get_work_registry_size", lambda: 1)()
-    if unawaited or (during is not None and during.ended_ns is None):
+    # torch's registry holds each functional collective until its result is first used.
+    registry_size = getattr(c10d(loaded_torch()), "_get_work_registry_size", None)
+    may_be_unawaited = registry_size is None or registry_size() > 0
+    if may_be_unawaited or (during is not None and during.ended_ns is None):
         return operation
     operation = operation._replace(awaited_on=streams.DEFAULT)
     return operation._replace(awaited_ns=during.ended_ns or 0) if during else operation
+
+
+def is_starting(frame: FrameType) -> bool:
+    """Whether this is the frame from which a collective or a batch is handed to NCCL."""
+    return frame.f_code in (_start_collective.__code__, _end_batch.__code__)
+
+
+def is_held(work: Any) -> bool:
+    """Whether this is the Work of a GPU operation that no stream waits for yet."""
+    return work in _of_work
 
 
 def is_from_python(record: Record) -> bool:
@@ -198,8 +211,7 @@ def _attach(notes: list[_Note], work: Any) -> None:
     for note in notes:
         if work is None:
             note.awaited_on, note.awaited_ns = streams.current(), time.time_ns()
-        if (note.constant.counter, note.number + 1) not in _notes:  # else a later one is there
-            last_calls.publish(note.constant, note.number, note.name, note.place, work is None)
+        last_calls.publish(note.constant, note.number, note.name, note.place, work is None)
 
 
 @hidden_from_compiler

@@ -48,10 +48,6 @@ def is_capturing() -> bool:
     return bool(_began)
 
 
-def has_captured() -> bool:
-    return bool(_periods)
-
-
 def was_capturing(time_ns: int) -> bool:
     for period in reversed(list(_periods)):
         if time_ns >= period.start:

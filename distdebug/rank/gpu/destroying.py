@@ -6,22 +6,17 @@ The launcher is told of that exception before the wait begins.
 
 from __future__ import annotations
 
-import ast
-import linecache
 import sys
 import threading
-from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from distdebug.model import counters
 from distdebug.model.snapshot import DESTROYING
 from distdebug.model.survey import MAKER, Record
-from distdebug.rank import channel, communication, crashes, frames, groups, notes, stops
+from distdebug.rank import catching, channel, communication, crashes, frames, groups, notes, stops
 from distdebug.rank.gpu import calls, last_calls
 from distdebug.rank.patching import Function, loaded_torch, wrap
-
-_EXITS = ("exit", "_exit", "abort")
 
 
 def follow(torch: Any) -> None:
@@ -94,44 +89,8 @@ def _tell_of_error(error: BaseException | None, caller: FrameType) -> bool:
     if error is None or not is_failure or not is_main or channel.setup is None:
         return False
     crash = crashes.describe(error) if isinstance(error, Exception) else None
-    is_fatal = not is_caught(error, frames.outward(caller))
+    is_fatal = not catching.may_be_caught(error, frames.outward(caller))
     channel.send("destroying", code=crashes.exit_code(error), crash=crash, is_fatal=is_fatal)
     if is_fatal and crash and not crash.lost_peer:
         stops.after_failure(error, crash)  # now, since this thread may never come back
     return True
-
-
-def is_caught(error: BaseException, stack: Iterable[FrameType]) -> bool:
-    """Whether the script's source has an `except` clause that takes the error and goes on."""
-    names = {kind.__name__ for kind in type(error).__mro__}
-    for frame in filter(frames.is_users, stack):
-        try:
-            tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-        except (SyntaxError, ValueError):  # it has been edited since
-            continue
-        for handler in _handlers_around(tree, frame.f_lineno or 0):
-            if _names_in(handler.type) & names or handler.type is None:
-                ends = any(isinstance(node, ast.Raise) for node in ast.walk(handler))
-                if not (ends or _names_in(handler) & set(_EXITS)):
-                    return True
-    return False
-
-
-def _handlers_around(tree: ast.AST, line: int) -> list[ast.ExceptHandler]:
-    """The `except` clauses that hold this line, or that guard it."""
-
-    def holds(body: list[ast.stmt]) -> bool:
-        return body[0].lineno <= line <= (body[-1].end_lineno or 0)
-
-    return [
-        handler
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Try)
-        for handler in node.handlers
-        if holds(node.body) or holds(handler.body)
-    ]
-
-
-def _names_in(tree: ast.AST | None) -> set[str]:
-    nodes = ast.walk(tree) if tree else ()
-    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}

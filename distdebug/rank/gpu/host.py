@@ -31,6 +31,10 @@ _OTHER_WAITS = {
     *("open", "read", "readinto", "readline", "write", "write_record", "flush", "fsync", "close"),
     *("accept", "connect", "recv", "recv_into", "sendall"),
 }
+_WAITING_MODULES = {
+    *("threading", "queue", "concurrent", "multiprocessing", "subprocess", "asyncio"),
+    *("selectors", "socket", "ssl", "shutil"),
+}
 _TRUTH_TESTS = ("TO_BOOL", "UNARY_NOT", "IF_TRUE", "IF_FALSE", "IF_TRUE_OR_POP", "IF_FALSE_OR_POP")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
 
@@ -38,14 +42,14 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "
 def activity(stack: Sequence[FrameType]) -> Activity:
     top = stack[0]
     names = _callees(top.f_code, top.f_lasti)
-    if names & _OTHER_WAITS:
-        return Activity.ELSEWHERE
+    if names & _OTHER_WAITS:  # on Python 3.10, a line such as `log.write(loss.item())` gives both
+        return Activity.UNKNOWN if "item" in names or "tolist" in names else Activity.ELSEWHERE
     if names & _DEVICE_WAITS:
         return Activity.WAITS_FOR_DEVICE
     if names & (_READS | _CONVERSIONS):
         return Activity.WAITS_FOR_STREAM
-    # Logging formats its arguments itself, and `%f` of a tensor reads it.
-    if frames.is_standard(top.f_code.co_filename) and top.f_code.co_name != "getMessage":
+    module = str(top.f_globals.get("__name__")).partition(".")[0]
+    if module in _WAITING_MODULES:
         return Activity.ELSEWHERE
     # A mode or a tensor subclass puts its own frames between the user's `x.item()` and the wait.
     for inner, outer in itertools.pairwise(stack):

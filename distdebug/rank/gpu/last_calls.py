@@ -9,7 +9,7 @@ import tempfile
 import time
 
 from distdebug.model import last_calls
-from distdebug.model.last_calls import CALL, SLOT_BYTES, SLOTS
+from distdebug.model.last_calls import CALL, COUNT, RECORD_OFFSET, SLOT_BYTES, SLOTS
 from distdebug.model.snapshot import Frame
 from distdebug.model.survey import Record
 from distdebug.rank import channel
@@ -26,13 +26,16 @@ def publish(
     counter = constant.counter
     if counter not in _slots:
         encoded = last_calls.encode_counter(constant)
-        if len(_slots) == SLOTS or CALL.size + len(encoded) > SLOT_BYTES:
+        if len(_slots) == SLOTS or RECORD_OFFSET + len(encoded) > SLOT_BYTES:
             return
-        start = _slots.setdefault(counter, len(_slots) * SLOT_BYTES) + CALL.size
+        start = _slots.setdefault(counter, len(_slots) * SLOT_BYTES) + RECORD_OFFSET
         _memory()[start : start + len(encoded)] = encoded
-    file, line, function, _ = place or _NOWHERE
-    fields = (number, time.time_ns(), is_awaited, name.encode(), line)
-    CALL.pack_into(_memory(), _slots[counter], *fields, os.fsencode(file), function.encode())
+    memory, slot = _memory(), _slots[counter]
+    COUNT.pack_into(memory, slot, max(number, *COUNT.unpack_from(memory, slot)))
+    if is_awaited:
+        file, line, function, _ = place or _NOWHERE
+        fields = (number, time.time_ns(), name.encode(), line, os.fsencode(file), function.encode())
+        CALL.pack_into(memory, slot + COUNT.size, *fields)
 
 
 def awaited() -> list[Record]:

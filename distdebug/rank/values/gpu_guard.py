@@ -40,8 +40,13 @@ def check_device_wait(look: Look, *_: object) -> None:
 
 
 def check_stream_wait(look: Look, stream_or_event: Any) -> None:
-    if not (look.may_wait or stream_or_event.query()):
+    if not (look.may_wait or readiness.soon(stream_or_event.query)):
         refuse_busy(look, "the GPU")
+
+
+def check_device_choice(look: Look, index: int) -> None:
+    if index >= 0:
+        _require_own(look, loaded_torch().device("cuda", index))
 
 
 def refuse_busy(look: Look, what: str) -> NoReturn:

@@ -120,7 +120,11 @@ def _dispatch(
 
 def _gpu_to_spare(look: Look, operator: Any, given: list[Any], kwargs: dict[str, Any]) -> Any:
     """Where the results belong, if the operator must not launch a kernel; else None."""
-    if look.may_wait or operator.is_view or operator.namespace in calls.NAMESPACES:
+    if (
+        look.may_wait
+        or operator.namespace in calls.NAMESPACES
+        or on_host.launches_no_kernel(operator)
+    ):
         return None
     with tensors.unobserved():
         devices = [*filter(None, [kwargs.get("device")]), *(t.device for t in given if t.is_cuda)]

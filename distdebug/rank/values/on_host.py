@@ -27,6 +27,13 @@ def copy(tensor: Any) -> Any:
     return tensor.as_strided([span], [1]).cpu().as_strided(tensor.shape, tensor.stride())
 
 
+def launches_no_kernel(operator: Any) -> bool:
+    """True of an operator that only allocates, or changes how memory is seen."""
+    name = operator._schema.name.partition("::")[2]
+    changes_view = loaded_torch().Tag.inplace_view in operator.tags
+    return bool(operator.is_view or changes_view or name.startswith(("empty", "new_empty", "set_")))
+
+
 def run(operator: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
     """Call one of torch's own operators. `device` is where its results belong."""
     torch = loaded_torch()
@@ -42,7 +49,7 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
     def to_device(value: Any) -> Any:
         if id(value) in originals:
             return originals[id(value)]
-        return value.contiguous().to(device) if isinstance(value, torch.Tensor) else value
+        return value.to(device) if isinstance(value, torch.Tensor) else value
 
     tree_map = torch.utils._pytree.tree_map
     host_args, host_kwargs = tree_map(to_host, (args, kwargs))
@@ -58,6 +65,8 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
             "pending: a tensor with gaps cannot change while a collective is unfinished"
         )
     results = operator(*host_args, **host_kwargs)
+    if any(each.shape != originals[id(each)].shape for each in changed):
+        raise CannotCopy("pending: a tensor cannot be resized while a collective is unfinished")
     for each in changed:
         originals[id(each)].copy_(each)
     return results if operator._schema.is_mutable and not changed else tree_map(to_device, results)

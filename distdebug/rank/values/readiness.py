@@ -33,18 +33,18 @@ def stream_is_busy(device: Any) -> bool:
     # Even a question to the stream would spoil the capture of a graph.
     if getattr(gpu, "is_current_stream_capturing", bool)():
         return True
-    return not _soon(gpu.current_stream(device).query)
+    return not soon(gpu.current_stream(device).query)
 
 
 def device_is_busy() -> bool:
     """Whether waiting for all of the GPU's streams could mean waiting for another rank."""
-    return not _soon(lambda: not _unfinished_on_gpu(), _lag())
+    return not soon(lambda: not _unfinished_on_gpu(), _lag())
 
 
 def kernel_could_block() -> bool:
     """CUDA loads a kernel at its first launch, and may then wait for every stream of the GPU."""
     if getattr(_here, "kernel_could_block", None) is None:
-        _here.kernel_could_block = not _soon(lambda: not _unfinished_on_gpu())
+        _here.kernel_could_block = not soon(lambda: not _unfinished_on_gpu())
     return bool(_here.kernel_could_block)
 
 
@@ -56,15 +56,15 @@ def results_have_arrived(device: Any) -> bool | None:
     if not recorder.sees_everything(on_gpu):
         return None
     if not on_gpu:
-        return _soon(lambda: not recorder.unfinished_on_cpu())
-    return _soon(lambda: all(map(calls.is_from_python, _unfinished_on_gpu())), _lag())
+        return soon(lambda: not recorder.unfinished_on_cpu())
+    return soon(lambda: all(map(calls.is_from_python, _unfinished_on_gpu())), _lag())
 
 
 def group_is_quiet(group: str) -> bool:
     def is_quiet() -> bool:
         return all(r.group != group for r in recorder.unfinished_on_cpu() + _unfinished_on_gpu())
 
-    return _soon(is_quiet, _lag())
+    return soon(is_quiet, _lag())
 
 
 def _unfinished_on_gpu() -> list[Record]:
@@ -80,7 +80,8 @@ def _lag() -> float:
     return nccl2.LAG_SECONDS if any(each.is_nccl2 for each in groups.gpu_backends()) else 0.0
 
 
-def _soon(condition: Callable[[], bool], lag: float = 0.0) -> bool:
+def soon(condition: Callable[[], bool], lag: float = 0.0) -> bool:
+    """Whether the condition holds now, or by the end of this thread's grace."""
     while not condition():
         if time.monotonic() >= getattr(_here, "grace_began", 0) + _GRACE_SECONDS + lag:
             return False

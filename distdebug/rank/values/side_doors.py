@@ -10,8 +10,9 @@ from typing import Any
 
 from distdebug.model.calls import Call
 from distdebug.rank import groups, identity
+from distdebug.rank.gpu import calls as gpu_calls
 from distdebug.rank.patching import Function, loaded_torch, wrap
-from distdebug.rank.values import gpu_guard, looks, refusals, tensors
+from distdebug.rank.values import gpu_guard, looks, readiness, refusals, tensors
 from distdebug.rank.values.looks import Look
 
 _RAW_READS = ("numpy", "tolist")
@@ -61,7 +62,12 @@ def _raw_read(look: Look, tensor: Any) -> None:
 
 def _wait(look: Look, awaited: Any) -> None:
     is_done = getattr(awaited, "is_completed", None) or awaited.done
-    if look.ballot is None and not (look.may_wait or is_done()):
+    if look.may_wait:
+        return
+    # On a GPU the wait would return at once, and leave the program's stream stuck behind a peer.
+    if gpu_calls.is_held(awaited) and not readiness.soon(is_done):
+        refusals.refuse_wait(look)
+    if look.ballot is None and not is_done():
         refusals.refuse_wait(look)
 
 
@@ -77,7 +83,7 @@ def _unshard(look: Look, module: Any) -> None:
 
 
 _FSDP = "torch.distributed.fsdp"
-_OF_GPU = (gpu_guard.check_device_wait, gpu_guard.check_stream_wait)
+_OF_GPU = (gpu_guard.check_device_wait, gpu_guard.check_stream_wait, gpu_guard.check_device_choice)
 _DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 _doors: list[tuple[str, tuple[str, ...], str, Function]] = [
     ("torch._C._distributed_c10d", ("Work",), "wait", _wait),
@@ -86,6 +92,9 @@ _doors: list[tuple[str, tuple[str, ...], str, Function]] = [
     ("torch", ("_C",), "_accelerator_emptyCache", gpu_guard.check_device_wait),
     ("torch.cuda.streams", ("Stream",), "synchronize", gpu_guard.check_stream_wait),
     ("torch.cuda.streams", ("Event",), "synchronize", gpu_guard.check_stream_wait),
+    ("torch.cuda.streams", ("Event",), "wait", gpu_guard.check_stream_wait),
+    ("torch.cuda", (), "_exchange_device", gpu_guard.check_device_choice),
+    ("torch", ("_C",), "_cuda_setDevice", gpu_guard.check_device_choice),
     # Every new group is named here first, by a counter that must stay equal on all ranks.
     ("torch.distributed.distributed_c10d", (), "_process_group_name", _new_group),
     (_FSDP, ("FullyShardedDataParallel",), "forward", _unshard),

@@ -1,7 +1,9 @@
 """The benchmark's work: small DDP steps with a barrier and a broadcast, which we wrap."""
 
+import itertools
 import json
 import os
+import sys
 import time
 
 import torch
@@ -16,7 +18,10 @@ def main():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     batch = torch.randn(128, 256)
-    for step in range(WARM_UP + STEPS):
+    is_endless = "--for-ever" in sys.argv
+    for step in itertools.count() if is_endless else range(WARM_UP + STEPS):
+        if is_endless and step % 25 == 0 and dist.get_rank() == 0:
+            print(f"step {step} at {time.perf_counter()}")
         if step == WARM_UP:
             started = time.perf_counter()
         dist.broadcast(batch, 0)
