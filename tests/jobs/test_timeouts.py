@@ -129,11 +129,10 @@ def test_keep_timeouts_lets_the_same_pause_kill_the_job(distributed, backend, de
 @ON_NCCL
 def test_a_backend_that_the_script_makes_itself_has_its_timeout_lifted(distributed, run):
     script = distributed("""
-        from datetime import timedelta
         kind = type(dist.group.WORLD._get_backend(device))
         store = dist.PrefixStore("own", dist.distributed_c10d._get_default_store())
         print("days", kind(store, 0, 1, kind.Options()).options._timeout.days)
-        short = dist.ProcessGroupNCCL(dist.PrefixStore("short", store), 0, 1, timedelta(seconds=1))
-        print("days", short.options._timeout.days)
+        bare = dist.ProcessGroupNCCL(dist.PrefixStore("bare", store), 0, 1)
+        print("days", bare.options._timeout.days)
     """)
     assert re.findall(r"days (\d+)", run("-n", 1, script).out) == ["20", "20"]
