@@ -28,7 +28,7 @@ _CALLS_WAIT = re.compile(r"wait\w*\(")
 
 
 class Blocked(NamedTuple):
-    """The fields are a Survey's."""
+    """What a thread waits for. Fields that a Survey has too mean the same there."""
 
     waits: Sequence[Record] = ()
     is_sure: bool = False
@@ -60,9 +60,8 @@ def decide(stack: list[FrameType], pending: list[Record], seconds: float, is_idl
 
 def in_call(top: FrameType) -> list[Record]:
     """What any other thread of the script's waits for. Only its stack can tell."""
-    called = (
-        communication.called_on(list(frames.outward(top)), None) if groups.is_followed else None
-    )
+    stack = list(frames.outward(top))
+    called = communication.called_on(stack, None) if groups.is_followed else None
     return [] if called is None else [_as_recorded(called, [])]
 
 
@@ -169,8 +168,9 @@ def _oldest_of_each_group(pending: list[Record]) -> list[Record]:
 def _unrecorded(stack: list[FrameType]) -> list[Record]:
     """Before the recorder covered gloo, only the stack shows the waits that C++ starts."""
     waits = (communication.WAITING_FOR_WORK, "wait_tensor", backward.ENGINE)
-    is_on_gloo = bool(groups.by_name()) and not groups.gpu_backends()
-    if is_on_gloo and not recorder.exists() and any(f.f_code.co_name in waits for f in stack):
+    # With a GPU, the main thread is idle throughout backward, and so that proves nothing.
+    is_on_cpu = bool(groups.by_name()) and not streams.used_devices()
+    if is_on_cpu and not recorder.exists() and any(f.f_code.co_name in waits for f in stack):
         channel.notice("warning: torch keeps no record of collectives here, so a wait has no name")
         return [Record("a collective", members=groups.members(groups.world().default_pg))]
     return []

@@ -11,6 +11,7 @@ import json
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from distdebug.model.paths import CHILDREN_SOCKET, socket_address
@@ -156,11 +157,29 @@ def _follow_init(torch: Any) -> None:
     def new_group(original: Function, size: int, rank: int, *args: Any, **kwargs: Any) -> Any:
         if not torch.distributed.is_initialized():  # given a store, it has made no rendezvous
             _enlist(rank, size)
-        return original(size, rank, *args, **kwargs)
+        with _without_parents_local_rank():
+            return original(size, rank, *args, **kwargs)
 
     with channel.degrading("follow ranks that the script starts"):
         wrap(torch.distributed.distributed_c10d, "rendezvous", meet)
         wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+
+
+@contextlib.contextmanager
+def _without_parents_local_rank() -> Iterator[None]:
+    """From torch 2.15, NCCL takes its GPU from LOCAL_RANK, which every child has inherited as 0.
+
+    Under python there would be no such variable, and torch would go by the rank.
+    """
+    is_spawned = channel.setup is not None and channel.setup.origin == SPAWNED
+    is_inherited = is_spawned and os.environ.get("LOCAL_RANK") == "0"
+    if is_inherited:
+        del os.environ["LOCAL_RANK"]
+    try:
+        yield
+    finally:
+        if is_inherited:
+            os.environ["LOCAL_RANK"] = "0"
 
 
 def _enlist(rank: int, world_size: int) -> None:

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from harness.backends import ON_NCCL
+
 SCRIPT = """
 import os, sys, time
 import torch, torch.distributed as dist, torch.multiprocessing as mp
@@ -167,3 +169,25 @@ def test_ctrl_c_reaches_the_children(spawning, launch):
     job.expect("training", 2)
     job.process.send_signal(signal.SIGINT)
     assert job.wait() == 130 and job.out.count("saved") == 2
+
+
+@ON_NCCL
+def test_children_on_nccl_get_their_own_gpus_and_their_hang_is_explained(backend, write, launch):
+    script = write("""
+        import io, time
+        import torch, torch.distributed as dist, torch.multiprocessing as mp
+        def train(rank):
+            torch.cuda.set_device(rank)
+            dist.init_process_group("nccl", rank=rank, world_size=2)
+            dist.all_reduce(x := torch.ones(2, device="cuda"))
+            time.sleep(600 * rank)  # @asleep
+            dist.all_reduce(x)  # @reduce
+            torch.save(x, io.BytesIO())
+        if __name__ == "__main__":
+            mp.spawn(train, nprocs=2)
+    """)
+    job = launch("-n", 1, "--hang-after", 3, script)
+    job.expect(
+        f"straggler: rank 0 waits in all_reduce at {script.place('reduce')}; "
+        f"rank 1 is outside communication at {script.place('asleep')}"
+    )

@@ -28,6 +28,7 @@ _COLLECTIVE_METHODS = ("all", "_allgather", "barrier", "broadcast", "gather", "s
 _REDUCING_METHODS = ("reduce", "_reduce_scatter")
 _HOOK_ID = 0x64697374  # any number that the script's own hooks are unlikely to use
 _MAX_NOTES = 4096
+_WRAPPER_DEPTH = 12  # frames between a hook and `_start_collective`, at most
 
 
 @dataclass
@@ -98,7 +99,7 @@ def placed(record: Record) -> order.Operation:
 
 def is_starting(frame: FrameType) -> bool:
     """Whether this is the frame from which a collective or a batch is handed to NCCL."""
-    return frame.f_code in (_start_collective.__code__, _end_batch.__code__)
+    return frame.f_code is _start_collective.__code__ or frame.f_code is _end_batch.__code__
 
 
 def is_held(work: Any) -> bool:
@@ -182,11 +183,13 @@ def _start_collective(name: str, original: Function, group: Any, *args: Any, **k
 
 
 @hidden_from_compiler
-def _start_batch(original: Function, group: Any, device: Any) -> None:
-    original(group, device)
-    if device.type != "cpu" and groups.gpu_backend(group) is not None:
-        _batches[threading.get_ident()] = []
-        nccl2.begin_batch()
+def _start_batch(original: Function, group: Any, *args: Any, **kwargs: Any) -> None:
+    original(group, *args, **kwargs)
+    with channel.degrading("follow a batch on the GPU"):
+        (device,) = (*args, *kwargs.values())
+        if str(device) != "cpu" and groups.gpu_backend(group) is not None:
+            _batches[threading.get_ident()] = []
+            nccl2.begin_batch()
 
 
 @hidden_from_compiler
@@ -225,10 +228,11 @@ def _after_call(backend: GpuBackend, call: Any) -> None:
     with channel.degrading("record an NCCL operation"):
         if backend.is_nccl2:
             nccl2.enqueued(call.work)
-        caller = sys._getframe().f_back  # none on a thread that runs no other Python code
-        is_from_python = caller is not None and frames.is_ours(caller.f_code.co_filename)
-        name = "" if is_from_python or captures.is_capturing() else nccl2.name_of(call.name)
-        if name not in ("", "send", "recv", "split", "new_window"):
+        # A collective that C++ has started passes no wrapper of ours, so it is published here.
+        callers = itertools.islice(frames.outward(sys._getframe()), _WRAPPER_DEPTH)
+        if any(map(is_starting, callers)) or captures.is_capturing():
+            return
+        if (name := nccl2.name_of(call.name)) not in ("send", "recv", "split", "new_window"):
             place = backward.users_line(sys._getframe())
             last_calls.publish(backend.constant, backend.sequence_number(), name, place, True)
 
