@@ -29,6 +29,7 @@ ISOLATED = [
     "-",
 ]
 DISTDEBUG = [sys.executable, "-m", "distdebug"]
+OUR_TRACEBACK = re.compile(r'File ".*/distdebug/(\w+/)+\w+\.py"')
 _GLOO_GREETING = re.compile(r"^.*\[Gloo\] Rank \d+ is connected.*\n", re.MULTILINE)  # torch 2.10
 
 
@@ -182,7 +183,7 @@ class Job:
                 self.process.terminate()
                 self.wait()
             self.assert_nothing_left(10)
-            assert not re.search(r'File ".*/distdebug/\w+/\w+\.py"', self.err), self.err[-3000:]
+            assert not OUR_TRACEBACK.search(self.err), self.err[-3000:]
             assert self.talks_nonsense or "message is ignored" not in self.err
         finally:
             for process in self.processes():
