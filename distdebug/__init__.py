@@ -23,7 +23,7 @@ def breakpoint(ranks: int | str | Iterable[int] | None = None) -> None:
     `ranks` limits the stop to some ranks: `2`, `[0, 3]` or `"0,3-5"`. The others pass.
     Outside distdebug, and under PYTHONBREAKPOINT=0, nothing happens.
     """
-    from distdebug.rank import stops
+    from distdebug.rank.debugger import stops
 
     stops.user_breakpoint(sys._getframe(1), ranks)
 
@@ -33,9 +33,9 @@ def layout(tensor: object) -> str:
 
     The drawing is printed, and returned. In a debugger's console it is only returned.
     """
-    from distdebug.rank.values import summary
+    from distdebug.rank.evaluate.show_layout import show_layout
 
-    return summary.show_layout(tensor)
+    return show_layout(tensor)
 
 
 def join(job_file: str | os.PathLike[str], rank: int | None = None) -> AbstractContextManager[None]:
@@ -46,27 +46,27 @@ def join(job_file: str | os.PathLike[str], rank: int | None = None) -> AbstractC
     """
     import os
 
-    from distdebug.rank import joining
+    from distdebug.rank.agent import served
 
-    return joining.join_as_worker(os.fspath(job_file), rank, sys._getframe(1))
+    return served.join_as_worker(os.fspath(job_file), rank, sys._getframe(1))
 
 
 def get_rank() -> int:
     """This process's rank: also before init_process_group, and in a DataLoader worker. Else 0."""
-    from distdebug.rank import identity
+    from distdebug.rank.core import identity
 
     return identity.rank()
 
 
 def get_local_rank() -> int:
     """This process's rank among those on its machine, or 0."""
-    from distdebug.rank import identity
+    from distdebug.rank.core import identity
 
     return identity.local_rank()
 
 
 def get_world_size() -> int:
     """How many ranks the job has, or 1."""
-    from distdebug.rank import identity
+    from distdebug.rank.core import identity
 
     return identity.world_size()

@@ -27,7 +27,7 @@ def adapter(log_dir: str | None) -> int:
     """
     import asyncio
 
-    from distdebug.launcher.adapter import serve
+    from distdebug.launcher.jobs.stdio_adapter import serve
 
     if os.isatty(0):
         raise UsageError("`adapter` is for an editor to start; run `distdebug init vscode`")

@@ -19,7 +19,7 @@ def attach(job: str | None, listen: bool, port: int | None) -> int:
     JOB is the launcher's pid or the run id. It may be left out when you have one job.
     """
     from distdebug.host import jobs
-    from distdebug.launcher import control
+    from distdebug.launcher.jobs import control_socket
 
     if port is not None and not listen:
         raise UsageError("--port goes with --listen; add that, or leave --port out")
@@ -27,10 +27,10 @@ def attach(job: str | None, listen: bool, port: int | None) -> int:
     if not listen:
         import asyncio
 
-        from distdebug.terminal import attaching
+        from distdebug.terminal import attach as terminal
 
-        return asyncio.run(attaching.attach(control.open_session(found)))
-    address = control.ask(found, "listen", port=port)["address"]
+        return asyncio.run(terminal.attach(control_socket.open_session(found)))
+    address = control_socket.ask(found, "listen", port=port)["address"]
     click.echo(
         f"distdebug: waiting for a debugger on {address} ... (job {found.pid} runs on)", err=True
     )

@@ -38,13 +38,13 @@ def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -
     import asyncio
 
     from distdebug.cli.spec import build_spec
-    from distdebug.launcher import outer_debugger
-    from distdebug.launcher.launched_job import LaunchedJob
+    from distdebug.launcher.debug import external
+    from distdebug.launcher.jobs.launched import LaunchedJob
     from distdebug.model.errors import UsageError
 
     if as_json and not dry_run:
         raise UsageError("--json goes with --dry-run; add that, or leave --json out")
-    outer = outer_debugger.take_over()
+    outer = external.take_over()
     if outer is not None:
         if values["terminal"]:
             raise UsageError("this run is already under an editor's debugger; leave --terminal out")

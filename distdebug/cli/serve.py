@@ -28,7 +28,7 @@ def serve(job_file: str, address: str | None, **values: Any) -> int:
     import asyncio
 
     from distdebug.cli.spec import build_served_spec
-    from distdebug.launcher.served_job import ServedJob
+    from distdebug.launcher.jobs.served import ServedJob
     from distdebug.model.spec import Serving
 
     spec = build_served_spec(values)

@@ -17,10 +17,10 @@ def status(job: str | None, as_json: bool) -> int:
 
     from distdebug.diagnosis.status_text import in_full
     from distdebug.host import jobs
-    from distdebug.launcher import control
+    from distdebug.launcher.jobs import control_socket
     from distdebug.model.printable import printable
 
-    found = control.ask(jobs.find(job), "status")["status"]
+    found = control_socket.ask(jobs.find(job), "status")["status"]
     click.echo(
         json.dumps(found, indent=2) if as_json else "\n".join(map(printable, in_full(found)))
     )

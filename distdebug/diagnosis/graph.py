@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
 from distdebug.model import counters
-from distdebug.model.survey import COLLECTIVE, MAKER, TRANSFER, Record, Survey
+from distdebug.model.hang_evidence import COLLECTIVE, MAKER, TRANSFER, HangEvidence, Record
 
 # In this order, since some names hold others.
 _FAMILIES = (
@@ -43,7 +43,7 @@ def _family_of(name: str) -> str:
     return next((known for known in _FAMILIES if known in squeezed), "")
 
 
-def needs_of(rank: int, surveys: Mapping[int, Survey], world_size: int) -> Needs:
+def needs_of(rank: int, surveys: Mapping[int, HangEvidence], world_size: int) -> Needs:
     found: dict[bool | None, set[int]] = {True: set(), False: set(), None: set()}
     for wait in surveys[rank].waits:
         for peer in range(world_size) if wait.members is None else wait.members:
@@ -52,7 +52,7 @@ def needs_of(rank: int, surveys: Mapping[int, Survey], world_size: int) -> Needs
     return Needs(frozenset(found[False]), frozenset(found[None] - found[False]))
 
 
-def is_queued(wait: Record, peer: Survey) -> bool:
+def is_queued(wait: Record, peer: HangEvidence) -> bool:
     """Whether the peer has started its part, but its GPU cannot begin that yet."""
     if wait.is_connecting or wait.number is None:  # to connect, only the peer's host is needed
         return False
@@ -60,7 +60,7 @@ def is_queued(wait: Record, peer: Survey) -> bool:
     return any(r.is_queued and (r.counter, r.number) == key for r in peer.records)
 
 
-def _has_arrived(wait: Record, waiter: Survey, peer: Survey | None) -> bool | None:
+def _has_arrived(wait: Record, waiter: HangEvidence, peer: HangEvidence | None) -> bool | None:
     if peer is not None and peer.is_partial:
         if wait.on_gpu:  # it may be waiting for this very operation, with the GIL held
             return _has_matched(wait, peer) or None
@@ -71,7 +71,7 @@ def _has_arrived(wait: Record, waiter: Survey, peer: Survey | None) -> bool | No
         if (has_matched := _has_matched(wait, peer)) is not None:
             return has_matched
     if wait.kind == COLLECTIVE:
-        return _is_in_collective(wait, peer or Survey())
+        return _is_in_collective(wait, peer or HangEvidence())
     if wait.kind == TRANSFER and wait.members is not None and len(wait.members) == 1:
         return peer is not None and _has_matched(wait, peer)
     if wait.kind == MAKER:
@@ -82,7 +82,7 @@ def _has_arrived(wait: Record, waiter: Survey, peer: Survey | None) -> bool | No
     return None
 
 
-def _is_in_collective(wait: Record, peer: Survey) -> bool | None:
+def _is_in_collective(wait: Record, peer: HangEvidence) -> bool | None:
     unfinished = [r for r in (*peer.waits, *peer.records) if not r.is_done]
     if not wait.group:  # torch has no recorder, and the stack does not show the group
         return None if unfinished else False
@@ -98,7 +98,7 @@ def _is_in_collective(wait: Record, peer: Survey) -> bool | None:
     return None if may_have_passed else False
 
 
-def _has_matched(wait: Record, peer: Survey) -> bool | None:
+def _has_matched(wait: Record, peer: HangEvidence) -> bool | None:
     return counters.has_matched(wait.counter, wait.number, peer.issued)
 
 

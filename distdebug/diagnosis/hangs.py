@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from distdebug.diagnosis import graph
 from distdebug.diagnosis.mismatch import minority
-from distdebug.model.survey import COLLECTIVE, LONG_WAIT_SECONDS, STORE, Record, Survey
+from distdebug.model.hang_evidence import COLLECTIVE, LONG_WAIT_SECONDS, STORE, HangEvidence, Record
 
 # Verdicts. The first two are also states of a rank, as are the rest.
 RUNNING, PAUSED, STRAGGLER, DEADLOCK, UNKNOWN = (
@@ -32,7 +32,7 @@ _SAME_SIZE = ("allreduce", "broadcast", "reduce")
 @dataclass(frozen=True)
 class Rank:
     state: str
-    survey: Survey = field(default_factory=Survey)
+    survey: HangEvidence = field(default_factory=HangEvidence)
     seconds: float = 0.0  # in this state
     detail: str = ""
     has_answered: bool = True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from typing import Any
 
 from distdebug.doctor.findings import FAILED, OK, WARNING, Finding
 from distdebug.model import versions
-from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.paths import INVENTORY_FILE
 
 _DEADLINE_SECONDS = 180
 _PYTHONS = ((3, 10), (3, 14))
@@ -23,10 +22,9 @@ _OTHER_PYTHON = "or name the right interpreter with --python"
 
 
 def take_inventory(python: str) -> dict[str, Any]:
-    script = os.path.join(PACKAGE_FOLDER, "rank", "inventory.py")
     try:
         done = subprocess.run(
-            [python, script],
+            [python, INVENTORY_FILE],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_DEADLINE_SECONDS,

@@ -23,7 +23,7 @@ PROBE, FAULTS, DEBUGGER = "probe", "faults", "debugger"
 LOST_AFTER_SECONDS = 6
 
 
-class Guest(NamedTuple):
+class RankInfo(NamedTuple):
     """A rank that distdebug has not started."""
 
     rank: int
@@ -36,7 +36,7 @@ class Guest(NamedTuple):
     is_worker: bool  # it lives in a framework's process, whose normal end is to be killed
 
     @classmethod
-    def from_wire(cls, fields: Any) -> Guest | None:
+    def from_wire(cls, fields: Any) -> RankInfo | None:
         kinds = [int, int, int, str, int, str, int, bool]
         is_sound = isinstance(fields, list) and list(map(type, fields)) == kinds
         return cls(*fields) if is_sound else None

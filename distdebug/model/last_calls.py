@@ -12,8 +12,8 @@ import os
 import struct
 from typing import NamedTuple
 
+from distdebug.model.hang_evidence import Record
 from distdebug.model.snapshot import Frame
-from distdebug.model.survey import Record
 
 SLOT_BYTES, SLOTS = 4096, 512
 COUNT = struct.Struct("<q")

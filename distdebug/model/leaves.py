@@ -10,8 +10,8 @@ MAX_LOCALS = 1000  # how many locals of one frame are read
 MAX_GATHER_BYTES = 64 * 1024 * 1024
 
 # An expression that ends in one of these comments, and a number, is the session's to the rank.
-BALLOT_MARK = "\n#distdebug ballot "
-ERRAND_MARK = "\n#distdebug errand "
+GUARD_MARK = "\n#distdebug ballot "
+FRAME_CALL_MARK = "\n#distdebug errand "
 
 PENDING = "pending"  # starts the reason, where a value cannot be read until other ranks move
 PARAMETER, GRADIENT, BUFFER, MODE = "parameter", "gradient", "buffer", "mode"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from distdebug.model.failure import Crash
 
-JOINING = "init_process_group"
+INIT_PROCESS_GROUP = "init_process_group"
 DESTROYING = "destroy_process_group"
 
 
@@ -75,7 +75,7 @@ class Snapshot(NamedTuple):
         )
 
 
-class Claim(NamedTuple):
+class RendezvousArgs(NamedTuple):
     """Who a process says that it is when it calls init_process_group."""
 
     attempt: int  # how many times it has called before

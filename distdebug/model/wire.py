@@ -16,7 +16,7 @@ FORK_VARIABLE = "_DISTDEBUG_FORK"
 JOIN_VARIABLE = "_DISTDEBUG_JOIN"
 # Makes a rank dump its stack. Its default action is none, so it cannot end one that is exiting.
 STACK_SIGNAL = "SIGURG"
-BREAKPOINT_HOOK = "distdebug.rank.stops.breakpoint_hook"
+BREAKPOINT_HOOK = "distdebug.rank.debugger.stops.breakpoint_hook"
 # From a rank's debugpy: this thread of autograd's is stopping, and works for that caller.
 BACKWARD_THREAD_EVENT = "distdebugBackwardThread"
 # Who has started a rank: distdebug, the script, or another launcher.

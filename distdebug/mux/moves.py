@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
-from distdebug.mux.effects import RUN_TO_COMMUNICATION, STEP_INTO_TARGET, Move, ThreadKey
-from distdebug.mux.link import RankLink
+from distdebug.mux.stepping.effects import RUN_TO_COMMUNICATION, STEP_INTO_TARGET, Move, ThreadKey
+from distdebug.mux.target.link import RankLink
 
-_ADVANCE = "__import__('importlib').import_module('distdebug.rank.advance')"
+_ADVANCE = "__import__('importlib').import_module('distdebug.rank.debugger.advance')"
 _numbers = itertools.count()  # ranks outlive sessions, and remember what was cancelled
 
 

@@ -11,28 +11,30 @@ import functools
 from collections.abc import Awaitable, Callable, Set
 from typing import Protocol
 
+from distdebug.aio import Tasks
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
-from distdebug.mux import breakpoints, columns, control, inspection
-from distdebug.mux.across import Across
-from distdebug.mux.ballots import Answer
-from distdebug.mux.comparing import Comparing
-from distdebug.mux.console import Console
-from distdebug.mux.effects import ThreadKey
-from distdebug.mux.errands import Errands
-from distdebug.mux.ids import StaleId
-from distdebug.mux.link import DEADLINE_SECONDS, RankLink, Refusal
-from distdebug.mux.peeking import Peeking
-from distdebug.mux.printing import Printing
-from distdebug.mux.settings import for_ranks, is_same_job, named_for_ranks
-from distdebug.mux.stepping import Stepping
-from distdebug.mux.tasks import Tasks
-from distdebug.mux.threads import Threads
+from distdebug.mux import run_control
+from distdebug.mux.client import columns
+from distdebug.mux.client.output import ConsoleOutput
+from distdebug.mux.client.settings import for_ranks, is_same_job, named_for_ranks
+from distdebug.mux.console.across_ranks import AcrossRanks
+from distdebug.mux.console.blocked_frames import BlockedFrames
+from distdebug.mux.console.collective_guard import Answer
+from distdebug.mux.console.commands import ConsoleCommands
+from distdebug.mux.console.compare import Comparer
+from distdebug.mux.console.frame_calls import FrameCalls
+from distdebug.mux.stepping.effects import ThreadKey
+from distdebug.mux.stepping.rules import SteppingRules
+from distdebug.mux.target import breakpoints, inspection
+from distdebug.mux.target.ids import StaleId
+from distdebug.mux.target.link import DEADLINE_SECONDS, RankLink, Refusal
+from distdebug.mux.target.threads import Threads
 
 _FAREWELL_SECONDS = 1.0
 
 
-class DebuggedJob(control.Watched, Protocol):
+class DebuggedJob(run_control.Watched, Protocol):
     async def editor_attached(self, session: Session) -> None:
         """Hand the session its ranks. Returns when they are there, or too late to wait for."""
 
@@ -65,7 +67,7 @@ class Session:
         self.shares_screen = False  # with the launcher, which shows what the ranks print
         self._editor = editor
         self._job = job
-        self.printing = Printing(editor)
+        self.printing = ConsoleOutput(editor)
         self._links: dict[int, RankLink] = {}
         self._tasks = Tasks()
         self._watching: asyncio.Task[None] | None = None
@@ -86,22 +88,22 @@ class Session:
         """All that lasts for one run."""
         editor, job = self._editor, self._job
         self.prepared: set[int] = set()  # ranks that hold the editor's breakpoints
-        self._stepping = Stepping(world_size)
+        self._stepping = SteppingRules(world_size)
         self._threads = Threads(self._links, world_size, job.host_of, job.will_debug)
         self._inspection = inspection.Inspection(
             self._links, self._threads, self._stepping, world_size
         )
-        self._errands = Errands(self._links, self._stepping)
-        comparing = Comparing(self._errands, self._inspection, world_size)
-        across = Across(
+        self._errands = FrameCalls(self._links, self._stepping)
+        comparing = Comparer(self._errands, self._inspection, world_size)
+        across = AcrossRanks(
             self._inspection,
             comparing,
             self._stepping,
             world_size,
             self._refresh_variables,
         )
-        peeking = Peeking(self._inspection, across, self._threads, self._stepping, job.peek)
-        self._control = control.Control(
+        peeking = BlockedFrames(self._inspection, across, self._threads, self._stepping, job.peek)
+        self._control = run_control.RunControl(
             editor,
             job,
             self._links,
@@ -113,7 +115,7 @@ class Session:
             self.printing.say,
             across.rank_stopped,
         )
-        console = Console(
+        console = ConsoleCommands(
             self._links,
             self._inspection,
             self._errands,
@@ -271,7 +273,7 @@ class Session:
     async def _answer(self, request: Json, arguments: Json) -> None:
         command = request["command"]
         try:
-            if command in control.COMMANDS:
+            if command in run_control.COMMANDS:
                 self._control.handle(request, arguments)
             elif command == "terminate":
                 self._editor.respond(request)

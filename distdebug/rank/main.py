@@ -10,23 +10,16 @@ import sys
 import time
 
 from distdebug.model.wire import CHANNEL_VARIABLE, FORK_VARIABLE, JOIN_VARIABLE, Message
-from distdebug.rank import (
-    channel,
-    debugger,
-    ending,
-    family,
-    preloading,
-    preparing,
-    program,
-    rendezvous,
-    typed_input,
-)
-from distdebug.rank.gpu import last_calls
+from distdebug.rank.agent import children, shutdown, startup, stdin
+from distdebug.rank.c10d import last_calls, rendezvous
+from distdebug.rank.core import channel
+from distdebug.rank.debugger import lifecycle as debugger
+from distdebug.rank.loading import preloading, program
 
 
 def main(argv: list[str], installed: bool) -> None:
     if forker := os.environ.pop(FORK_VARIABLE, None):
-        from distdebug.rank import forking
+        from distdebug.rank.loading import forking
 
         argv = forking.become_rank(int(forker))
         preloading.note_forked()
@@ -35,20 +28,20 @@ def main(argv: list[str], installed: bool) -> None:
         go = _follow_launcher(int(descriptor), installed)
     try:
         if job_file := os.environ.pop(JOIN_VARIABLE, None):
-            from distdebug.rank import joining
+            from distdebug.rank.agent import served
 
-            go = joining.join_as_command(job_file)
+            go = served.join_as_command(job_file)
         preloading.check_as_script_imports()
         code, namespace = program.load(argv)
         debugger.script_begins(bool(go.get("stop_on_entry")))
         exec(code, namespace)
     except BaseException as error:
         try:
-            exit_request = ending.report(error)
+            exit_request = shutdown.report(error)
         except KeyboardInterrupt:
             exit_request = SystemExit(130)
     else:
-        ending.report_success()
+        shutdown.report_success()
         return
     raise exit_request
 
@@ -58,25 +51,25 @@ def _follow_launcher(descriptor: int, installed: bool) -> Message:
     setup = channel.connect(socket.socket(fileno=descriptor))
     if setup is None:
         raise SystemExit(1)  # the launcher has gone
-    preparing.report_faults_to(setup.fault_fd)
+    startup.report_faults_to(setup.fault_fd)
     if not installed and setup.job_folder:
         # Spawned workers import the script again.
         sys.path.append(os.path.join(setup.job_folder, "path"))
     if setup.relays_input:
-        typed_input.relay()
-    ending.silence_reported_errors()
-    atexit.register(ending.let_gloo_settle)  # first in, so these run last
+        stdin.relay()
+    shutdown.silence_reported_errors()
+    atexit.register(shutdown.let_gloo_settle)  # first in, so these run last
     atexit.register(channel.stop_answering)
     atexit.register(rendezvous.linger_as_host)
     last_calls.folder = setup.job_folder
-    preparing.adapt(setup)
-    family.expect_children(setup)
+    startup.adapt(setup)
+    children.expect_children(setup)
 
     guardian = os.getppid()
-    channel.serve(preparing.answer, lambda: _die_with(guardian))
+    channel.serve(startup.answer, lambda: _die_with(guardian))
     if setup.is_spare:
         preloading.wait_as_spare()
-    if not (go := preparing.pass_gate()):
+    if not (go := startup.pass_gate()):
         raise SystemExit(1)
     return go
 

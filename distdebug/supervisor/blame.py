@@ -46,7 +46,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Failure:
     rank: int
     headline: str
     exit_code: int
@@ -56,7 +56,7 @@ class Verdict:
     is_late: bool = False  # the rank is still running, and the others have timed out without it
 
 
-def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Verdict | None:
+def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failure | None:
     """`endings` are in the order that they were heard; `snapshots` are of the other ranks."""
     failures = [ending for ending in endings if ending.code != 0]
     has_cause = any(not (e.lost_peer or e.by_its_launcher) for e in failures)
@@ -112,7 +112,7 @@ def _with_operation(crash: Crash, ending: Ending) -> Crash:
 
 def _late_rank(
     echoes: Sequence[Ending], ended: Set[int], snapshots: Mapping[int, Snapshot]
-) -> Verdict | None:
+) -> Failure | None:
     """The rank outside communication for want of which NCCL's watchdog has aborted others."""
     outside = {
         r for r, snapshot in snapshots.items() if not (snapshot.blocked_in or snapshot.left_group)
@@ -127,15 +127,15 @@ def _late_rank(
                 victims = name_ranks([other.rank for other in echoes])
                 at = f" at {snapshots[rank].where}" if snapshots[rank].where else ""
                 headline = f"was still{at} when NCCL's watchdog aborted {victims} in {call.name}"
-                return Verdict(rank, headline, 128 + signal.SIGABRT, is_late=True)
+                return Failure(rank, headline, 128 + signal.SIGABRT, is_late=True)
     return None
 
 
-def abandoned(rank: int, victims: Set[int], operation: str, action: str = "exited") -> Verdict:
-    return Verdict(rank, f"{action} while {name_ranks(victims, 'was', 'were')} in {operation}", 1)
+def abandoned(rank: int, victims: Set[int], operation: str, action: str = "exited") -> Failure:
+    return Failure(rank, f"{action} while {name_ranks(victims, 'was', 'were')} in {operation}", 1)
 
 
-def _blame(first: Ending, others: Sequence[Ending], echoes: Sequence[Ending]) -> Verdict:
+def _blame(first: Ending, others: Sequence[Ending], echoes: Sequence[Ending]) -> Failure:
     by_headline = group_ranks({other.rank: other.headline for other in others})
     notes = []
     if same := by_headline.pop(first.headline, None):
@@ -145,7 +145,7 @@ def _blame(first: Ending, others: Sequence[Ending], echoes: Sequence[Ending]) ->
     if echoes:
         ranks = [echo.rank for echo in echoes]
         notes.append(f"{name_ranks(ranks)} then lost a connection, as a consequence")
-    return Verdict(
+    return Failure(
         first.rank,
         first.headline,
         128 - first.code if first.code < 0 else first.code,

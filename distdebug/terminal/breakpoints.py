@@ -11,11 +11,11 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from distdebug.dap.client import CommandError
 from distdebug.dap.framing import Json
 from distdebug.model.python_text import is_python
 from distdebug.model.snapshot import short_place
 from distdebug.terminal import scopes
-from distdebug.terminal.connection import CommandError
 from distdebug.terminal.view import View, path_of
 
 _LINE = re.compile(r"(?:(.+):)?\s*([0-9]{1,9})")

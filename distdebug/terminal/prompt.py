@@ -7,6 +7,7 @@ import contextlib
 import os
 
 from distdebug.dap.channel import Channel
+from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
 from distdebug.display.screen import Screen
 from distdebug.host.keyboard import MAX_LINE_BYTES, Keyboard
@@ -14,9 +15,8 @@ from distdebug.model.errors import UsageError
 from distdebug.model.printable import printable
 from distdebug.terminal import commands
 from distdebug.terminal.breakpoints import Breakpoints
-from distdebug.terminal.connection import CommandError, Connection
-from distdebug.terminal.looking import Looking
-from distdebug.terminal.moving import Moving
+from distdebug.terminal.inspect_commands import Looking
+from distdebug.terminal.run_commands import Moving
 from distdebug.terminal.view import View
 
 
@@ -28,7 +28,7 @@ class Prompt:
         self._screen = screen
         self._keyboard = keyboard
         self._owns_job = owns_job
-        self._connection = Connection(channel, self._hear)
+        self._connection = Client(channel, self._hear)
         self._view = view = View(self._connection)
         self._breakpoints = Breakpoints(view, self._show)
         self._looking = Looking(view, self._breakpoints, screen, self._show)
@@ -74,7 +74,7 @@ class Prompt:
             raise UsageError(str(error)) from None
         read = self._read_plainly
         if self._keyboard.is_terminal and os.environ.get("TERM") != "dumb":
-            from distdebug.terminal.editing import LineEditor
+            from distdebug.terminal.line_editor import LineEditor
 
             read = LineEditor(self._view, self._screen, self._keyboard).read
         with contextlib.suppress(CommandError):

@@ -6,7 +6,7 @@ import ast
 import tokenize
 from collections.abc import Iterator
 
-from distdebug.terminal.connection import CommandError
+from distdebug.dap.client import CommandError
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 MAX_SOURCE_CHARACTERS = 8 * 1024 * 1024

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
+from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
 from distdebug.model.ranks import format_ranks, name_ranks
-from distdebug.terminal.connection import CommandError, Connection
 
 
 class View:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Client) -> None:
         self.connection = connection
         self.stops: dict[int, Json] = {}  # by thread: its `stopped` event
         self.thread = 0

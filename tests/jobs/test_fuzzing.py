@@ -67,7 +67,7 @@ def test_every_request_is_answered_once_and_the_job_is_unharmed(plain, debug, tm
 def test_a_rank_that_talks_nonsense_harms_no_other(plain, run):
     script = plain(f"""
         import random
-        from distdebug.rank import channel
+        from distdebug.rank.core import channel
         kinds = "ended ready hold joining collective notice library source reply errand".split()
         names = "id code crash claim call text step file pid failure reason number".split()
         chance = random.Random(rank)

@@ -235,5 +235,5 @@ def test_the_launcher_never_imports_torch_or_debugpy(plain, start):
     job = start("run", "--debug-rank", 0, "--no-wait", "--port", 0, plain("pass"), program=program)
     assert job.wait() == 0
     imported = {line.rpartition("|")[2].strip() for line in job.err.splitlines()}
-    assert "distdebug.launcher.debugging" in imported
+    assert "distdebug.launcher.debug.coordinator" in imported
     assert not {"torch", "debugpy"} & imported

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from distdebug.rank import catching, frames
+from distdebug.rank.core import frames
+from distdebug.rank.status import uncaught
 
 PLAIN = "train()"
 
@@ -35,7 +36,7 @@ def test_may_be_caught(write, clauses, caller, may_be_caught):
 
     def look():
         stack = [f for f in frames.outward(sys._getframe()) if f.f_code.co_filename == path]
-        seen.append(catching.may_be_caught(sys.exc_info()[1], stack))
+        seen.append(uncaught.may_be_caught(sys.exc_info()[1], stack))
 
     body = f"try: raise ValueError\n{clauses}".replace("\n", "\n    ")
     script = write(f"def train():\n    {body}\n{caller}\n")

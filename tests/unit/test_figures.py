@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distdebug
-from distdebug.rank.values import figures
+from distdebug.rank.tensors import numerics
 
 NUMBERS = st.sampled_from([0.0, 1.0, -2.5, 7.0, math.nan, math.inf])
 
@@ -17,19 +17,19 @@ def torch():
     import torch
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(figures, "CHUNK_ELEMENTS", 5)
+        patch.setattr(numerics, "CHUNK_ELEMENTS", 5)
         yield torch
 
 
 @given(st.lists(NUMBERS, min_size=24, max_size=24), st.permutations([0, 1, 2]))
 def test_figures_do_not_depend_on_chunks_or_strides(torch, numbers, order):
     data = torch.tensor(numbers).reshape(2, 3, 4).permute(order)
-    assert max(view.numel() for view in figures.views(data)) <= 5
+    assert max(view.numel() for view in numerics.views(data)) <= 5
     finite = data[data.isfinite()].tolist()
     expected = [min(finite), max(finite), sum(finite) / len(finite)] if finite else [None] * 3
     expected += [data.isnan().sum().item(), data.isinf().sum().item()]
-    assert list(figures.statistics(data, math.inf)) == pytest.approx(expected)
-    assert figures.digests(data, math.inf) == figures.digests(data.contiguous(), math.inf)
+    assert list(numerics.statistics(data, math.inf)) == pytest.approx(expected)
+    assert numerics.digests(data, math.inf) == numerics.digests(data.contiguous(), math.inf)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "bool", "complex64"])
@@ -37,13 +37,13 @@ def test_one_changed_element_changes_one_digest(torch, dtype):
     before = torch.zeros(12, dtype=getattr(torch, dtype))
     after = before.clone()
     after[7] = 1
-    pairs = zip(figures.digests(before, math.inf), figures.digests(after, math.inf), strict=True)
+    pairs = zip(numerics.digests(before, math.inf), numerics.digests(after, math.inf), strict=True)
     assert [a == b for a, b in pairs] == [True, False, True]
 
 
 @given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=3, max_size=3), min_size=2))
 def test_the_spread_is_the_largest_difference_of_any_pair(torch, versions):
-    spread = figures.Spread(0, torch.tensor(versions[0]))
+    spread = numerics.Spread(0, torch.tensor(versions[0]))
     gaps = [spread.add(rank, torch.tensor(v))[0] for rank, v in enumerate(versions) if rank]
     expected = max(max(column) - min(column) for column in zip(*versions, strict=True))
     assert max(gaps) == pytest.approx(expected)

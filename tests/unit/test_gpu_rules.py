@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from distdebug.model import counters, last_calls
+from distdebug.model.hang_evidence import TRANSFER, Record
 from distdebug.model.snapshot import Frame
-from distdebug.model.survey import TRANSFER, Record
-from distdebug.rank import frames
-from distdebug.rank.gpu import host, order
-from distdebug.rank.gpu import last_calls as published
-from distdebug.rank.gpu.host import Activity
+from distdebug.rank.c10d import last_calls as published
+from distdebug.rank.core import frames
+from distdebug.rank.cuda import host_waits, stream_order
+from distdebug.rank.cuda.host_waits import Activity
 
 
 def started(time, group, awaited=None, stream=0, peer=None, batch=None):
@@ -20,7 +20,7 @@ def started(time, group, awaited=None, stream=0, peer=None, batch=None):
     if peer is not None:
         record = record._replace(kind=TRANSFER, members=[peer])
     on = None if awaited is None else stream
-    return order.Operation(record, stream, on, awaited or math.inf, awaited is None, batch)
+    return stream_order.Operation(record, stream, on, awaited or math.inf, awaited is None, batch)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def started(time, group, awaited=None, stream=0, peer=None, batch=None):
     ],
 )
 def test_what_the_default_stream_waits_for_first(operations, waits):
-    found = order.foremost(order.awaited_by(0, operations))
+    found = stream_order.foremost(stream_order.awaited_by(0, operations))
     assert [operation.record.number for operation in found] == waits
 
 
@@ -63,7 +63,7 @@ class Spy:
     """Notes what its caller seems to be doing, whatever is done with it."""
 
     def note(self, *_):
-        self.seen = host.activity(list(frames.outward(sys._getframe(1))))
+        self.seen = host_waits.activity(list(frames.outward(sys._getframe(1))))
         return True
 
     item = sleep = write = matmul = _cuda_synchronize = __bool__ = __getitem__ = note

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distdebug.diagnosis import explaining, hangs, stacks
+from distdebug.diagnosis import explanations, hangs, stacks
 from distdebug.diagnosis.hangs import Rank, judge
+from distdebug.model.hang_evidence import STORE, HangEvidence, Record
 from distdebug.model.snapshot import Frame
-from distdebug.model.survey import STORE, Record, Survey
 
 MEMBERS = {"0": (0, 1, 2), "1": (1, 2), "2": (1, 2)}
 READING = (Frame("/work/train.py", 90, "main", False),)
@@ -16,14 +16,14 @@ READING = (Frame("/work/train.py", 90, "main", False),)
 def outcome(*ranks):
     ranks = dict(enumerate(ranks))
     verdict = judge(ranks)
-    return verdict.kind, list(verdict.culprits), explaining.summary(verdict, ranks)
+    return verdict.kind, list(verdict.culprits), explanations.summary(verdict, ranks)
 
 
 def waiting(*waits, **fields):
-    return Rank(hangs.WAITING, Survey(READING, 5.0, waits=waits, **fields), 5.0)
+    return Rank(hangs.WAITING, HangEvidence(READING, 5.0, waits=waits, **fields), 5.0)
 
 
-BUSY = Rank(hangs.RUNNING, Survey(READING))
+BUSY = Rank(hangs.RUNNING, HangEvidence(READING))
 
 
 def test_doubtful_evidence_accuses_no_one():
@@ -59,8 +59,8 @@ def test_a_cycle_needs_a_blocked_thread_or_a_queued_part(is_sure, has_queued_its
 
 def test_a_silent_rank_may_be_in_the_gpu_collective_itself():
     wait = REDUCE._replace(members=(0, 1, 2))
-    silent = Rank(hangs.UNRESPONSIVE, Survey(is_partial=True), 5.0, has_answered=False)
-    late = Rank(hangs.RUNNING, Survey(READING, issued={"0/gpu": 0}))
+    silent = Rank(hangs.UNRESPONSIVE, HangEvidence(is_partial=True), 5.0, has_answered=False)
+    late = Rank(hangs.RUNNING, HangEvidence(READING, issued={"0/gpu": 0}))
     assert outcome(silent, late, waiting(wait))[:2] == ("straggler", [1])
 
 
@@ -89,7 +89,7 @@ def test_ranks_anywhere_in_one_legal_order_are_never_deadlocked(program, data):
             fields = {"records": records, "issued": issued, "is_quiet": True, "needs_all": True}
             ranks.append(waiting(records[-1], **fields))
         else:
-            ranks.append(Rank(hangs.RUNNING, Survey(READING, records=records, issued=issued)))
+            ranks.append(Rank(hangs.RUNNING, HangEvidence(READING, records=records, issued=issued)))
     kind, culprits, _ = outcome(*ranks)
     assert kind != "deadlock"
     assert all(ranks[culprit].state == hangs.RUNNING for culprit in culprits)

@@ -11,8 +11,8 @@ from distdebug.display.layouts import PlainLayout
 from distdebug.model import wire
 from distdebug.model.errors import UsageError
 from distdebug.model.ranks import format_ranks, parse_ranks
-from distdebug.mux import rank_names
-from distdebug.rank import slurm
+from distdebug.mux.target import rank_names
+from distdebug.rank.agent import slurm
 from distdebug.supervisor.lines import MAX_LINE_CHARACTERS, LineAssembler
 
 messages = st.lists(st.dictionaries(st.text(), st.text() | st.integers()), max_size=4)

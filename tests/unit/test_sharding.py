@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distdebug.rank.values.drawing import draw
-from distdebug.rank.values.sharding import Placement, Sharding, global_index, length
+from distdebug.model.sharding import Placement, Sharding, global_index, length
+from distdebug.rank.tensors.layout import draw
 
 from harness.versions import needs_torch
 

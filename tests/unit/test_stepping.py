@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from distdebug.model.snapshot import Operation, Snapshot
-from distdebug.mux import stepping
-from distdebug.mux.effects import (
+from distdebug.mux.stepping import rules as stepping
+from distdebug.mux.stepping.effects import (
     RUN_TO_COMMUNICATION,
     Answer,
     Move,
@@ -30,7 +30,7 @@ def at(line, reason="step"):
 class AnyOrder(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.rules_under_test = stepping.Stepping(WORLD)
+        self.rules_under_test = stepping.SteppingRules(WORLD)
         self.now = 0.0
         self.alive = set()
         self.dead = set()
@@ -157,7 +157,7 @@ TestAnyOrder = AnyOrder.TestCase
 
 
 def stopped_at(*lines):
-    rules = stepping.Stepping(len(lines))
+    rules = stepping.SteppingRules(len(lines))
     for rank in range(len(lines)):
         rules.joined(rank)
     for rank, line in enumerate(lines):

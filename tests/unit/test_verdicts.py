@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from distdebug.diagnosis import joining, waits
+from distdebug.diagnosis import rendezvous, waits
 from distdebug.host import peers
 from distdebug.model.failure import Crash
-from distdebug.model.snapshot import Claim, Operation, Snapshot
+from distdebug.model.snapshot import Operation, RendezvousArgs, Snapshot
 from distdebug.supervisor import faults
 from distdebug.supervisor.blame import Ending, judge
 
@@ -72,7 +72,7 @@ def test_a_rank_is_stranded_only_when_no_living_rank_is_missing():
 
 
 def claim(rank, size, port=1, attempt=0):
-    return Claim(attempt, rank, size, "127.0.0.1", port, True, False)
+    return RendezvousArgs(attempt, rank, size, "127.0.0.1", port, True, False)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def claim(rank, size, port=1, attempt=0):
     ],
 )
 def test_claims(claims, problem):
-    found = joining.conflict(1, dict(enumerate(claims)), 2)
+    found = rendezvous.conflict(1, dict(enumerate(claims)), 2)
     assert problem in found if problem else found is None
 
 

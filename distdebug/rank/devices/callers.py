@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import sys
 
-from distdebug.rank import frames
+from distdebug.rank.core import frames
 
 _LIKE_THE_SCRIPT = ("lightning", "lightning_fabric", "pytorch_lightning")
 # These only pass a call on.

@@ -10,10 +10,10 @@ import types
 from collections import Counter
 from typing import Any, NoReturn
 
-from distdebug.rank import identity, import_hook
-from distdebug.rank.devices import callers, residence, streams
+from distdebug.rank.core import identity, import_hook
+from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.devices import callers, device_tags, streams
 from distdebug.rank.devices.interception import is_gpu, replace_argument, stand_in_for
-from distdebug.rank.patching import Function, wrap
 
 NAME = "CPU (emulating a GPU)"
 _CAPABILITY = (8, 0)
@@ -46,7 +46,7 @@ class _Memory:
     peak = 0
 
     def now(self, device: object = None) -> int:
-        held = residence.bytes_held()
+        held = device_tags.bytes_held()
         self.peak = max(self.peak, held)
         return held
 
@@ -76,7 +76,7 @@ def emulate(torch: Any) -> None:
         **dict.fromkeys(("mem_get_info", "get_memory_info"), memory.free_and_total),
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), streams.set_device),
         **dict.fromkeys(
-            ("current_device", "current_device_index", "current_device_idx"), residence.current
+            ("current_device", "current_device_index", "current_device_idx"), device_tags.current
         ),
         "memory_stats": memory.statistics,
         "reset_accumulated_memory_stats": _nothing,
@@ -105,7 +105,7 @@ def emulate(torch: Any) -> None:
         Stream=streams.Stream,
         Event=streams.Event,
         device=streams.DeviceScope,
-        device_of=lambda tensor: streams.DeviceScope(residence.gpu_of(tensor)),
+        device_of=lambda tensor: streams.DeviceScope(device_tags.gpu_of(tensor)),
         get_device_capability=lambda device=None: _CAPABILITY,
         **{f"{kind}Tensor": _tensor_type(torch, kind) for kind in _TENSOR_TYPES},
     )
@@ -158,7 +158,7 @@ def _tensor_type(torch: Any, kind: str) -> type:
             return host(*args).cuda(device)
 
         def __instancecheck__(cls, value: Any) -> bool:
-            return isinstance(value, host) and residence.gpu_of(value) is not None
+            return isinstance(value, host) and device_tags.gpu_of(value) is not None
 
     return Meta(f"{kind}Tensor", (), {})
 
@@ -206,7 +206,7 @@ def _on_cpu(device: Any) -> Any:
 def _restore(original: Function, storage: Any, location: str) -> Any:
     if not is_gpu(location):
         return original(storage, location)
-    residence.put_on(storage, int(location.partition(":")[2] or residence.current()))
+    device_tags.put_on(storage, int(location.partition(":")[2] or device_tags.current()))
     return storage
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from distdebug.rank import import_hook
-from distdebug.rank.devices import callers, cuda_api, randomness, residence, tensor_calls
+from distdebug.rank.core import import_hook
+from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.devices import callers, cuda_api, device_tags, randomness, tensor_calls
 from distdebug.rank.devices.interception import intercept, is_gpu, replace_argument
-from distdebug.rank.patching import Function, wrap
 
 _WHOLE_AND_PART = (
     "all_gather_into_tensor",
@@ -71,13 +71,13 @@ def _flattened(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _on_gpu(tensor: Any) -> Any:
-    index = residence.gpu_of(tensor)
-    return tensor_calls.move(tensor, residence.current() if index is None else index)
+    index = device_tags.gpu_of(tensor)
+    return tensor_calls.move(tensor, device_tags.current() if index is None else index)
 
 
 def _move_dtensors(api: Any) -> None:
     def distribute(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if residence.gpu_of(tensor) is None and tensor.is_leaf and not tensor.is_meta:
+        if device_tags.gpu_of(tensor) is None and tensor.is_leaf and not tensor.is_meta:
             tensor = _on_gpu(tensor.detach()).requires_grad_(tensor.requires_grad)
         return original(tensor, *args, **kwargs)
 
@@ -89,7 +89,7 @@ def _move_dtensors(api: Any) -> None:
 
     def unwrap(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(tensor, *args, **kwargs)
-        residence.put_on(residence.holder(result), residence.gpu_of(tensor))
+        device_tags.put_on(device_tags.holder(result), device_tags.gpu_of(tensor))
         return result
 
     wrap(api, "distribute_tensor", distribute)

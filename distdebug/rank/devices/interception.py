@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from distdebug.rank.core.patching import Function, loaded_torch, wrap
 from distdebug.rank.devices import callers
-from distdebug.rank.patching import Function, loaded_torch, wrap
 
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 

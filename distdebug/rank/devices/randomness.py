@@ -10,9 +10,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from distdebug.rank import identity
+from distdebug.rank.core import identity
+from distdebug.rank.core.patching import Function, loaded_torch, wrap
 from distdebug.rank.devices import callers
-from distdebug.rank.patching import Function, loaded_torch, wrap
 
 _own: Any = None  # a generator
 

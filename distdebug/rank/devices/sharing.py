@@ -6,7 +6,8 @@ import functools
 import os
 from typing import Any
 
-from distdebug.rank import channel, identity, import_hook
+from distdebug.rank.core import channel, identity, import_hook
+from distdebug.rank.core.patching import Function, wrap
 from distdebug.rank.devices import callers
 from distdebug.rank.devices.interception import (
     index_of,
@@ -15,7 +16,6 @@ from distdebug.rank.devices.interception import (
     replace_argument,
     stand_in_for,
 )
-from distdebug.rank.patching import Function, wrap
 
 _NCCL_WITH_SWITCH = (2, 30)
 _RANKS_WITH_SWITCH = 2  # a GPU: NCCL's manual warns of hangs beyond that

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from distdebug.rank.devices import residence
+from distdebug.rank.core.patching import loaded_torch
+from distdebug.rank.devices import device_tags
 from distdebug.rank.devices.interception import index_of, is_gpu
-from distdebug.rank.patching import loaded_torch
 
 
 class Event:
@@ -36,7 +36,7 @@ class Stream:
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: object) -> None:
         index = index_of(device)
-        self.device_index = residence.current() if index is None else index
+        self.device_index = device_tags.current() if index is None else index
         self.priority = priority
         self._outer: list[Stream] = []
 
@@ -71,11 +71,11 @@ class DeviceScope:
         self._device = device
 
     def __enter__(self) -> None:
-        self._outer = residence.current()
+        self._outer = device_tags.current()
         set_device(self._device)
 
     def __exit__(self, *_: object) -> None:
-        residence.set_current(self._outer)
+        device_tags.set_current(self._outer)
 
 
 _default = _current = Stream(0)
@@ -96,4 +96,4 @@ def set_stream(stream: Stream) -> None:
 
 def set_device(device: Any) -> None:
     if is_gpu(device) and (index := index_of(device)) is not None and index >= 0:
-        residence.set_current(index)
+        device_tags.set_current(index)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from distdebug.rank.devices import callers, randomness, residence
+from distdebug.rank.core.patching import Function, loaded_torch
+from distdebug.rank.devices import callers, device_tags, randomness
 from distdebug.rank.devices.interception import index_of, is_gpu
-from distdebug.rank.patching import Function, loaded_torch
 
 _BACKWARD = ("backward", "grad")
 _KEEP_THEIR_SOURCE = ("as_tensor", "asarray")
@@ -43,9 +43,11 @@ def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     elif device is not None and callers.is_script():
         index = None
     else:
-        index = next((i for i in map(residence.gpu_of, given) if i is not None), None)
+        index = next((i for i in map(device_tags.gpu_of, given) if i is not None), None)
     if index is None:
-        leaves_gpu = name in _KEEP_THEIR_SOURCE and given and residence.gpu_of(given[0]) is not None
+        leaves_gpu = (
+            name in _KEEP_THEIR_SOURCE and given and device_tags.gpu_of(given[0]) is not None
+        )
         result = function(*args, **kwargs)
         return move(result, None, copy=True) if leaves_gpu else result
     if name == "scaled_dot_product_attention":
@@ -60,19 +62,19 @@ def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if (
         name in _KEEP_THEIR_SOURCE
         and device is not None
-        and (not given or residence.gpu_of(given[0]) != index)
+        and (not given or device_tags.gpu_of(given[0]) != index)
     ):
         result = result.clone()
-    old = [residence.holder(tensor) for tensor in given]
-    for holder in map(residence.holder, _tensors([result])):
+    old = [device_tags.holder(tensor) for tensor in given]
+    for holder in map(device_tags.holder, _tensors([result])):
         if not any(holder is other for other in old):  # else a view, or a write such as copy_
-            residence.put_on(holder, index)
+            device_tags.put_on(holder, index)
     return result
 
 
 def _index(device: Any) -> int:
     index = index_of(device)
-    return residence.current() if index is None else index
+    return device_tags.current() if index is None else index
 
 
 def _tensors(values: Any) -> Iterator[Any]:
@@ -87,10 +89,10 @@ def _attribute(getter: Any, tensor: Any) -> Any:
     name, value = getattr(getter.__self__, "__name__", ""), getter(tensor)
     if name not in ("device", "is_cuda", "is_cpu", "grad") or value is None:
         return value
-    if (index := residence.gpu_of(tensor)) is None:
+    if (index := device_tags.gpu_of(tensor)) is None:
         return value
     if name == "grad":  # C++ made it
-        residence.put_on(residence.holder(value), index)
+        device_tags.put_on(device_tags.holder(value), index)
     elif callers.is_script() and not tensor.is_meta:
         return loaded_torch().device("cuda", index) if name == "device" else name == "is_cuda"
     return value
@@ -99,10 +101,10 @@ def _attribute(getter: Any, tensor: Any) -> Any:
 def move(tensor: Any, index: int | None, *args: Any, **kwargs: Any) -> Any:
     """`index` None is the host. As between real devices, only a change of place copies."""
     options = dict(zip(("dtype", "non_blocking", "copy"), args, strict=False), **kwargs)
-    options["copy"] = options.get("copy", False) or residence.gpu_of(tensor) != index
+    options["copy"] = options.get("copy", False) or device_tags.gpu_of(tensor) != index
     moved = tensor.to("cpu", **options)
     if moved is not tensor:
-        residence.put_on(residence.holder(moved), index)
+        device_tags.put_on(device_tags.holder(moved), index)
     return moved
 
 
@@ -113,7 +115,7 @@ def _to(function: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if is_gpu(target):
         return move(tensor, _index(target), *rest, **options)
     if isinstance(target, torch.Tensor) and not target.is_meta:
-        return move(tensor, residence.gpu_of(target), target.dtype, *rest, **options)
+        return move(tensor, device_tags.gpu_of(target), target.dtype, *rest, **options)
     if isinstance(target, (str, torch.device)) and str(target).startswith("cpu"):
         if callers.is_offloading():
             return move(tensor, None, *rest, **options).clone()
@@ -121,7 +123,7 @@ def _to(function: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
             return move(tensor, None, *rest, **options)
     result = function(tensor, *args, **kwargs)
     if result is not tensor and not result.is_meta:
-        residence.put_on(residence.holder(result), residence.gpu_of(tensor))
+        device_tags.put_on(device_tags.holder(result), device_tags.gpu_of(tensor))
     return result
 
 
@@ -134,19 +136,19 @@ def _cuda(
 def _type(function: Function, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     name = dtype if isinstance(dtype, str) else getattr(dtype, "emulates", "")
     if name.startswith("torch.cuda."):
-        return move(function(tensor, name.replace(".cuda", "")), residence.current())
+        return move(function(tensor, name.replace(".cuda", "")), device_tags.current())
     if dtype is None:
-        is_there = residence.gpu_of(tensor) is not None and callers.is_script()
+        is_there = device_tags.gpu_of(tensor) is not None and callers.is_script()
         return function(tensor).replace("torch.", "torch.cuda." if is_there else "torch.")
     result = function(tensor, dtype, *args, **kwargs)
     if not isinstance(dtype, loaded_torch().dtype) and callers.is_script():  # torch.FloatTensor
         return move(result, None)
-    residence.put_on(residence.holder(result), residence.gpu_of(tensor))
+    device_tags.put_on(device_tags.holder(result), device_tags.gpu_of(tensor))
     return result
 
 
 def _get_device(function: Function, tensor: Any) -> Any:
-    index = residence.gpu_of(tensor)
+    index = device_tags.gpu_of(tensor)
     return index if index is not None and callers.is_script() else function(tensor)
 
 

@@ -6,7 +6,7 @@ import functools
 import importlib
 from types import ModuleType
 
-from distdebug.rank import channel, import_hook
+from distdebug.rank.core import channel, import_hook
 
 # Our file, and the module of theirs that it needs.
 _TRIGGERS = {

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from distdebug.model.wire import RankSetup
-from distdebug.rank.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import Function, loaded_torch, wrap
 
 _VARIABLE = "ACCELERATE_USE_CPU"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from distdebug.model.wire import RankSetup
-from distdebug.rank.patching import loaded_torch
+from distdebug.rank.core.patching import loaded_torch
 
 
 def adapt(module: Any, setup: RankSetup) -> None:

@@ -12,8 +12,8 @@ import sys
 from typing import Any
 
 from distdebug.model.wire import RankSetup
-from distdebug.rank import channel
-from distdebug.rank.patching import Function, wrap
+from distdebug.rank.core import channel
+from distdebug.rank.core.patching import Function, wrap
 
 # The other arguments describe the cluster, and Ray refuses them from a driver that only connects.
 _DRIVERS_OWN = (

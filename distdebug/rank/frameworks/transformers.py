@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from distdebug.model.wire import RankSetup
-from distdebug.rank.patching import Function, wrap
+from distdebug.rank.core.patching import Function, wrap
 
 
 def adapt(module: Any, setup: RankSetup) -> None:

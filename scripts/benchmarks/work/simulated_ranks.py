@@ -11,16 +11,16 @@ import time
 
 from distdebug.dap.channel import Channel
 from distdebug.model import handshake, job_file, wire
-from distdebug.model.handshake import Guest
+from distdebug.model.handshake import RankInfo
+from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.snapshot import Frame, Snapshot
-from distdebug.model.survey import Survey
-from distdebug.rank.dialling import Dialler
+from distdebug.rank.agent.handshake import ServeConnector
 
 STACK = [Frame(__file__, line, f"layer{line}", line > 2) for line in range(1, 31)]
 ANSWERS = {
     "pulse": {"still_for": 0.0, "is_paused": True, "trains_alone": False},
     "snapshot": Snapshot(STACK),
-    "survey": Survey(STACK, is_paused=True),
+    "survey": HangEvidence(STACK, is_paused=True),
 }
 
 
@@ -51,10 +51,10 @@ async def be_debugpy(connection, token, is_greeted, is_running):
 
 
 async def be_rank(job, rank, world_size):
-    guest = Guest(
+    guest = RankInfo(
         rank, rank % 8, world_size, f"node{rank // 8}", os.getpid(), "MainThread", 0, True
     )
-    dialler, tasks = Dialler(job, guest), []
+    dialler, tasks = ServeConnector(job, guest), []
     probe = await asyncio.to_thread(dialler.dial, handshake.PROBE)
     reader, writer = await asyncio.open_connection(sock=probe)
     is_greeted, is_running, decoder = asyncio.Event(), asyncio.Event(), wire.Decoder()

@@ -1,0 +1,49 @@
+"""The prompt's end of its DAP connection."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from distdebug.dap.channel import Channel
+from distdebug.dap.framing import FramingError, Json
+
+
+class CommandError(Exception):
+    """The message is for the user."""
+
+
+class Client:
+    def __init__(self, channel: Channel, on_event: Callable[[str, Json], None]) -> None:
+        self._channel = channel
+        self._on_event = on_event
+        self._replies: dict[int, asyncio.Future[Json]] = {}
+        self.reading = asyncio.create_task(self._read())
+
+    async def call(self, command: str, **arguments: Any) -> Json:
+        """The launcher sets the deadlines: it answers every request."""
+        number = self._channel.request(command, arguments)
+        reply = self._replies[number] = asyncio.get_running_loop().create_future()
+        try:
+            response = await reply
+        finally:
+            del self._replies[number]
+        if not response.get("success"):
+            raise CommandError(str(response.get("message")).rstrip())
+        return dict(response.get("body") or {})
+
+    def close(self) -> None:
+        self._channel.close()
+        self.reading.cancel()
+
+    async def _read(self) -> None:
+        with contextlib.suppress(FramingError):
+            while (message := await self._channel.receive()) is not None:
+                if message.get("type") == "event":
+                    self._on_event(message["event"], message.get("body") or {})
+                elif (
+                    reply := self._replies.get(message.get("request_seq", 0))
+                ) and not reply.done():
+                    reply.set_result(message)

@@ -1,0 +1,158 @@
+"""A verdict in words: the summary sentence, and the facts that `status` gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from distdebug.diagnosis import hangs
+from distdebug.diagnosis.hangs import Rank, Verdict
+from distdebug.model.hang_evidence import LONG_WAIT_SECONDS, STORE, TRANSFER, Record, users_frame
+from distdebug.model.ranks import group_ranks, name_ranks
+from distdebug.model.snapshot import INIT_PROCESS_GROUP, Frame, short_place
+
+_CLAUSES = 6
+
+Phrase = tuple[str, str]  # for one rank, and for several
+
+
+def summary(verdict: Verdict, ranks: Mapping[int, Rank]) -> str:
+    absent = _clauses(
+        [r for r in ranks if _is_absent(ranks[r]) and r not in verdict.culprits],
+        lambda rank: _outside(ranks[rank], False),
+    )
+    if verdict.kind == hangs.RUNNING:
+        return "; ".join([f"no rank has waited {LONG_WAIT_SECONDS:g} s", *absent])
+    is_joining = any(
+        w.name == INIT_PROCESS_GROUP for r in verdict.waiters for w in ranks[r].survey.waits
+    )
+    culprits = list(verdict.culprits)
+    if verdict.kind == hangs.UNKNOWN:
+        culprits = [
+            r
+            for r, rank in ranks.items()
+            if r not in verdict.waiters and rank.state != hangs.FINISHED and not _is_absent(rank)
+        ]
+    has_sides = bool(verdict.calls) and len(culprits) < len(verdict.calls)
+
+    def waits(rank: int) -> Phrase:
+        wait = ranks[rank].survey.waits[0]
+        what = _name(wait, verdict) + _at(place_of(ranks[rank]))
+        if rank in culprits and has_sides:
+            return f"is in {what}", f"are in {what}"
+        return f"waits in {what}", f"wait in {what}"
+
+    def does(rank: int) -> Phrase:
+        call = verdict.calls.get(rank)
+        if call and call.is_done:
+            return (f"called {_name(call, verdict)}{_at(call.started_at)}",) * 2
+        if ranks[rank].state == hangs.WAITING:
+            return waits(rank)
+        return _outside(ranks[rank], is_joining)
+
+    victims = [rank for rank in verdict.waiters if rank not in culprits]
+    return "; ".join([*_clauses(victims, waits), *_clauses(culprits, does), *absent])
+
+
+def _is_absent(rank: Rank) -> bool:
+    return rank.state in (hangs.LOST, hangs.STARTING) and bool(rank.detail)
+
+
+def place_of(rank: Rank) -> Frame | None:
+    """A thread runs ahead of its GPU, so there the line that started the wait is the one."""
+    waits = rank.survey.waits if rank.state == hangs.WAITING else ()
+    if waits and waits[0].on_gpu and waits[0].started_at:
+        return waits[0].started_at
+    return users_frame(rank.survey.stack)
+
+
+def as_json(verdict: Verdict, ranks: Mapping[int, Rank]) -> dict[str, Any]:
+    return {
+        "schema": 1,
+        "verdict": {
+            "kind": verdict.kind,
+            "culprits": list(verdict.culprits),
+            "summary": summary(verdict, ranks),
+            "reason": verdict.reason,
+            "seconds": round(verdict.seconds, 1),
+        },
+        "ranks": [_rank_as_json(number, rank) for number, rank in sorted(ranks.items())],
+    }
+
+
+def _rank_as_json(number: int, rank: Rank) -> dict[str, Any]:
+    place = place_of(rank)
+    wait = rank.survey.waits[0] if rank.state == hangs.WAITING else None
+    return {
+        "rank": number,
+        "state": rank.state,
+        "detail": rank.detail,
+        "file": place and place.file,
+        "line": place and place.line,
+        "function": place and place.function,
+        "collective": wait
+        and {
+            "operation": wait.name,
+            "group": wait.group or None,
+            "members": wait.members and list(wait.members),
+            "is_transfer": wait.kind == TRANSFER,
+            "shapes": [list(shape) for shape in wait.shapes],
+            "dtype": wait.dtype or None,
+            "root": wait.root,
+            "seconds": round(rank.survey.still_for, 1),
+            "started_at": wait.started_at and wait.started_at._asdict(),
+        },
+        "stack": [frame._asdict() for frame in rank.survey.stack],
+    }
+
+
+def _clauses(ranks: Iterable[int], phrase: Callable[[int], Phrase]) -> list[str]:
+    groups = group_ranks({rank: phrase(rank) for rank in ranks})
+    ordered = sorted(groups.items(), key=lambda item: -len(item[1]))
+    clauses = [name_ranks(group, *words) for words, group in ordered[:_CLAUSES]]
+    if rest := [rank for _, group in ordered[_CLAUSES:] for rank in group]:
+        clauses.append(f"and so on for {name_ranks(rest)}")
+    return clauses
+
+
+def _name(wait: Record, verdict: Verdict) -> str:
+    if wait.kind == TRANSFER and wait.members and len(wait.members) == 1:
+        tag = wait.lane.rpartition(" ")[2]
+        side = "to" if wait.name.startswith("send") else "from"
+        return f"{wait.name} {side} rank {wait.members[0]}" + f" (tag {tag})" * (
+            tag not in ("", "0")
+        )
+    if verdict.reason.endswith("root") and wait.root is not None:
+        return f"{wait.name} with root {wait.root}"
+    if verdict.reason.endswith("size") and wait.shapes:
+        return f"{wait.name} of {wait.dtype}{list(wait.shapes[0])}"
+    if verdict.reason.endswith("cycle") and wait.members and wait.kind not in (TRANSFER, STORE):
+        return f"{wait.name} among {name_ranks(wait.members)}"
+    return wait.name
+
+
+def _outside(rank: Rank, is_joining: bool) -> Phrase:
+    at = _at(place_of(rank))
+    if rank.state == hangs.PAUSED:
+        text = rank.detail or f"stopped in the debugger{at}"
+    elif rank.state == hangs.FINISHED:
+        return "has finished", "have finished"
+    elif rank.state == hangs.EXITING:
+        text = f"stuck in exit{at}, after the script's end"
+    elif rank.state in (hangs.SUSPENDED, hangs.UNRESPONSIVE):
+        text = rank.detail + at
+    elif rank.state == hangs.LOST:
+        text = "lost"
+    elif rank.state == hangs.STARTING and rank.detail:
+        return "has not joined", "have not joined"
+    elif rank.state == hangs.STARTING:
+        text = "still starting"
+    elif is_joining:
+        return f"has not reached it, and is{at}", f"have not reached it, and are{at}"
+    else:
+        text = f"outside communication{at}"
+    return f"is {text}", f"are {text}"
+
+
+def _at(frame: Frame | None) -> str:
+    return f" at {short_place(frame.file, frame.line)}" if frame else ""

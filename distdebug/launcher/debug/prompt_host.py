@@ -1,0 +1,115 @@
+"""When the launcher's own terminal shows the prompt, and who reads its input meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from distdebug.aio import Tasks
+from distdebug.dap.channel import Channel
+from distdebug.display.screen import Screen
+from distdebug.host.keyboard import Keyboard
+from distdebug.model.errors import UsageError
+from distdebug.supervisor.output import Output
+
+
+class Prompt(Protocol):
+    async def run(self) -> None: ...
+
+    def interrupt(self) -> None: ...
+
+
+MakePrompt = Callable[[Channel, Screen, Keyboard], Prompt]
+
+
+class PromptHost:
+    def __init__(
+        self,
+        make_prompt: MakePrompt | None,
+        screen: Screen,
+        serve: Callable[[Channel], Awaitable[None]],
+        is_wanted: bool,
+    ) -> None:
+        """`is_wanted` is --terminal, with which even a pipe gives commands."""
+        self._make_prompt = make_prompt
+        self._screen = screen
+        self._serve = serve
+        self._tasks = Tasks()
+        self._prompt: Prompt | None = None
+        self._visit: asyncio.Task[None] | None = None
+        self._offer: asyncio.Task[None] | None = None
+        self.keyboard = Keyboard()
+        self.is_scripted = is_wanted and not self.keyboard.is_terminal
+        self.shares_input = make_prompt is not None and (is_wanted or self.keyboard.is_terminal)
+
+    @property
+    def is_open(self) -> bool:
+        return self._visit is not None and not self._visit.done()
+
+    @property
+    def has_user(self) -> bool:
+        return self.shares_input and self.keyboard.is_in_foreground
+
+    def open(self) -> None:
+        self.withdraw_offer()
+        if not self.is_open:
+            self._visit = asyncio.create_task(self._run())
+
+    def offer(self) -> bool:
+        """Let Enter open the prompt. Returns whether there is a terminal to press it on."""
+
+        async def on_enter() -> None:
+            if await self.keyboard.read():
+                self._offer = None
+                self.open()
+
+        is_possible = self.shares_input and self.keyboard.is_terminal
+        if is_possible and self._offer is None:
+            self._offer = asyncio.create_task(on_enter())
+        return is_possible
+
+    def withdraw_offer(self) -> None:
+        if self._offer is not None:
+            self._offer.cancel()
+            self._offer = None
+
+    def takes_interrupt(self) -> bool:
+        if self._prompt is None or not self.keyboard.is_terminal:
+            return False
+        self._prompt.interrupt()
+        return True
+
+    def relay_input(self, rank: int, output: Output, reply: Callable[..., None]) -> None:
+        async def relay() -> None:
+            data = await self.keyboard.read()
+            if data.endswith(b"\n") and self.keyboard.is_terminal and self._screen.note_echo(rank):
+                output.drop_unfinished(rank)
+            reply(data=data.decode("latin-1"))
+
+        output.drain()
+        self._screen.show_unfinished()  # the rank's question
+        self._tasks.start(relay())
+
+    async def close(self) -> None:
+        self.withdraw_offer()
+        if self._visit is not None:
+            self._visit.cancel()
+            await asyncio.wait([self._visit])
+        self._tasks.cancel()
+
+    async def _run(self) -> None:
+        assert self._make_prompt is not None
+        ours, theirs = [
+            Channel(*await asyncio.open_connection(sock=end)) for end in socket.socketpair()
+        ]
+        serving = asyncio.ensure_future(self._serve(ours))
+        serving.add_done_callback(lambda _: ours.close())
+        self._prompt = self._make_prompt(theirs, self._screen, self.keyboard)
+        try:
+            await self._prompt.run()
+        except UsageError as error:
+            self._screen.say(str(error))
+        finally:
+            self._prompt = None

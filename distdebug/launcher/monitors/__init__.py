@@ -1,0 +1,1 @@
+"""Watches one run for exits, hangs and mismatched collectives."""

@@ -1,0 +1,88 @@
+"""What a rank tells when the job may be hanging: more than a snapshot, and asked for less often."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from distdebug.model import counters
+from distdebug.model.snapshot import Frame, Operation
+
+LONG_WAIT_SECONDS = 2.0
+
+COLLECTIVE, TRANSFER, MAKER, STORE = "collective", "transfer", "maker", "store"
+
+
+class Record(NamedTuple):
+    """One communication that a rank has started. A field is empty where it cannot be told."""
+
+    name: str
+    kind: str = COLLECTIVE
+    group: str = ""
+    members: Sequence[int] | None = None  # of a transfer: the ranks that could be at its other end
+    # A collective's number in its group, if the ranks count alike; a transfer's in its lane.
+    number: int | None = None
+    lane: str = ""  # the counter of a transfer, or of destroy_process_group
+    # As the backend runs it, if that is known. `name` is what the script called.
+    operation: str = ""
+    root: int | None = None
+    shapes: Sequence[Sequence[int]] = ()
+    dtype: str = ""
+    on_gpu: bool = False
+    is_done: bool = False
+    is_connecting: bool = False  # the host is still in the call, while NCCL connects to the peers
+    is_queued: bool = False  # it cannot begin on the GPU until the rank's present wait has ended
+    started_ns: int = 0  # by the rank's wall clock; only for a GPU
+    started_at: Frame | None = None  # the user's line
+
+    @property
+    def counter(self) -> str:
+        """The count that `number` belongs to."""
+        return self.lane or counters.of_group(self.group, self.on_gpu)
+
+    def as_operation(self) -> Operation:
+        group = {COLLECTIVE: self.group, MAKER: self.name}.get(self.kind, "")
+        peers = None if self.members is None else tuple(self.members)
+        numbering = (self.counter, self.number) if self.on_gpu else ()
+        return Operation(self.name, group, peers, *numbering)
+
+    @classmethod
+    def from_wire(cls, fields: list[Any]) -> Record:
+        record = cls(*fields)
+        return record._replace(started_at=Frame(*fields[-1]) if fields[-1] else None)
+
+
+class HangEvidence(NamedTuple):
+    stack: Sequence[Frame] = ()  # the main thread's, innermost first
+    still_for: float = 0.0  # seconds that it has stayed on the user's line, starting nothing
+    progress: int = 0
+    waits: Sequence[Record] = ()  # what it waits for
+    is_sure: bool = True  # False if it may be waiting for something else
+    records: Sequence[Record] = ()  # what is under way on any thread, and each group's last few
+    issued: Mapping[str, int] = {}  # how many operations it has started, by counter
+    groups_made: int = 0
+    is_quiet: bool = False  # no thread that could be moving data has used the CPU lately
+    has_helper: bool = False  # another thread of the script's may yet communicate
+    is_paused: bool = False
+    # Whether each of `waits` must end before the rank, or at least its CUDA stream, can go on.
+    # Otherwise it waits for at least one, and torch does not say which.
+    needs_all: bool = False
+    # The latest GPU operations of a rank that seems to wait and cannot tell for what. The launcher
+    # takes one for its wait if a peer has not started it.
+    last_calls: Sequence[Record] = ()
+    is_partial: bool = False  # the rank does not answer, so `issued` holds only lower bounds
+
+    @classmethod
+    def from_wire(cls, fields: list[Any]) -> HangEvidence:
+        survey: Any = cls(*fields)
+        return cls(*fields)._replace(
+            stack=[Frame(*frame) for frame in survey.stack],
+            waits=list(map(Record.from_wire, survey.waits)),
+            records=list(map(Record.from_wire, survey.records)),
+            last_calls=list(map(Record.from_wire, survey.last_calls)),
+        )
+
+
+def users_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code, or if there is none, the innermost."""
+    return next((frame for frame in stack if not frame.library), stack[0] if stack else None)

@@ -1,0 +1,1 @@
+"""What differs between DAP clients: capabilities, columns, settings and console output."""

@@ -1,0 +1,1 @@
+"""What runs code in the ranks' frames: console commands, `compare`, and `Across ranks`."""

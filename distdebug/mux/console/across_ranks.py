@@ -1,0 +1,105 @@
+"""The scope `Across ranks`: each local of a frame, compared with that frame on the other ranks."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+
+from distdebug.dap.framing import Json
+from distdebug.diagnosis import differences
+from distdebug.model.ranks import name_ranks
+from distdebug.mux.console.compare import ALONE, Comparer, Frames
+from distdebug.mux.stepping.effects import ThreadKey
+from distdebug.mux.stepping.rules import SteppingRules
+from distdebug.mux.target.ids import StaleId
+from distdebug.mux.target.inspection import FrameRef, Inspection
+from distdebug.mux.target.link import Refusal
+
+NAME = "Across ranks"
+
+
+@dataclass(frozen=True)
+class _Row:
+    """With no name, the scope itself."""
+
+    frame: FrameRef
+    name: str = ""
+    differing: tuple[tuple[str, str], ...] = ()
+
+
+class AcrossRanks:
+    def __init__(
+        self,
+        inspection: Inspection,
+        comparing: Comparer,
+        stepping: SteppingRules,
+        world_size: int,
+        refresh: Callable[[], None],
+    ) -> None:
+        self._inspection = inspection
+        self._comparing = comparing
+        self._stepping = stepping
+        self._world_size = world_size
+        self._refresh = refresh
+        self._shown: tuple[ThreadKey, object, Set[int]] | None = None  # a stop, and with whom
+
+    async def scopes(self, arguments: Json) -> Json:
+        body = await self._inspection.by_reference("scopes", arguments)
+        if body["scopes"] and self._world_size > 1:
+            thread, frame = self._inspection.frame(arguments["frameId"])
+            number = self._inspection.references.issue(thread, _Row(frame))
+            # Expensive, so that editors read it only when it is opened.
+            body["scopes"].append({"name": NAME, "variablesReference": number, "expensive": True})
+        return body
+
+    async def variables(self, arguments: Json) -> Json:
+        thread, row = self._inspection.references.resolve(arguments["variablesReference"])
+        if not isinstance(row, _Row):
+            return await self._inspection.by_reference("variables", arguments)
+        stop = self._stepping.stops.get(thread)
+        frames = await self._inspection.frames_like(thread, row.frame, exactly=True)
+        if row.name:
+            return {"variables": await self._by_rank(frames, row)}
+        self._shown = (thread, stop, {key.rank for key in frames})
+        if len(frames) < 2:
+            return {"variables": [read_only("(nothing to compare)", ALONE)]}
+        found, ranks = await self._comparing.locals(frames)
+        if self._stepping.stops.get(thread) is not stop:
+            raise StaleId
+        among = f" (among {name_ranks(ranks)})" * (len(ranks) < self._world_size)
+        places = {stop.place for key, stop in self._stepping.stops.items() if key in frames}
+        listed = []
+        for name, findings in found.items():
+            parts = differences.by_suspicion(findings)[: differences.MAX_LISTED]
+            differing = tuple((name + f.path, differences.describe(f)) for f in parts if f.path)
+            number = self._inspection.references.issue(thread, _Row(row.frame, name, differing))
+            apart = " (the ranks are on different lines)" * bool(parts and len(places) > 1)
+            listed.append(read_only(name, differences.summarize(findings) + among + apart, number))
+        return {"variables": listed}
+
+    def rank_stopped(self, rank: int) -> None:
+        """The editor opens a frame as soon as the first rank stops, and would not ask again."""
+        if self._shown is not None:
+            thread, stop, ranks = self._shown
+            if self._stepping.stops.get(thread) is stop and rank not in ranks:
+                self._shown = None
+                self._refresh()
+
+    async def _by_rank(self, frames: Frames, row: _Row) -> list[Json]:
+        async def one(thread: ThreadKey, frame: int) -> Json:
+            arguments = {"expression": row.name, "frameId": frame, "context": "watch"}
+            try:
+                body = await self._inspection.ask(thread, "evaluate", arguments)
+            except Refusal as error:
+                return read_only(f"rank {thread.rank}", str(error))
+            number = self._inspection.translate(thread, body).get("variablesReference", 0)
+            return read_only(f"rank {thread.rank}", body["result"], number)
+
+        values = await asyncio.gather(*(one(key, frames[key]) for key in sorted(frames)))
+        return [*values, *(read_only(path, text) for path, text in row.differing)]
+
+
+def read_only(name: str, value: str, reference: int = 0) -> Json:
+    hint = {"attributes": ["readOnly"]}
+    return {"name": name, "value": value, "variablesReference": reference, "presentationHint": hint}

@@ -1,0 +1,96 @@
+"""The variables of a rank that waits in a collective. They come over its probe channel."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from distdebug.dap.framing import Json
+from distdebug.model.snapshot import Frame
+from distdebug.model.wire import Message
+from distdebug.mux.console.across_ranks import AcrossRanks, read_only
+from distdebug.mux.stepping.effects import MAIN, ThreadKey
+from distdebug.mux.stepping.rules import SteppingRules
+from distdebug.mux.target.inspection import FrameRef, Inspection, matching_depth
+from distdebug.mux.target.link import NoAnswer, Refusal
+from distdebug.mux.target.threads import Threads
+
+_DEADLINE_SECONDS = 10.0
+
+Ask = Callable[[int, Message], "asyncio.Future[Message]"]
+
+
+@dataclass(frozen=True)
+class _Locals:
+    frame: FrameRef
+
+
+class BlockedFrames:
+    def __init__(
+        self,
+        inspection: Inspection,
+        across: AcrossRanks,
+        threads: Threads,
+        stepping: SteppingRules,
+        ask: Ask,
+    ) -> None:
+        self._inspection = inspection
+        self._across = across
+        self._threads = threads
+        self._stepping = stepping
+        self._ask = ask
+
+    def wait_of(self, thread: ThreadKey) -> str | None:
+        """What the thread waits in, if that is the only way to read it."""
+        snapshot = self._threads.snapshots.get(thread.rank)
+        is_free = thread.id == MAIN and thread not in self._stepping.stops
+        if is_free and snapshot and snapshot.blocked_in and snapshot.stack:
+            return f"waiting in {snapshot.blocked_in.name}"
+        return None
+
+    async def evaluate(self, thread: ThreadKey, like: FrameRef | None, arguments: Json) -> str:
+        question = {
+            "expression": self._inspection.bind(thread, arguments["expression"]).strip(),
+            "is_raw": bool((arguments.get("format") or {}).get("rawString")),
+        }
+        return str((await self._peek(thread, like, question))["text"])
+
+    def note_on(self, thread: ThreadKey, like: FrameRef | None) -> str:
+        """A rank that is not in the selected function is read in its own, which is named."""
+        function = self._frame_like(thread, like)[1].function
+        is_elsewhere = like is not None and like.function != function
+        return f"in {function}, " * is_elsewhere + str(self.wait_of(thread))
+
+    async def scopes(self, arguments: Json) -> Json:
+        thread, frame = self._inspection.frame(arguments["frameId"])
+        if frame.id is not None:
+            return await self._across.scopes(arguments)
+        if not self.wait_of(thread):
+            return {"scopes": []}
+        number = self._inspection.references.issue(thread, _Locals(frame))
+        return {"scopes": [{"name": "Locals", "variablesReference": number, "expensive": False}]}
+
+    async def variables(self, arguments: Json) -> Json:
+        thread, scope = self._inspection.references.resolve(arguments["variablesReference"])
+        if not isinstance(scope, _Locals):
+            return await self._across.variables(arguments)
+        values = (await self._peek(thread, scope.frame, {}))["values"]
+        return {"variables": [read_only(name, text) for name, text in values.items()]}
+
+    def _frame_like(self, thread: ThreadKey, like: FrameRef | None) -> tuple[int, Frame]:
+        shown = self._inspection.snapshot_stack(thread)
+        places = [(frame.function, self._inspection.editors_path(frame.file)) for _, frame in shown]
+        return shown[matching_depth(places, like) or 0]
+
+    async def _peek(self, thread: ThreadKey, like: FrameRef | None, question: Message) -> Message:
+        if not self.wait_of(thread):
+            raise Refusal("it has moved on since")
+        depth, frame = self._frame_like(thread, like)
+        reply = self._ask(thread.rank, {**question, "depth": depth, "frame": frame})
+        if not (await asyncio.wait([reply], timeout=_DEADLINE_SECONDS))[0]:
+            raise NoAnswer(f"no answer in {_DEADLINE_SECONDS:g} s")
+        answer = reply.result()
+        if not answer.keys() & {"text", "values"}:
+            raise Refusal(str(answer.get("error") or "it has ended"))
+        return answer

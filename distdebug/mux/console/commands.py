@@ -1,0 +1,234 @@
+"""The debug console: expressions on one rank or on many, and distdebug's own commands."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Mapping, Set
+
+from distdebug.dap.framing import Json
+from distdebug.diagnosis.status_text import in_full
+from distdebug.model.errors import UsageError
+from distdebug.model.leaves import GUARD_MARK
+from distdebug.model.python_text import is_python
+from distdebug.model.ranks import group_ranks, name_ranks, parse_ranks
+from distdebug.mux.console.blocked_frames import BlockedFrames
+from distdebug.mux.console.compare import Comparer
+from distdebug.mux.console.frame_calls import FrameCalls
+from distdebug.mux.stepping.effects import ThreadKey
+from distdebug.mux.stepping.rules import SteppingRules
+from distdebug.mux.target.ids import StaleId
+from distdebug.mux.target.inspection import FrameRef, Inspection
+from distdebug.mux.target.link import DEADLINE_SECONDS, NoAnswer, RankLink, Refusal, Reply
+from distdebug.mux.target.threads import Threads
+
+MANY_RANKS_DEADLINE_SECONDS = 10.0
+HELP = """\
+all: EXPR      evaluate on all stopped ranks at once, so that a collective works
+1,3: EXPR      evaluate on these ranks
+compare EXPR   say which ranks' values differ; of a module, every parameter, buffer and gradient
+gather EXPR    show the whole of a DTensor
+layout EXPR    draw which rank holds which part
+lockstep off   step the focused rank alone
+lockstep on    step ranks together again
+debug 2        add ranks to the session: 2, 0,3-5 or all
+distdebug status   say what every rank is doing, and why the job waits
+RANK, LOCAL_RANK and WORLD_SIZE can be used here, in conditions and in logpoints."""
+
+# None of these is a Python expression, so no variable is hidden by them.
+_ON_RANKS = re.compile(r"\s*(all|\d[\d,\- ]*):(?!=)\s*(.*)", re.DOTALL)
+_COMMAND = re.compile(r"\s*(lockstep|debug|help) +(\w[\w,\- ]*?)\s*")
+_ON_VALUE = re.compile(r"\s*(compare|gather|layout)\s+(\S.*)", re.DOTALL)
+_REFUSED = re.compile(r"^(?:distdebug\.)?Refused: (.*)", re.MULTILINE)
+_PYTHON_WORDS = re.compile(r"(and|or|if|in|is|not)\b")
+
+
+class ConsoleCommands:
+    def __init__(
+        self,
+        links: Mapping[int, RankLink],
+        inspection: Inspection,
+        errands: FrameCalls,
+        comparing: Comparer,
+        peeking: BlockedFrames,
+        threads: Threads,
+        stepping: SteppingRules,
+        world_size: int,
+        add_ranks: Callable[[Set[int]], None],
+        status: Callable[[], Awaitable[Json]],
+        say: Callable[[str], None],
+    ) -> None:
+        self._links = links
+        self._inspection = inspection
+        self._errands = errands
+        self._comparing = comparing
+        self._peeking = peeking
+        self._threads = threads
+        self._stepping = stepping
+        self._world_size = world_size
+        self._add_ranks = add_ranks
+        self._status = status
+        self._say = say
+
+    async def evaluate(self, arguments: Json) -> Json:
+        text, context = arguments["expression"], arguments.get("context")
+        if text.split() == ["distdebug", "status"]:
+            return _text("\n".join(in_full(await self._status())))
+        try:
+            command = _COMMAND.fullmatch(text)
+            if command and context in ("repl", None) and not _PYTHON_WORDS.match(command[2]):
+                return _text(self._command(command[1], command[2]))
+            if context != "hover" and (prefixed := _ON_RANKS.fullmatch(text)):
+                return _text(await self._on_ranks(prefixed[1], prefixed[2], arguments))
+        except UsageError as error:
+            raise Refusal(str(error)) from None
+        on_value = _ON_VALUE.fullmatch(text)
+        # `compare - 1` and `layout = 2` are about the script's own variables.
+        if (
+            on_value
+            and context != "hover"
+            and (on_value[2][0] in "([" or not is_python(text.strip()))
+        ):
+            return await self._on_value(on_value[1], on_value[2], arguments)
+        try:
+            return await self._on_focus(arguments)
+        except Refusal as error:
+            if context == "repl" and text.strip() in ("compare", "gather", "layout"):
+                raise Refusal(f"write an expression after `{text.strip()}`") from error
+            raise
+
+    async def _on_focus(self, arguments: Json) -> Json:
+        thread, like = self._selected(arguments)
+        if self._peeking.wait_of(thread):
+            return _text(await self._peeking.evaluate(thread, like, arguments))
+        thread, frame = await self._inspection.frame_for(arguments.get("frameId"))
+        stop = self._stepping.stops.get(thread)
+        body = await self._evaluate_in(thread, frame, arguments, DEADLINE_SECONDS)
+        if self._stepping.stops.get(thread) is not stop:
+            body["variablesReference"] = 0
+        return self._inspection.translate(thread, body)
+
+    def _command(self, name: str, argument: str) -> str:
+        if name == "debug":
+            ranks = parse_ranks(argument, self._world_size)
+            if not (new := ranks - self._links.keys()):
+                return f"{name_ranks(ranks, 'is', 'are')} already in the session"
+            self._add_ranks(new)
+            return f"adding {name_ranks(new)} to the session"
+        if name == "help":
+            return HELP
+        if argument not in ("on", "off"):
+            raise Refusal("write `lockstep on` or `lockstep off`")
+        self._stepping.set_lockstep(argument == "on")
+        if argument == "on":
+            return "a step moves every rank that is stopped on the focused rank's line"
+        return "a step moves the focused rank alone; `lockstep on` returns to lock-step"
+
+    async def _on_ranks(self, rank_set: str, expression: str, arguments: Json) -> str:
+        ranks = parse_ranks(rank_set, self._world_size)
+        if not expression.strip():
+            raise Refusal(f"write an expression after `{rank_set}:`")
+        arguments = {**arguments, "expression": expression}
+        focus, like = self._selected(arguments)
+        async with self._errands.together:
+            frames = await self._inspection.frames_like(focus, like, ranks)
+            ballot = self._errands.open_ballot({key.rank for key in frames})
+            results = await asyncio.gather(
+                *(self._answer(key, frame, arguments, ballot) for key, frame in frames.items())
+            )
+        answers = {key.rank: result for key, result in zip(frames, results, strict=True)}
+        for rank in {key.rank for key in self._stepping.stops} & ranks - answers.keys():
+            answers[rank] = "stopped, but shows no frame of your code"
+        # A rank that is not debugged runs an expression only if the user has chosen it.
+        others = (ranks - answers.keys()) & {*self._links, focus.rank}
+        waiting = filter(self._peeking.wait_of, map(ThreadKey, others))
+        waits = {key.rank: self._peeking.note_on(key, like) for key in waiting}
+        peeks = await asyncio.gather(*(self._peek(rank, like, arguments) for rank in waits))
+        answers.update({r: f"{text}  ({waits[r]})" for r, text in zip(waits, peeks, strict=True)})
+        for rank in ranks - answers.keys():
+            answers[rank] = f"not stopped ({self._threads.state(rank) or 'running'})"
+        groups = group_ranks(dict(sorted(answers.items())))
+        lines = [f"{name_ranks(group)}: {answer}" for answer, group in groups.items()]
+        if any("..." in answer and len(group) > 1 for answer, group in groups.items()):
+            lines.append("(shortened values that read the same may still differ)")
+        return "\n".join(lines)
+
+    async def _on_value(self, command: str, expression: str, arguments: Json) -> Json:
+        if command == "layout":
+            call = f"__import__('distdebug').layout(({expression.strip()}\n))"
+            return await self._on_focus({**arguments, "expression": call, "context": "watch"})
+        await self._inspection.frame_for(arguments.get("frameId"))  # says if it is not stopped
+        focus, like = self._selected(arguments)
+        frames = await self._inspection.frames_like(focus, like)
+        if command == "gather":
+            return await self._comparing.gather(frames, focus, expression)
+        return _text(await self._comparing.compare(frames, expression))
+
+    def _selected(self, arguments: Json) -> tuple[ThreadKey, FrameRef | None]:
+        if arguments.get("frameId") is None:
+            return self._stepping.focus, None
+        return self._inspection.frame(arguments["frameId"])
+
+    async def _peek(self, rank: int, like: FrameRef | None, arguments: Json) -> str:
+        try:
+            return await self._peeking.evaluate(ThreadKey(rank), like, arguments)
+        except Refusal as error:
+            return str(error)
+
+    async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, ballot: int) -> str:
+        try:
+            body = await self._evaluate_in(
+                thread, frame, arguments, MANY_RANKS_DEADLINE_SECONDS, ballot
+            )
+        except NoAnswer:
+            return f"no answer in {MANY_RANKS_DEADLINE_SECONDS:g} s"
+        except Refusal as error:
+            return str(error).strip().splitlines()[-1]  # of a traceback, the error itself
+        except StaleId:
+            return "no longer stopped"
+        return str(body["result"]) or "None"
+
+    async def _evaluate_in(
+        self,
+        thread: ThreadKey,
+        frame: int,
+        arguments: Json,
+        deadline: float,
+        ballot: int | None = None,
+    ) -> Json:
+        def leave_ballot(_: object = None) -> None:
+            if ballot is not None:
+                self._errands.leave_ballot(ballot, thread.rank)
+
+        link = self._links.get(thread.rank)
+        if link is None:
+            leave_ballot()
+            raise StaleId
+        expression = arguments["expression"]
+        bound = self._inspection.bind(thread, expression)
+        if ballot is not None:
+            bound += f"{GUARD_MARK}{ballot}"
+        reply = link.request("evaluate", {**arguments, "expression": bound, "frameId": frame})
+        reply.add_done_callback(leave_ballot)
+
+        def tell_late(late: Reply) -> None:
+            answer = (late.result().get("body") or {}).get("result") or late.result().get("message")
+            self._say(f"rank {thread.rank} has now answered `{expression}`: {answer}")
+
+        try:
+            return await link.result(reply, deadline)
+        except NoAnswer:
+            reply.add_done_callback(tell_late)
+            raise
+        except Refusal as error:
+            raise _without_traceback(error) from None
+
+
+def _without_traceback(error: Refusal) -> Refusal:
+    """Where a refused collective was called from inside torch is of no use to the user."""
+    found = _REFUSED.search(str(error))
+    return Refusal(found[1]) if found else error
+
+
+def _text(result: str) -> Json:
+    return {"result": result, "variablesReference": 0}

@@ -1,0 +1,249 @@
+"""Feeds the stepping rules with the ranks' events and snapshots, and carries out their effects."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from distdebug.aio import Tasks
+from distdebug.dap.channel import Channel
+from distdebug.dap.framing import Json
+from distdebug.model.failure import is_lost_peer
+from distdebug.model.ranks import name_ranks
+from distdebug.model.snapshot import Snapshot, short_place
+from distdebug.mux.moves import Mover
+from distdebug.mux.stepping.effects import (
+    MAIN,
+    STEP_INTO_TARGET,
+    Answer,
+    Effect,
+    Move,
+    Say,
+    ShowRunning,
+    ShowStopped,
+    Stop,
+    ThreadKey,
+)
+from distdebug.mux.stepping.rules import SteppingRules
+from distdebug.mux.target.breakpoints import Breakpoints
+from distdebug.mux.target.inspection import Inspection
+from distdebug.mux.target.link import RankLink, Refusal
+from distdebug.mux.target.threads import Threads
+
+COMMANDS = ("next", "stepIn", "stepOut", "continue", "pause")
+_FASTEST_WATCH_SECONDS = 0.01
+_SLOWEST_WATCH_SECONDS = 0.5
+_PLACE_DEADLINE_SECONDS = 5.0
+
+
+class Watched(Protocol):
+    async def snapshots(self, is_urgent: bool) -> dict[int, Snapshot]: ...
+
+    def report_stop(self, text: str) -> None: ...
+
+
+class RunControl:
+    def __init__(
+        self,
+        editor: Channel,
+        job: Watched,
+        links: Mapping[int, RankLink],
+        stepping: SteppingRules,
+        threads: Threads,
+        inspection: Inspection,
+        breakpoints: Breakpoints,
+        tasks: Tasks,
+        say: Callable[[str], None],
+        on_stop: Callable[[int], None],
+    ) -> None:
+        self._editor = editor
+        self._job = job
+        self._links = links
+        self._stepping = stepping
+        self._threads = threads
+        self._inspection = inspection
+        self._breakpoints = breakpoints
+        self._tasks = tasks
+        self._say = say
+        self._on_stop = on_stop
+        self._locating: dict[ThreadKey, Json] = {}  # stops whose line is being fetched
+        self._mover = Mover(links)
+        self._changed = asyncio.Event()
+
+    def handle(self, request: Json, arguments: Json) -> None:
+        command, now = request["command"], time.monotonic()
+        number = arguments.get("threadId")
+        if command in ("continue", "pause") and not number:
+            key = self._stepping.focus
+        else:
+            key = self._threads.key_of(arguments["threadId"])
+        alone = arguments.get("singleThread") is True
+        if command == "pause":
+            effects = self._stepping.pause(key, now)
+        elif command == "continue":
+            effects = self._stepping.resume(key, alone, now)
+        else:
+            if command == "stepIn" and arguments.get("targetId") is not None:
+                command, self._mover.step_target = STEP_INTO_TARGET, arguments["targetId"]
+            effects = self._stepping.step(key, command, alone, now)
+        if key not in self._stepping.stops:  # it may have been shown inside a collective
+            self._inspection.expire(key)
+        self._apply(effects, request)
+
+    def close(self) -> None:
+        self._mover.close()
+
+    def adopt_stops(self, focus: ThreadKey) -> None:
+        """Those that the session before this one has left."""
+        self._stepping.prefer(focus)
+        for link in self._links.values():
+            for body in list(link.stops.values()):
+                key = link.key_of(body["threadId"])
+                if key not in self._stepping.stops and key not in self._locating:
+                    self.hear(link, "stopped", {**body, "hitBreakpointIds": []})
+
+    def rank_joined(self, rank: int) -> None:
+        self._apply(self._stepping.joined(rank))
+        self.rename(rank)
+
+    def rank_left(self, rank: int, passes_focus: bool) -> None:
+        self._apply(self._stepping.ended(rank, None, time.monotonic(), passes_focus))
+        for key in self._threads.of_rank(rank):
+            self._forget(key)
+        self.rename(rank)
+
+    def rename(self, rank: int) -> None:
+        # DAP has no event for this, but editors fetch the names again when a thread starts.
+        self._editor.event(
+            "thread", reason="started", threadId=self._threads.id_of(ThreadKey(rank))
+        )
+
+    def hear(self, link: RankLink, event: str, body: Json) -> None:
+        key = link.key_of(body["threadId"])
+        if event == "stopped":
+            self._locating[key] = body
+            self._mover.stopped(key, None)
+            self._tasks.start(self._locate(link, key, body))
+        elif event == "continued":
+            self._locating.pop(key, None)
+            self._mover.running(key)
+            self._apply(self._stepping.ran_on(key))
+        elif key.id != MAIN and body["reason"] == "started":
+            self._editor.event("thread", reason="started", threadId=self._threads.id_of(key))
+        elif key.id != MAIN:
+            self._apply(self._stepping.ended(key.rank, key.id, time.monotonic()))
+            self._forget(key)
+
+    async def watch(self) -> None:
+        """Look at the ranks: often just after a change, seldom while nothing happens."""
+        changed_at = time.monotonic()
+        while True:
+            pause = (time.monotonic() - changed_at) / 4
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), min(pause, _SLOWEST_WATCH_SECONDS))
+            if self._changed.is_set():
+                changed_at = time.monotonic()
+            await asyncio.sleep(_FASTEST_WATCH_SECONDS)  # most steps are over by then
+            self._changed.clear()
+            snapshots = await self._job.snapshots(self._stepping.is_in_use)
+            if self._changed.is_set():  # they may be from before the change
+                self._carry_out(self._stepping.tick(time.monotonic()))
+                continue
+            stopped = {key.rank for key in self._stepping.stops if key.id == MAIN}
+            for rank in self._threads.observe(snapshots, stopped):
+                self.rename(rank)
+            self._carry_out(self._stepping.observe(snapshots, time.monotonic()))
+
+    async def _locate(self, link: RankLink, key: ThreadKey, body: Json) -> None:
+        place = top_frame = None
+        hits = self._breakpoints.ids_of(key.rank, body.get("hitBreakpointIds") or [])
+        with contextlib.suppress(Refusal):
+            arguments = {"threadId": body["threadId"], "levels": 1}
+            found = await link.call("stackTrace", arguments, _PLACE_DEADLINE_SECONDS)
+            for frame in found["stackFrames"]:
+                place, top_frame = (frame["source"]["path"], frame["line"]), frame["id"]
+                if "hitBreakpointIds" not in body:
+                    hits = self._breakpoints.ids_at(body["reason"], frame)
+        if self._locating.get(key) is not body or self._links.get(key.rank) is not link:
+            return
+        del self._locating[key]
+        self._mover.stopped(key, top_frame)
+        if body["reason"] == "exception" and is_lost_peer(
+            body.get("text", ""), body.get("description", "")
+        ):
+            self._mover.move(Move(key, "continue"))
+            return
+        details = {name: body[name] for name in ("description", "text") if body.get(name)}
+        if body["reason"] == "exception":
+            # VS Code puts the description beside the thread's name, and a long one hides the rank.
+            kind = details.get("text", "exception").partition(" ")[0]  # debugpy may add a note
+            details = {"description": kind, "text": f"{kind}: {details.get('description', '')}"}
+        if hits:
+            details["hitBreakpointIds"] = hits
+        self._inspection.expire(key)
+        self._apply(
+            self._stepping.stopped(key, Stop(body["reason"], place, details), time.monotonic())
+        )
+
+    def _forget(self, key: ThreadKey) -> None:
+        self._locating.pop(key, None)
+        self._inspection.expire(key)
+        if (number := self._threads.forget(key)) is not None:
+            self._editor.event("thread", reason="exited", threadId=number)
+
+    def _apply(self, effects: list[Effect], request: Json | None = None) -> None:
+        self._changed.set()
+        self._carry_out(effects, request)
+
+    def _carry_out(self, effects: list[Effect], request: Json | None = None) -> None:
+        for effect in effects:
+            match effect:
+                case Answer(error=None) if request:
+                    # False even when all resume: each other thread gets its own `continued`.
+                    is_continue = request["command"] == "continue"
+                    self._editor.respond(
+                        request, {"allThreadsContinued": False} if is_continue else {}
+                    )
+                case Answer(error=str(error)) if request:
+                    self._editor.refuse(request, error)
+                case Move():
+                    self._move(effect)
+                case ShowRunning(thread):
+                    self._inspection.expire(thread)
+                    number = self._threads.id_of(thread)
+                    self._editor.event("continued", threadId=number, allThreadsContinued=False)
+                case ShowStopped(thread, stop, focus):
+                    if thread.id == MAIN and not stop.in_collective:
+                        self._threads.rank_moved(thread.rank)
+                    self._editor.event(
+                        "stopped",
+                        reason=stop.reason,
+                        threadId=self._threads.id_of(thread),
+                        allThreadsStopped=False,
+                        preserveFocusHint=not focus,
+                        **stop.details,
+                    )
+                    self._on_stop(thread.rank)
+                case Say(text):
+                    self._say(text)
+        self._report_stops([effect for effect in effects if isinstance(effect, ShowStopped)])
+
+    def _move(self, move: Move) -> None:
+        if move.command != "pause":
+            self._inspection.expire(move.thread)
+            self._locating.pop(move.thread, None)
+        self._mover.move(move)
+        self._changed.set()
+
+    def _report_stops(self, shown: list[ShowStopped]) -> None:
+        """So that a terminal whose output has gone quiet says why."""
+        groups: dict[str, list[int]] = {}
+        for effect in shown:
+            if effect.stop.place and effect.stop.reason not in ("step", "goto"):
+                where = f"{short_place(*effect.stop.place)} ({effect.stop.reason})"
+                groups.setdefault(where, []).append(effect.thread.rank)
+        for where, ranks in groups.items():
+            self._job.report_stop(f"{name_ranks(ranks)} stopped at {where}")

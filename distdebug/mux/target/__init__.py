@@ -1,0 +1,1 @@
+"""The session's view of the debugged ranks: links, threads, ids and breakpoints."""

@@ -1,0 +1,165 @@
+"""The DAP link to one rank's debugpy. debugpy's private handshake is in this file alone."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+import importlib.util
+from collections.abc import Callable, Mapping
+
+from distdebug.dap.channel import Channel
+from distdebug.dap.framing import FramingError, Json
+from distdebug.model.handshake import RankInfo
+from distdebug.model.ranks import as_count
+from distdebug.model.wire import BACKWARD_THREAD_EVENT
+from distdebug.mux.stepping.effects import MAIN, ThreadKey
+
+DEADLINE_SECONDS = 30.0
+_MAX_RANK_FRAME_BYTES = 256 * 1024 * 1024
+
+Reply = asyncio.Future[Json]
+
+
+class Refusal(Exception):
+    """A request that cannot be met. The message is for the user."""
+
+
+class NoAnswer(Refusal):
+    pass
+
+
+def token_for(secret: bytes, rank: int) -> str:
+    return f"{rank}:{hmac.new(secret, str(rank).encode(), hashlib.sha256).hexdigest()}"
+
+
+def debugpy_file() -> str:
+    spec = importlib.util.find_spec("debugpy")
+    return spec.origin or "" if spec else ""
+
+
+class RankLink:
+    """One connection serves every editor that comes, one after another."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.rank = self.local_rank = -1
+        self._channel = channel
+        self._main_thread = 1
+        self._replies: dict[int, Reply] = {}
+        self._on_event: Callable[[RankLink, str, Json], None] | None = None
+        self._callers: dict[int, int] = {}  # for each of autograd's threads, whom it works for
+        self.stops: dict[int, Json] = {}  # by thread: its event, for a session that takes over
+        self.reading = asyncio.create_task(self._read())
+
+    async def authenticate(self, secret: bytes, guests: Mapping[int, RankInfo]) -> None:
+        """Learn which rank this is, and let its debugpy.connect() return."""
+        body = await self.call("pydevdAuthorize", {"debugServerAccessToken": None})
+        token = str(body.get("clientAccessToken"))
+        rank = as_count(token.partition(":")[0])
+        if rank is None or not token.isascii():
+            raise Refusal("not a rank")
+        if not hmac.compare_digest(token, token_for(secret, rank)):
+            raise Refusal("not a rank of this job")
+        guest = guests.get(rank)
+        self.rank, self.local_rank = rank, guest.local_rank if guest else rank
+        self._channel.allow_frames_up_to(_MAX_RANK_FRAME_BYTES)
+        self._greet({})
+        threads = (await self.call("threads", {}))["threads"]
+        named = [thread for thread in threads if guest and thread["name"] == guest.thread]
+        for main in (named or threads)[:1]:
+            self._main_thread = main["id"]
+        self.request("configurationDone", {})
+        await self.result(self.end())
+
+    def begin(self, settings: Json, on_event: Callable[[RankLink, str, Json], None]) -> Reply:
+        """Open an editor's session. Breakpoints can follow at once: debugpy answers in order."""
+        self._on_event = on_event
+        # A stop is one thread's. Otherwise debugpy suspends the others without a word.
+        self.request("setDebuggerProperty", {"multiThreadsSingleNotification": False})
+        reply = self._greet(settings)
+        self.request("configurationDone", {})
+        return reply
+
+    def configure(self, settings: Json) -> Reply:
+        return self.request("attach", {**settings, "steppingResumesAllThreads": False})
+
+    def hand_over(self) -> None:
+        """Leave stopped threads as they are, for the next session."""
+        self._on_event = lambda *_: None
+
+    def end(self) -> Reply:
+        """Close an editor's session: remove its breakpoints and resume the rank."""
+        self._on_event = None
+        self.stops.clear()
+        self.request("setFunctionBreakpoints", {"breakpoints": []})  # disconnect leaves these
+        return self.request("disconnect", {"terminateDebuggee": False})
+
+    def request(self, command: str, arguments: Json) -> Reply:
+        reply: Reply = asyncio.get_running_loop().create_future()
+        if self.reading.done():
+            reply.set_result(self._ended())
+        else:
+            self._replies[self._channel.request(command, arguments)] = reply
+        return reply
+
+    async def result(self, reply: Reply, deadline: float = DEADLINE_SECONDS) -> Json:
+        if not (await asyncio.wait([reply], timeout=deadline))[0]:
+            raise NoAnswer(f"rank {self.rank} did not answer in {deadline:g} s")
+        response = reply.result()
+        if not response.get("success"):
+            raise Refusal(str(response.get("message") or "the request failed"))
+        return dict(response.get("body") or {})
+
+    async def call(self, command: str, arguments: Json, deadline: float = DEADLINE_SECONDS) -> Json:
+        return await self.result(self.request(command, arguments), deadline)
+
+    def key_of(self, thread_id: int) -> ThreadKey:
+        """One of autograd's threads counts as the thread that has called backward()."""
+        thread_id = self._callers.get(thread_id, thread_id)
+        return ThreadKey(self.rank, MAIN if thread_id == self._main_thread else thread_id)
+
+    def id_of(self, thread: ThreadKey) -> int:
+        """The thread that is stopped under this key, if any is."""
+        stopped = (number for number in self.stops if self.key_of(number) == thread)
+        return next(stopped, self._main_thread if thread.id == MAIN else thread.id)
+
+    def works_for_another(self, thread_id: int) -> bool:
+        return thread_id in self._callers
+
+    def close(self) -> None:
+        self._channel.close()
+        self.reading.cancel()  # a forked child may hold the socket open
+
+    def _greet(self, settings: Json) -> Reply:
+        self.request("initialize", {"adapterID": "debugpy"})
+        return self.configure(settings)
+
+    def _ended(self) -> Json:
+        return {"success": False, "message": f"rank {self.rank} has ended"}
+
+    async def _read(self) -> None:
+        try:
+            with contextlib.suppress(FramingError):
+                while (message := await self._channel.receive()) is not None:
+                    self._dispatch(message)
+        finally:
+            self._channel.close()
+            while self._replies:
+                self._replies.popitem()[1].set_result(self._ended())
+
+    def _dispatch(self, message: Json) -> None:
+        number, body = message.get("request_seq"), message.get("body")
+        if isinstance(number, int) and number in self._replies:
+            self._replies.pop(number).set_result(message)
+        elif message.get("type") == "event" and isinstance(body, dict) and self.rank >= 0:
+            if message["event"] == BACKWARD_THREAD_EVENT:
+                self._callers[body["threadId"]] = body["callerId"]
+            elif message["event"] == "continued":
+                self.stops.pop(body["threadId"], None)
+            if self._on_event is not None:
+                if message["event"] == "stopped":
+                    self.stops[body["threadId"]] = body
+                self._on_event(self, message["event"], body)
+            elif message["event"] == "stopped":  # just as the editor left
+                self.request("continue", {"threadId": body["threadId"]})

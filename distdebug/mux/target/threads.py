@@ -1,0 +1,123 @@
+"""The editor's list of threads: every rank, in order, with its state and its other threads."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping, Set
+
+from distdebug.dap.framing import Json
+from distdebug.model.snapshot import Snapshot
+from distdebug.mux.stepping.effects import MAIN, ThreadKey
+from distdebug.mux.target.link import RankLink, Refusal, Reply
+
+_DEADLINE_SECONDS = 1.0
+_MISSES_BEFORE_SILENT = 3
+
+
+class Threads:
+    def __init__(
+        self,
+        links: Mapping[int, RankLink],
+        world_size: int,
+        host_of: Callable[[int], str | None],
+        will_debug: Callable[[int], bool],
+    ) -> None:
+        """`host_of` gives nothing for this machine, and None for a rank that has not joined."""
+        self._host_of = host_of
+        self._will_debug = will_debug
+        self._links = links
+        self._world_size = world_size
+        self._numbers = itertools.count(world_size + 1)
+        self._ids = {ThreadKey(rank): rank + 1 for rank in range(world_size)}
+        self._keys = {number: key for key, number in self._ids.items()}
+        self._names: dict[int, dict[ThreadKey, str]] = {}
+        self._asked: dict[int, Reply] = {}
+        self._ended: dict[int, str] = {}
+        self._observed: dict[int, str] = {}
+        self._misses: dict[int, int] = {}
+        self.snapshots: Mapping[int, Snapshot] = {}
+
+    def id_of(self, key: ThreadKey) -> int:
+        if key not in self._ids:
+            self._ids[key] = next(self._numbers)
+            self._keys[self._ids[key]] = key
+        return self._ids[key]
+
+    def key_of(self, number: int) -> ThreadKey:
+        if number not in self._keys:
+            raise Refusal(f"there is no thread {number}")
+        return self._keys[number]
+
+    def forget(self, key: ThreadKey) -> int | None:
+        """Returns the id that a thread had, if the editor knew it. Main threads stay listed."""
+        if key.id == MAIN or key not in self._ids:
+            return None
+        self._names.get(key.rank, {}).pop(key, None)
+        del self._keys[self._ids[key]]
+        return self._ids.pop(key)
+
+    def of_rank(self, rank: int) -> list[ThreadKey]:
+        return [key for key in self._ids if key.rank == rank]
+
+    def rank_ended(self, rank: int, how: str) -> None:
+        self._ended[rank] = how
+
+    def state(self, rank: int) -> str:
+        if self._host_of(rank) is None:
+            return "not joined"
+        outside = "its debugger is starting" if self._will_debug(rank) else "not debugged"
+        default = "" if rank in self._links else outside
+        return self._ended.get(rank) or self._observed.get(rank) or default
+
+    def rank_moved(self, rank: int) -> None:
+        self._observed.pop(rank, None)
+
+    def observe(self, snapshots: Mapping[int, Snapshot], stopped: Set[int]) -> list[int]:
+        """Returns the ranks whose names have changed."""
+        before = [self.state(rank) for rank in range(self._world_size)]
+        self._observed = {}
+        for rank in range(self._world_size):
+            now, earlier = snapshots.get(rank), self.snapshots.get(rank)
+            self._misses[rank] = (
+                0 if now or self._host_of(rank) is None else self._misses.get(rank, 0) + 1
+            )
+            if self._misses[rank] >= _MISSES_BEFORE_SILENT:
+                self._observed[rank] = "not answering"
+            elif now and now.blocked_in and rank not in stopped:  # noqa: SIM102
+                # Seen twice, or the names of a healthy job would flicker.
+                if earlier and (earlier.blocked_in, earlier.progress) == (
+                    now.blocked_in,
+                    now.progress,
+                ):
+                    self._observed[rank] = f"waiting in {now.blocked_in.name}, {now.where}"
+        self.snapshots = snapshots
+        return [rank for rank, state in enumerate(before) if state != self.state(rank)]
+
+    async def listing(self) -> Json:
+        # A rank that has not answered the last request is not waited for again.
+        fresh = [self._ask(link) for rank, link in self._links.items() if rank not in self._asked]
+        if fresh:
+            await asyncio.wait(fresh, timeout=_DEADLINE_SECONDS)
+        threads = []
+        for rank in range(self._world_size):
+            host = self._host_of(rank)
+            state = ", ".join(filter(None, [host and f"on {host}", self.state(rank)]))
+            threads.append(
+                {"id": rank + 1, "name": f"rank {rank}" + (f" ({state})" if state else "")}
+            )
+            for key, name in self._names.get(rank, {}).items() if rank in self._links else ():
+                threads.append({"id": self.id_of(key), "name": f"rank {rank}: {name}"})
+        return {"threads": threads}
+
+    def _ask(self, link: RankLink) -> Reply:
+        def record(reply: Reply) -> None:
+            del self._asked[link.rank]
+            listed = (reply.result().get("body") or {}).get("threads") or []
+            listed = [thread for thread in listed if not link.works_for_another(thread["id"])]
+            names = {link.key_of(thread["id"]): thread["name"] for thread in listed}
+            self._names[link.rank] = {key: name for key, name in names.items() if key.id != MAIN}
+
+        reply = self._asked[link.rank] = link.request("threads", {})
+        reply.add_done_callback(record)
+        return reply

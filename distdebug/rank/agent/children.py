@@ -1,0 +1,229 @@
+"""Scripts that start their own ranks: a child that calls init_process_group becomes that rank.
+
+A forked child inherits all that it needs. A spawned one gets it with what multiprocessing sends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.model.paths import CHILDREN_SOCKET, socket_address
+from distdebug.model.wire import SPAWNED, RankSetup
+from distdebug.rank.agent import shutdown, startup
+from distdebug.rank.c10d import last_calls, rendezvous
+from distdebug.rank.core import channel, frames, import_hook
+from distdebug.rank.core.patching import Function, bind, wrap
+from distdebug.rank.debugger import lifecycle as debugger
+
+# The child runs this before it has the parent's sys.path, and may lack distdebug.
+_ARM_CHILD = """
+import os, sys
+try:
+    sys.path.insert(0, os.path.join(folder, "path"))
+    try:
+        from distdebug.rank.agent import children
+    finally:
+        del sys.path[0]
+    children.arm(fields)
+except Exception as error:
+    print(f"distdebug: warning: cannot follow a child process ({error!r})", file=sys.stderr)
+"""
+
+_parents_setup: RankSetup | None = None
+_has_asked_in: int | None = None  # a pid
+_has_children = False
+
+
+def expect_children(setup: RankSetup) -> None:
+    global _parents_setup
+    if setup.job_folder is not None:
+        _parents_setup = setup
+        import_hook.after_import("torch", _follow_init)
+        import_hook.after_import("multiprocessing.process", _follow_processes)
+        import_hook.after_import("multiprocessing.popen_fork", _follow_signals)
+        import_hook.after_import("multiprocessing.spawn", _follow_spawning)
+
+
+def arm(fields: list[Any]) -> None:
+    """In a spawned child, before any of the script."""
+    setup = RankSetup(*fields)._replace(origin=SPAWNED)
+    if setup.world_size == 1:
+        startup.adapt(setup)
+    expect_children(setup)
+
+
+class _Arming:
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert _parents_setup is not None
+        names = {"folder": _parents_setup.job_folder, "fields": list(_parents_setup)}
+        return exec, (_ARM_CHILD, names)
+
+
+def _follow_spawning(spawn: Any) -> None:
+    def prepare(original: Function, *args: Any, **kwargs: Any) -> Any:
+        data = original(*args, **kwargs)
+        return data if _is_helper() else {**data, "distdebug": _Arming()}
+
+    with channel.degrading("follow spawned children"):
+        wrap(spawn, "get_preparation_data", prepare)
+
+
+def _is_helper() -> bool:
+    """Whether the child that is being started can be no rank, so is left as it is."""
+    if channel.setup is not None and channel.setup.origin == SPAWNED:
+        return True
+    files = (frame.f_code.co_filename for frame in frames.outward(sys._getframe()))
+    return any(file.endswith("torch/utils/data/dataloader.py") for file in files)
+
+
+def _follow_processes(module: Any) -> None:
+    def start(original: Function, process: Any) -> None:
+        global _has_children
+        _has_children = _has_children or not _is_helper()
+        original(process)
+
+    def bootstrap(original: Function, process: Any, *args: Any, **kwargs: Any) -> Any:
+        process.run = functools.partial(_reporting, process.run)
+        return original(process, *args, **kwargs)
+
+    def join(original: Function, process: Any, *args: Any, **kwargs: Any) -> None:
+        original(process, *args, **kwargs)
+        if _follows_children() and process.exitcode is not None:
+            # After the last of its ranks, the parent is rank 0 again.
+            _take_place("reaped", pid=process.pid, code=process.exitcode)
+
+    with channel.degrading("follow child processes"):
+        wrap(module.BaseProcess, "start", start)
+        wrap(module.BaseProcess, "_bootstrap", bootstrap)
+        wrap(module.BaseProcess, "join", join)
+
+
+def _follow_signals(module: Any) -> None:
+    """A pool ends its workers by a signal, and that is no failure of theirs."""
+
+    def send(original: Function, child: Any, *args: Any) -> None:
+        if _follows_children() and child.returncode is None:
+            channel.ask("dismissing", pid=child.pid)
+        original(child, *args)
+
+    with channel.degrading("follow the end of a child"):
+        wrap(module.Popen, "_send_signal", send)
+
+
+def _follows_children() -> bool:
+    setup, parents = channel.setup, _parents_setup
+    is_parent = setup is not None and setup.origin != SPAWNED
+    return _has_children and is_parent and parents is not None and parents.world_size == 1
+
+
+def _reporting(run: Function) -> None:
+    try:
+        run()
+    except BaseException as error:
+        if channel.setup is not None:
+            shutdown.tell_of(error)
+        shutdown.drop_our_frames(error)
+        raise
+    else:
+        if channel.setup is not None:
+            shutdown.report_success()
+    finally:
+        channel.stop_answering()
+
+
+def _take_place(question: str, **fields: int) -> None:
+    if (setup := channel.setup) is None:
+        return
+    reply = channel.ask(question, **fields)
+    if "rank" in reply:
+        channel.setup = setup._replace(rank=reply["rank"], world_size=reply["world_size"])
+        startup.pass_gate()
+        debugger.script_begins(False)
+
+
+def _follow_init(torch: Any) -> None:
+    """Scripts import init_process_group by name, so what it calls is wrapped."""
+
+    def meet(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if place := rendezvous.place_in(bind(("url", "rank", "world_size"), args, kwargs)):
+            _enlist(*place)
+        return original(*args, **kwargs)
+
+    def new_group(original: Function, size: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        if not torch.distributed.is_initialized():  # given a store, it has made no rendezvous
+            _enlist(rank, size)
+        with _without_parents_local_rank():
+            return original(size, rank, *args, **kwargs)
+
+    with channel.degrading("follow ranks that the script starts"):
+        wrap(torch.distributed.distributed_c10d, "rendezvous", meet)
+        wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+
+
+@contextlib.contextmanager
+def _without_parents_local_rank() -> Iterator[None]:
+    """From torch 2.15, NCCL takes its GPU from LOCAL_RANK, which every child has inherited as 0.
+
+    Under python there would be no such variable, and torch would go by the rank.
+    """
+    is_spawned = channel.setup is not None and channel.setup.origin == SPAWNED
+    is_inherited = is_spawned and os.environ.get("LOCAL_RANK") == "0"
+    if is_inherited:
+        del os.environ["LOCAL_RANK"]
+    try:
+        yield
+    finally:
+        if is_inherited:
+            os.environ["LOCAL_RANK"] = "0"
+
+
+def _enlist(rank: int, world_size: int) -> None:
+    global _has_asked_in
+    setup, parents = channel.setup, _parents_setup
+    if parents is None or not 0 <= rank < world_size:
+        return
+    if setup is not None:
+        if _follows_children() and setup.world_size == 1 < world_size:
+            _take_place("enlist", rank=rank, world_size=world_size)
+    elif _has_asked_in is None:  # else this is a rank's own child, or has been turned down
+        _has_asked_in = os.getpid()
+        with contextlib.suppress(OSError):  # the job has ended
+            _become_rank(parents, rank, world_size)
+
+
+def _become_rank(parents: RankSetup, rank: int, world_size: int) -> None:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(None)
+    with socket_address(str(parents.job_folder), CHILDREN_SOCKET) as address:
+        connection.connect(address)
+    claim = {"rank": rank, "world_size": world_size, "pid": os.getpid(), "parent": parents.rank}
+    readers, (stdout, stderr, faults) = zip(*(os.pipe() for _ in range(3)), strict=True)
+    try:
+        socket.send_fds(connection, [json.dumps(claim).encode()], readers)
+        if channel.connect(connection) is None:
+            return
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, ValueError):
+                stream.flush()
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        startup.report_faults_to(os.dup(faults), with_sigterm=True)
+    finally:
+        for descriptor in (*readers, stdout, stderr, faults):
+            os.close(descriptor)
+    last_calls.folder = parents.job_folder
+    frames.choose_main_thread()
+    shutdown.report_abrupt_exit()
+    if "torch" in sys.modules:
+        channel.send("uses_torch")
+    channel.serve(startup.answer, lambda: None)
+    stops_on_entry = bool(startup.pass_gate().get("stop_on_entry"))
+    caller = next(filter(frames.is_users, frames.outward(sys._getframe())), None)
+    debugger.begin_in(caller, stops_on_entry)

@@ -1,0 +1,81 @@
+"""--check-collectives: tells the launcher of each collective just before it runs.
+
+The hook is a kernel in torch's dispatcher, so it also sees the calls that C++ makes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from distdebug.model.snapshot import short_place
+from distdebug.rank.c10d import calls
+from distdebug.rank.core import backward, channel, frames
+from distdebug.rank.core.patching import Function
+from distdebug.rank.debugger import stops
+
+_numbers: dict[tuple[object, ...], Iterator[int]] = defaultdict(itertools.count)
+_libraries: list[Any] = []  # its kernels last as long as it does
+
+
+def check_collectives(torch: Any) -> None:
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    # Every call passes this key, even in inference mode, and after tracing has had its turn.
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    for name in calls.COLLECTIVES:
+        if hasattr(torch.ops.c10d, name):
+            kernel = _kernel(torch, getattr(torch.ops.c10d, name).default, below)
+            _libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def _kernel(torch: Any, operator: Any, below: Any) -> Function:
+    backends = (torch._C.DispatchKey.Meta, torch._C.DispatchKey.CUDA)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_meta, on_gpu = map(keys.has, backends)
+        if channel.setup is not None and not is_meta:
+            with channel.degrading("check a collective"):
+                _check(operator, args, kwargs, on_gpu)
+        return operator.redispatch(keys & below, *args, **kwargs)
+
+    return kernel
+
+
+def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu: bool) -> None:
+    call = calls.read(operator, args, kwargs)
+    if call is None or len(call.members) < 2:
+        return
+    # With this frame it would be a cycle, which keeps the script's tensors and groups alive.
+    stack = [*frames.outward(sys._getframe(1)), *backward.callers_frames()]
+    caller = _callers_frame(stack)
+    place = short_place(caller.f_code.co_filename, caller.f_lineno) if caller else "a native thread"
+    # A group can have two backends, and the order between them is free.
+    series = (call.group, call.members, on_gpu)
+    verdict = channel.ask(
+        "collective",
+        call=call,
+        place=place,
+        number=[next(_numbers[series]), on_gpu],
+        blocks=_blocks(stack),
+    )
+    if verdict.get("stop"):
+        if caller is not None:
+            stops.at_mismatch(caller, place, verdict["is_culprit"])
+        channel.ask("mismatch_seen")  # never answered: the job ends
+
+
+def _callers_frame(stack: list[FrameType]) -> FrameType | None:
+    visible = [frame for frame in stack if not frames.is_ours(frame.f_code.co_filename)]
+    return next(filter(frames.is_users, visible), visible[0] if visible else None)
+
+
+def _blocks(stack: list[FrameType]) -> bool:
+    """The operator's own argument says so only in newer versions."""
+    for frame in stack[:12]:
+        if frame.f_code.co_filename.endswith("distributed_c10d.py"):
+            return not frame.f_locals.get("async_op", True)
+    return False

@@ -1,0 +1,100 @@
+"""Follows destroy_process_group, which on NCCL waits until every peer has called it too.
+
+So `finally: destroy_process_group()` can hold back for ever the exception that is ending a rank.
+The launcher is told of that exception before the wait begins.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from distdebug.model import counters
+from distdebug.model.hang_evidence import MAKER, Record
+from distdebug.model.snapshot import DESTROYING
+from distdebug.rank.c10d import call_log, groups, last_calls, nccl_calls, waits
+from distdebug.rank.core import channel, frames
+from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.debugger import stops
+from distdebug.rank.status import crashes, uncaught
+
+
+def follow(torch: Any) -> None:
+    for module in (torch.distributed, torch.distributed.distributed_c10d):
+        wrap(module, DESTROYING, _destroy)
+
+
+def _destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
+    ending: list[Any] = []
+    with channel.degrading(f"follow {DESTROYING}"):
+        ending = _groups_ended_by(args[0] if args else kwargs.get("group"))
+    if not ending:
+        return original(*args, **kwargs)
+    has_told, wait = False, None
+    with channel.degrading(f"follow {DESTROYING}"):
+        has_told = _tell_of_error(sys.exc_info()[1], sys._getframe(1))
+        wait = _count(ending)
+    try:
+        return waits.call_that_waits(wait, original, *args, **kwargs)
+    finally:
+        with channel.degrading(f"follow {DESTROYING}"):
+            _forget(ending)
+        if has_told:
+            channel.send("destroyed")
+
+
+def _groups_ended_by(chosen: Any) -> list[Any]:
+    """Only those on a GPU."""
+    default, known = groups.world().default_pg, list(groups.by_name().values())
+    ending = known if chosen is None or chosen is default else [g for g in known if g is chosen]
+    return [group for group in ending if groups.gpu_backend(group) is not None]
+
+
+def _count(ending: list[Any]) -> Record:
+    """Returns the wait for the largest of the groups."""
+    records = []
+    for group in ending:
+        counter = counters.of_destroying(groups.name_of(group))
+        call_log.destroyed[counter] += 1
+        record = Record(DESTROYING, MAKER, groups.name_of(group), groups.members(group))
+        records.append(
+            record._replace(lane=counter, number=call_log.destroyed[counter], on_gpu=True)
+        )
+    return max(records, key=lambda record: len(record.members or ()))
+
+
+def _forget(ended: list[Any]) -> None:
+    for group in ended:
+        nccl_calls.release_group(group)
+        _keep_for_late_works(groups.gpu_backend(group))
+    if not groups.by_name():
+        last_calls.forget()
+    for counter, number in call_log.destroyed.items():
+        last_calls.publish(Record(DESTROYING, MAKER, lane=counter), number, "", None, False)
+
+
+def _keep_for_late_works(backend: groups.GpuBackend | None) -> None:
+    """In torch 2.14 a Work of ProcessGroupNCCL2 uses its backend as it is freed, even if that has
+    been freed first. A script that still holds one would then hang at its exit.
+    """
+    if backend is not None and backend.is_nccl2 and loaded_torch().__version__ < (2, 15):
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend.backend))
+
+
+def _tell_of_error(error: BaseException | None, caller: FrameType) -> bool:
+    is_failure = isinstance(error, Exception) or (
+        isinstance(error, SystemExit) and crashes.exit_code(error) != 0
+    )
+    is_main = threading.get_ident() == frames.main_thread().ident
+    if error is None or not is_failure or not is_main or channel.setup is None:
+        return False
+    crash = crashes.describe(error) if isinstance(error, Exception) else None
+    is_fatal = not uncaught.may_be_caught(error, frames.outward(caller))
+    channel.send("destroying", code=crashes.exit_code(error), crash=crash, is_fatal=is_fatal)
+    if is_fatal and crash and not crash.lost_peer:
+        stops.after_failure(error, crash)  # now, since this thread may never come back
+    return True

@@ -1,0 +1,172 @@
+"""Makes this process a rank of `distdebug serve`. Once it has begun, nothing here may end it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+import sys
+import threading
+import time
+from types import FrameType, TracebackType
+
+from distdebug.model import handshake, job_file
+from distdebug.model.errors import UsageError
+from distdebug.model.handshake import RankInfo
+from distdebug.model.wire import BREAKPOINT_HOOK, Message
+from distdebug.rank.agent import detached, shutdown, slurm, startup
+from distdebug.rank.agent.handshake import ServeConnector, Unreachable
+from distdebug.rank.core import channel, frames, identity
+from distdebug.rank.debugger import lifecycle as debugger
+
+_PATIENCE_SECONDS = 10.0  # `serve` may be starting too, and a shared folder may lag
+_SILENCE_SECONDS = 60.0  # of a `serve` that is alive, but suspended
+_F_SETOWN_EX, _F_OWNER_TID = 15, 0
+
+_joined_in: int | None = None  # a pid, since a forked child inherits this
+_faults: socket.socket | None = None
+_farewell: str | None = None
+
+
+def join_as_command(path: str) -> Message:
+    os.environ.update(slurm.torch_variables(os.environ))
+    try:
+        return _join(path, None, is_worker=False)
+    except Unreachable as error:
+        detached.say(_own_rank(), f"{error}; the script runs without it")
+    except UsageError as error:
+        # `serve` may have ended since torchrun's first attempt, which is no reason to fail this.
+        can_be_restart = bool(identity.number("TORCHELASTIC_MAX_RESTARTS"))
+        detached.say(_own_rank(), f"{error}" + ". The script runs without it" * can_be_restart)
+        if not can_be_restart:
+            raise SystemExit(2) from None
+    return {}
+
+
+def join_as_worker(path: str, rank: int | None, caller: FrameType) -> Reporting:
+    if _joined_in is None and channel.setup is None:
+        try:
+            frames.choose_main_thread()
+            go = _join(path, rank, is_worker=True)
+        except (UsageError, Unreachable) as error:
+            detached.say(_own_rank() if rank is None else rank, f"{error}; going on without it")
+        else:
+            shutdown.report_uncaught_errors()
+            debugger.begin_in(caller, bool(go.get("stop_on_entry")))
+    return Reporting()
+
+
+class Reporting:
+    """A framework catches what its workers raise, so only a `with` block can tell us of it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is not None and not isinstance(error, GeneratorExit):
+            shutdown.tell_of(error)
+
+
+def _join(path: str, rank: int | None, is_worker: bool) -> Message:
+    global _joined_in, _faults
+    dialler, probe = _dial_patiently(path, _describe_self(rank, is_worker))
+    probe.settimeout(_SILENCE_SECONDS)
+    _faults = dialler.dial(handshake.FAULTS)
+    if (setup := channel.connect(probe)) is None:
+        raise Unreachable("`distdebug serve` has hung up")
+    _joined_in = os.getpid()
+    with channel.degrading("report crashes and stacks"):
+        startup.report_faults_to(_faults.fileno(), with_sigterm=not is_worker)
+        _take_urgent_data(_faults)
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        os.environ["PYTHONBREAKPOINT"] = BREAKPOINT_HOOK
+    debugger.dial_through(lambda: dialler.dial(handshake.DEBUGGER))
+    shutdown.report_abrupt_exit()
+    atexit.register(shutdown.let_gloo_settle)
+    atexit.register(shutdown.leave)
+    startup.adapt(setup)
+    channel.serve(_answer, lambda: _go_on_alone(setup.rank))
+    return startup.pass_gate()
+
+
+def _own_rank() -> int | None:
+    return identity.rank() if identity.is_known() else None
+
+
+def _describe_self(rank: int | None, is_worker: bool) -> RankInfo:
+    if rank is None and not identity.is_known():
+        raise UsageError(
+            "this process has no rank; join after init_process_group, or give join a rank="
+            if is_worker
+            else "this process has no rank; start `join` with torchrun or srun, or set RANK"
+        )
+    if type(rank) not in (int, type(None)):
+        raise UsageError(f"rank= must be a whole number, not {rank!r}")
+    allowed, used = (
+        identity.number(f"TORCHELASTIC_{n}") for n in ("MAX_RESTARTS", "RESTART_COUNT")
+    )
+    knows_size = identity.world_size() > 1 or "WORLD_SIZE" in os.environ
+    return RankInfo(
+        rank=identity.rank() if rank is None else rank,
+        local_rank=identity.local_rank(),
+        world_size=identity.world_size() if rank is None and knows_size else 0,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        thread=threading.current_thread().name[:200],
+        restarts_left=(allowed or 0) - (used or 0),
+        is_worker=is_worker,
+    )
+
+
+def _dial_patiently(path: str, guest: RankInfo) -> tuple[ServeConnector, socket.socket]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            job = job_file.read(path)
+            dialler = ServeConnector(job, guest)
+            return dialler, dialler.dial(handshake.PROBE)
+        except job_file.NoJobFile:
+            if time.monotonic() > deadline:
+                raise
+        except Unreachable:
+            if time.monotonic() <= deadline:
+                pass
+            elif job.addresses[0].startswith(("127.", "::1")) and job.host != guest.host:
+                raise UsageError(
+                    f"`distdebug serve` listens only on the loopback of {job.host}, and this is "
+                    f"{guest.host}; start it with --address 0.0.0.0"
+                ) from None
+            else:
+                raise
+        time.sleep(0.2)
+
+
+def _take_urgent_data(connection: socket.socket) -> None:
+    """Urgent data raises SIGURG, so `serve` gets a stack even while native code holds the GIL."""
+    if sys.platform == "linux":
+        owner = struct.pack("ii", _F_OWNER_TID, threading.get_native_id())
+        fcntl.fcntl(connection, _F_SETOWN_EX, owner)
+    else:
+        fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+
+
+def _answer(message: Message) -> Message | None:
+    global _farewell
+    if message["kind"] == "farewell":
+        _farewell = message["reason"]
+        channel.hang_up()
+    elif not frames.main_thread_exists():
+        shutdown.report_thread_end()
+        return {}
+    return startup.answer(message)
+
+
+def _go_on_alone(rank: int) -> None:
+    with contextlib.suppress(Exception):
+        startup.report_faults_to_stderr()
+    detached.go_on(rank, _farewell or "has lost `distdebug serve`")

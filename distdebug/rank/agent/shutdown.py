@@ -1,0 +1,179 @@
+"""Tells the launcher how the script ended, before any exit handler can delay the news."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from types import TracebackType
+from typing import Any
+
+from distdebug.model.failure import Crash
+from distdebug.rank.core import channel, frames
+from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.debugger import lifecycle as debugger
+from distdebug.rank.debugger import stops
+from distdebug.rank.loading import imports
+from distdebug.rank.status import crashes
+
+_GLOO_SETTLES_SECONDS = 1.0
+
+_reported: list[BaseException] = []
+_ended_in: int | None = None  # a pid, since a forked child inherits this
+
+
+def silence_reported_errors() -> None:
+    """The launcher prints a traceback once for the job. A script's own hook still runs."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not any(error is reported for reported in _reported):
+            previous(kind, error, trace)
+
+    sys.excepthook = hook
+
+
+def let_gloo_settle() -> None:
+    """A gloo thread frees a collective's tensors just after it ends, and needs the GIL for that.
+
+    If the interpreter is shutting down by then, a rank that has succeeded aborts.
+    """
+    if "torch" not in sys.modules or not os.path.isdir("/proc/self/task"):
+        return
+    deadline = time.monotonic() + _GLOO_SETTLES_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.001)
+        if not any(map(_is_running_gloo_worker, os.listdir("/proc/self/task"))):
+            return
+
+
+def _is_running_gloo_worker(thread: str) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as stat:
+        return b"(pt_gloo_runloop) R" in stat.read()
+    return False
+
+
+def report_abrupt_exit() -> None:
+    """For a launcher that sees no exit code."""
+
+    def exit_now(original: Function, status: int) -> None:
+        if isinstance(status, int) and not has_ended():
+            _send_end(code=status & 0xFF)
+            channel.ask("leaving")
+        original(status)
+
+    wrap(os, "_exit", exit_now)
+
+
+def report_uncaught_errors() -> None:
+    """In a worker, whose main thread does not run under our `try`."""
+
+    def on_main(original: Function, kind: Any, error: BaseException, trace: Any) -> None:
+        tell_of(error)
+        original(kind, error, trace)
+
+    def on_thread(original: Function, details: Any) -> None:
+        if details.thread is frames.main_thread():
+            tell_of(details.exc_value)
+        original(details)
+
+    wrap(sys, "excepthook", on_main)
+    wrap(threading, "excepthook", on_thread)
+
+
+def report_thread_end() -> None:
+    """A worker's process outlives the thread that was the rank."""
+    if not has_ended():
+        _send_end(code=0)
+    channel.hang_up()
+
+
+def leave() -> None:
+    """A connection that closes with data unread is reset, which can lose the last words."""
+    if not has_ended():
+        _send_end(code=0)
+    channel.stop_answering()
+    channel.ask("leaving")
+
+
+def has_ended() -> bool:
+    return _ended_in == os.getpid()
+
+
+def report_success() -> None:
+    debugger.script_has_ended()
+    imports.note_other_sources()
+    _send_end(code=0)
+
+
+def report(error: BaseException) -> SystemExit:
+    """Report what ended the script, and return what to raise so as to exit as Python would."""
+    tell_of(error)
+    if isinstance(error, SystemExit):
+        return error
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    sys.excepthook(type(error), error, error.__traceback__)
+    return SystemExit(crashes.exit_code(error))
+
+
+def tell_of(error: BaseException) -> None:
+    debugger.script_has_ended()
+    error.__traceback__ = _past_ours(error.__traceback__)
+    if channel.setup is not None and not has_ended():
+        with channel.degrading("report how the script ended"):
+            imports.note_other_sources()
+            cause = _behind_spawn(error)
+            _tell_launcher(cause, crashes.exit_code(cause))
+    debugger.script_has_ended()  # again: the user may have stepped on from the failure
+    drop_our_frames(error)
+
+
+def drop_our_frames(error: BaseException) -> None:
+    for each in crashes.chain(error):
+        entry = each.__traceback__ = _past_ours(each.__traceback__)
+        while entry is not None:
+            entry.tb_next = _past_ours(entry.tb_next)
+            entry = entry.tb_next
+
+
+def _past_ours(entry: TracebackType | None) -> TracebackType | None:
+    while entry is not None and frames.is_ours(entry.tb_frame.f_code.co_filename):
+        entry = entry.tb_next
+    return entry
+
+
+def _behind_spawn(error: BaseException) -> BaseException:
+    """In mp.spawn's child, torch turns an exception into an exit."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_torchs = "".join(files[-1:]).endswith("torch/multiprocessing/spawn.py")
+    return error.__context__ or error if isinstance(error, SystemExit) and is_torchs else error
+
+
+def _send_end(**fields: Any) -> None:
+    global _ended_in
+    _ended_in = os.getpid()
+    channel.send("ended", **fields)
+
+
+def _tell_launcher(error: BaseException, code: int) -> None:
+    if code == 0:
+        _send_end(code=0)
+        return
+    crash: Crash | None = None
+    cause: BaseException | None = error
+    if isinstance(error, SystemExit):
+        # Hydra and many scripts catch an error, print it and exit.
+        cause = next((e for e in crashes.chain(error) if isinstance(e, Exception)), None)
+    if cause is not None:
+        crash = crashes.describe(cause)
+    _send_end(code=code, crash=crash, raised=cause is error, held=True)
+    _reported.append(error)
+    try:
+        stops.after_failure(cause or error, crash)
+    except KeyboardInterrupt:
+        pass  # Ctrl-C while it was held: the failure is already known
+    finally:
+        channel.send("released")

@@ -1,0 +1,1 @@
+"""Follows torch.distributed: its groups, calls, timeouts, store and flight recorders."""

@@ -1,0 +1,232 @@
+"""Notes, as calls start, what the flight recorder leaves out: sends, receives and roots."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+from distdebug.model import counters
+from distdebug.model.hang_evidence import TRANSFER, Record
+from distdebug.rank.c10d import groups, nccl2, nccl_calls
+from distdebug.rank.core import channel, import_hook
+from distdebug.rank.core.patching import (
+    Function,
+    c10d,
+    hidden_from_compiler,
+    loaded_torch,
+    short_name,
+    wrap,
+)
+
+_MAX_LANES = 4096
+_ROOTS_KEPT = 32
+
+
+@dataclass
+class _Notes:
+    """Of one group's CPU side, or of its GPU side."""
+
+    # By direction, peer and tag. None once they cannot be trusted to pair up.
+    posted: dict[tuple[str, int, int], int] | None = field(default_factory=dict)
+    roots: deque[tuple[int | None, int, str]] = field(
+        default_factory=lambda: deque(maxlen=_ROOTS_KEPT)
+    )
+    has_gaps: bool = False  # gloo numbers transfers too, so the ranks' counts no longer agree
+
+
+class _Transfer(NamedTuple):
+    direction: str
+    group: weakref.ref[Any]
+    peer: int | None  # in the group's count
+    tag: int
+    number: int | None
+    shape: Any
+    dtype: Any
+    on_gpu: bool  # through NCCL
+
+
+transfers_started = 0
+has_functional_transfers = False  # C++ starts these, unseen
+destroyed: Counter[str] = Counter()  # calls of destroy_process_group, by counter
+_of_group: weakref.WeakKeyDictionary[Any, tuple[_Notes, _Notes]] = weakref.WeakKeyDictionary()
+_of_work: weakref.WeakKeyDictionary[Any, _Transfer] = weakref.WeakKeyDictionary()
+
+
+def follow(torch: Any) -> None:
+    group_class = c10d(torch).ProcessGroup
+    for method in ("send", "recv", "recv_anysource"):
+        wrap(group_class, method, functools.partial(_start_transfer, method[:4]))
+    for method in ("broadcast", "reduce", "gather", "gather_single", "scatter"):
+        if hasattr(group_class, method):
+            wrap(group_class, method, functools.partial(_note_root, method))
+    wrap(group_class, "monitored_barrier", _note_gap)
+    import_hook.after_import("torch.distributed._functional_collectives", _follow_functional)
+
+
+def transfer_in(frame: FrameType) -> Record | None:
+    """The send or recv that this frame is starting, if it is our wrapper's."""
+    transfer = frame.f_locals.get("transfer") if frame.f_code is _start_transfer.__code__ else None
+    return _as_record(transfer) if transfer else None
+
+
+def transfer_of(work: Any) -> Record | None:
+    return _as_record(_of_work[work]) if work in _of_work else None
+
+
+def group_of_cpu_transfer(work: Any) -> Any:
+    noted = _of_work.get(work)
+    return noted.group() if noted and not noted.on_gpu else None
+
+
+def counts_alike(group: Any) -> bool:
+    """Whether the sequence numbers of its CPU side count collectives alone. NCCL's always do."""
+    return not (has_functional_transfers or _notes(group, on_gpu=False).has_gaps)
+
+
+def issued() -> dict[str, int]:
+    """How many operations this rank has started, by counter."""
+    found = dict(destroyed)
+    for name, group in groups.by_name().items():
+        members = groups.members(group)
+        for on_gpu in _sides(group):
+            counter, posted = counters.of_group(name, on_gpu), _notes(group, on_gpu).posted
+            number = groups.sequence_number(group, on_gpu)
+            if number is not None and (on_gpu or counts_alike(group)):
+                found[counter] = number
+            if members and posted is not None and not has_functional_transfers:
+                found[counters.of_lanes(counter)] = len(posted)
+                for (direction, peer, tag), count in list(posted.items()):
+                    ends = (members[group.rank()], members[peer])
+                    found[counters.lane(direction, *ends, counter, tag)] = count
+    for counter, number in nccl2.numbers_in_progress().items():
+        found[counter] = max(number, found.get(counter, 0))
+    return found
+
+
+def progress() -> int:
+    """A number that changes whenever this rank starts to communicate."""
+    known = groups.by_name().values()
+    numbers = (groups.sequence_number(g, on_gpu) or 0 for g in known for on_gpu in _sides(g))
+    return sum(numbers) + len(known) + transfers_started
+
+
+def root_of(group: Any, number: int | None, on_gpu: bool) -> int | None:
+    """The global rank that was the root of a collective; with no number, of the last."""
+    members = groups.members(group) or ()
+    noted = list(_notes(group, on_gpu).roots)
+    roots = [root for its_number, root, _ in noted if number in (None, its_number)]
+    return members[roots[-1]] if roots and 0 <= roots[-1] < len(members) else None
+
+
+def rooted_calls() -> list[Record]:
+    """Where gloo has no recorder, these still show the root of a rank that has got through."""
+    return [
+        Record(method, group=name, number=number, root=root_of(group, number, False), is_done=True)
+        for name, group in groups.by_name().items()
+        if counts_alike(group)
+        for number, _, method in list(_notes(group, on_gpu=False).roots)
+    ]
+
+
+def _sides(group: Any) -> list[bool]:
+    """The values of `on_gpu` that the group has."""
+    has = {False: groups.has_cpu_backend(group), True: groups.gpu_backend(group) is not None}
+    return [on_gpu for on_gpu in has if has[on_gpu]]
+
+
+def _notes(group: Any, on_gpu: bool) -> _Notes:
+    return (_of_group.get(group) or _of_group.setdefault(group, (_Notes(), _Notes())))[on_gpu]
+
+
+def _as_record(transfer: _Transfer) -> Record:
+    group: Any = transfer.group()
+    members = groups.members(group)
+    record = Record(
+        transfer.direction,
+        TRANSFER,
+        groups.name_of(group),
+        members,
+        shapes=[list(transfer.shape)],
+        dtype=short_name(transfer.dtype),
+        on_gpu=transfer.on_gpu,
+    )
+    if not members or transfer.peer is None:
+        return record
+    ends = (members[group.rank()], members[transfer.peer])
+    lane = counters.lane(transfer.direction, *ends, record.counter, transfer.tag)
+    return record._replace(members=ends[1:], lane=lane, number=transfer.number)
+
+
+@hidden_from_compiler
+def _start_transfer(
+    direction: str, original: Function, group: Any, *args: Any, **named: Any
+) -> Any:
+    """It is counted before the call, since NCCL's first transfer to a peer blocks in there."""
+    global transfers_started
+    transfers_started += 1
+    transfer = None
+    with channel.degrading("follow a send or recv"):
+        transfer = _count(direction, group, args)
+    try:
+        work = original(group, *args, **named)
+    except BaseException:
+        nccl2.abandon()
+        _notes(group, transfer is not None and transfer.on_gpu).posted = None
+        raise
+    if transfer is not None and work is not None:
+        _of_work[work] = transfer
+    if transfer is not None and transfer.on_gpu and transfer.number is not None:
+        with channel.degrading("follow a send or recv"):
+            constant = _as_record(transfer)._replace(shapes=(), dtype="")
+            nccl_calls.note_start(constant, direction, transfer.number, work)
+    return work
+
+
+def _count(direction: str, group: Any, args: tuple[Any, ...]) -> _Transfer | None:
+    tensor = args[0][0] if args and args[0] else None
+    on_gpu = tensor is not None and tensor.is_cuda and groups.gpu_backend(group) is not None
+    peer, tag = args[1:] if len(args) == 3 else (None, 0)
+    tag = 0 if on_gpu else tag  # NCCL ignores tags
+    notes, number = _notes(group, on_gpu), None
+    notes.has_gaps = True
+    if peer is None or notes.posted is None or len(notes.posted) > _MAX_LANES:
+        notes.posted = None
+    else:
+        key = (direction, peer, tag)
+        number = notes.posted[key] = notes.posted.get(key, 0) + 1
+    if tensor is None:
+        return None
+    facts = (tensor.shape, tensor.dtype, on_gpu)
+    return _Transfer(direction, weakref.ref(group), peer, tag, number, *facts)
+
+
+@hidden_from_compiler
+def _note_root(method: str, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
+    before = groups.sequence_number(group, on_gpu=True)
+    work = original(group, *args, **kwargs)
+    root = getattr(kwargs.get("opts") or (args[-1] if args else None), "rootRank", None)
+    if root is not None:
+        on_gpu = groups.sequence_number(group, on_gpu=True) != before
+        _notes(group, on_gpu).roots.append((groups.sequence_number(group, on_gpu), root, method))
+    return work
+
+
+def _note_gap(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
+    _notes(group, on_gpu=False).has_gaps = True
+    return original(group, *args, **kwargs)
+
+
+def _follow_functional(module: Any) -> None:
+    def transfer(original: Function, *args: Any, **kwargs: Any) -> Any:
+        global has_functional_transfers
+        if not loaded_torch().compiler.is_compiling():
+            has_functional_transfers = True
+        return original(*args, **kwargs)
+
+    for name in ("isend_inplace", "irecv_inplace", "batch_p2p_ops_inplace"):
+        if hasattr(module, name):
+            wrap(module, name, transfer)

@@ -1,0 +1,126 @@
+"""torch.distributed's process groups: their names and members, which torch keeps in private."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+from distdebug.model import counters
+from distdebug.model.hang_evidence import Record
+from distdebug.rank.core import channel
+from distdebug.rank.core.patching import Function, loaded_torch, wrap
+
+is_followed = False
+has_full_group = False
+_ever_joined = False
+_destroyed: dict[int, tuple[int, ...] | None] = {}  # a `finally` destroys them before we report
+_gpu_backends: weakref.WeakKeyDictionary[Any, GpuBackend | None] = weakref.WeakKeyDictionary()
+
+
+class GpuBackend:
+    """The NCCL side of a group. It does not keep the group alive."""
+
+    def __init__(self, group: Any, backend: Any) -> None:
+        self._group = weakref.ref(group)
+        self.backend = backend
+        self.name = str(group.group_name)
+        self.rank: int = group.rank()
+        self.counter = counters.of_group(self.name, on_gpu=True)
+        self.has_hooks = hasattr(group, "register_post_hook")
+        kind = type(backend).__name__
+        self.has_flight_recorder = kind == "ProcessGroupNCCL"
+        self.is_nccl2 = kind in ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
+
+    @functools.cached_property
+    def constant(self) -> Record:
+        """What all of its collectives share."""
+        return Record("a collective", group=self.name, members=members(self._group()), on_gpu=True)
+
+    def sequence_number(self) -> int:
+        return int(self.backend._get_sequence_number_for_group())
+
+
+def follow(torch: Any) -> None:
+    global is_followed
+
+    def joined(original: Function, group: Any) -> Any:
+        _note_default(group)
+        return original(group)
+
+    def destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
+        _destroyed.update({id(group): members(group) for group in world().pg_group_ranks})
+        return original(*args, **kwargs)
+
+    wrap(torch.distributed.distributed_c10d, "_update_default_pg", joined)
+    wrap(torch.distributed, "destroy_process_group", destroy)
+    is_followed = True
+    channel.send("uses_torch")
+    _note_default(world().default_pg)  # a worker may join after it has made its group
+
+
+def _note_default(group: Any) -> None:
+    global _ever_joined, has_full_group
+    if group is not None:
+        _ever_joined = True
+        if channel.setup is not None and group.size() >= channel.setup.world_size:
+            has_full_group = True
+            channel.send("formed")
+
+
+def has_left() -> bool:
+    return _ever_joined and not loaded_torch().distributed.is_initialized()
+
+
+def by_name() -> dict[str, Any]:
+    names = list(world().pg_names.items()) if is_followed else []
+    return {str(name): group for group, name in names}
+
+
+def members(group: Any) -> tuple[int, ...] | None:
+    """Global ranks, in the group's order."""
+    if ranks := world().pg_group_ranks.get(group):
+        return tuple(sorted(ranks, key=ranks.get))
+    return _destroyed.get(id(group))
+
+
+def name_of(group: Any) -> str:
+    return str(world().pg_names.get(group, ""))
+
+
+def gpu_backend(group: Any) -> GpuBackend | None:
+    """None if the group has none that runs ahead of the host. gloo blocks, even on a GPU."""
+    try:
+        return _gpu_backends[group]
+    except KeyError:
+        backends = [getattr(found, "wrapped_pg", found) for found in _backends(group)]
+        nccl = [found for found in backends if "NCCL" in type(found).__name__]
+        return _gpu_backends.setdefault(group, GpuBackend(group, nccl[0]) if nccl else None)
+
+
+def gpu_backends() -> list[GpuBackend]:
+    return list(filter(None, map(gpu_backend, by_name().values())))
+
+
+def has_cpu_backend(group: Any) -> bool:
+    return gpu_backend(group) is None or any(each.type == "cpu" for each in group._device_types)
+
+
+def sequence_number(group: Any, on_gpu: bool) -> int | None:
+    """With gloo for the CPU and NCCL for the GPU, each has a count of its own."""
+    nccl = gpu_backend(group)
+    try:
+        if on_gpu:
+            return nccl.sequence_number() if nccl else None
+        owner = group if nccl is None else group._get_backend(loaded_torch().device("cpu"))
+        return int(owner._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):  # not every backend counts
+        return None
+
+
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in getattr(group, "_device_types", ())]
+
+
+def world() -> Any:
+    return loaded_torch().distributed.distributed_c10d._world

@@ -1,0 +1,63 @@
+"""Keeps the rank's latest GPU operations in shared memory, as model/last_calls.py describes."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+import tempfile
+import time
+
+from distdebug.model import last_calls
+from distdebug.model.hang_evidence import Record
+from distdebug.model.last_calls import CALL, COUNT, RECORD_OFFSET, SLOT_BYTES, SLOTS
+from distdebug.model.snapshot import Frame
+from distdebug.rank.core import channel
+
+folder: str | None = None  # the job's; None where the launcher may be on another machine
+_slots: dict[str, int] = {}  # by counter: the offset of its slot
+_NOWHERE = Frame("", 0, "", False)
+
+
+def publish(
+    constant: Record, number: int, name: str, place: Frame | None, is_awaited: bool
+) -> None:
+    """`constant` holds what is the same for all operations under its counter."""
+    counter = constant.counter
+    if counter not in _slots:
+        encoded = last_calls.encode_counter(constant)
+        if len(_slots) == SLOTS or RECORD_OFFSET + len(encoded) > SLOT_BYTES:
+            return
+        start = _slots.setdefault(counter, len(_slots) * SLOT_BYTES) + RECORD_OFFSET
+        _memory()[start : start + len(encoded)] = encoded
+    memory, slot = _memory(), _slots[counter]
+    COUNT.pack_into(memory, slot, max(number, *COUNT.unpack_from(memory, slot)))
+    if is_awaited:
+        file, line, function, _ = place or _NOWHERE
+        fields = (number, time.time_ns(), name.encode(), line, os.fsencode(file), function.encode())
+        CALL.pack_into(memory, slot + COUNT.size, *fields)
+
+
+def awaited() -> list[Record]:
+    return last_calls.decode(_memory()[: len(_slots) * SLOT_BYTES]).awaited if _slots else []
+
+
+def forget() -> None:
+    """New groups take the names of destroyed ones, and count from zero again."""
+    if used := len(_slots) * SLOT_BYTES:
+        _slots.clear()
+        _memory()[:used] = bytes(used)
+
+
+@functools.cache
+def _memory() -> mmap.mmap:
+    size = SLOTS * SLOT_BYTES
+    if folder is not None:
+        with channel.degrading("share this rank's last GPU calls"):
+            descriptor, path = tempfile.mkstemp(prefix="calls", dir=folder)
+            with open(descriptor, "r+b"):
+                os.posix_fallocate(descriptor, 0, size)  # a full disk would otherwise be a SIGBUS
+                memory = mmap.mmap(descriptor, size)
+            channel.send("last_calls", path=path)
+            return memory
+    return mmap.mmap(-1, size)

@@ -1,0 +1,134 @@
+"""How ranks find each other: a store on loopback, and a word to the launcher on who joins."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.model.addresses import LOOPBACK, is_this_machine
+from distdebug.model.snapshot import RendezvousArgs
+from distdebug.model.wire import LAUNCHED
+from distdebug.rank.core import channel
+from distdebug.rank.core.patching import Function, bind, c10d, wrap
+
+_STORE_ARGUMENTS = (
+    "host_name",
+    "port",
+    "world_size",
+    "is_master",
+    "timeout",
+    "wait_for_workers",
+    "multi_tenant",
+    "master_listen_fd",
+    "use_libuv",
+)
+_attempts = itertools.count()
+_hosted: list[Any] = []  # a slower rank may need it after this one has destroyed its group
+
+
+def keep_store_on_loopback(torch: Any) -> None:
+    """torch listens on every interface, unless it is handed a socket."""
+
+    def create(original: Function, store: Any, *args: Any, **kwargs: Any) -> None:
+        call = bind(_STORE_ARGUMENTS, args, kwargs)
+        host, port = call.get("host_name"), call.get("port")
+        if isinstance(host, str) and isinstance(port, int) and is_this_machine(host):
+            call["host_name"] = LOOPBACK
+            needs_socket = call.get("is_master") and call.get("master_listen_fd") is None
+            if needs_socket and _hosted and _hosted[0].port == port:
+                drop_store()
+            if needs_socket and (listener := _bind(port)):
+                call["port"] = listener.getsockname()[1]
+                call["master_listen_fd"] = listener.detach()
+                if torch.__version__ < (2, 8):  # its libuv server cannot take a socket
+                    call["use_libuv"] = False
+        original(store, **call)
+
+    wrap(c10d(torch).TCPStore, "__init__", create)
+
+
+def _bind(port: int) -> socket.socket | None:
+    try:
+        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+    except (OSError, OverflowError):
+        return None  # torch shares a store that this process already hosts, or reports the error
+
+
+def report_claims(torch: Any) -> None:
+    """Only the launcher sees all ranks, so it judges whether their claims can work together."""
+
+    def rendezvous(original: Function, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        is_ours = channel.setup is not None and channel.setup.origin == LAUNCHED
+        claim = _claim(bind(("url", "rank", "world_size"), args, kwargs)) if is_ours else None
+        if claim is not None:
+            # The answer comes before any connection is tried, so a wrong address is never dialled.
+            channel.ask("joining", claim=claim)
+        try:
+            for store, rank, world_size in original(*args, **kwargs):
+                if claim is not None and rank == 0 and world_size > 1:
+                    _hosted[:] = [store]
+                yield store, rank, world_size
+        except Exception:
+            channel.send("joined")
+            raise
+
+    def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            channel.send("joined")
+
+    wrap(torch.distributed.distributed_c10d, "rendezvous", rendezvous)
+    wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+
+
+def drop_store() -> None:
+    _hosted.clear()
+
+
+def linger_as_host() -> None:
+    if _hosted:
+        with contextlib.suppress(KeyboardInterrupt):
+            channel.ask("linger")
+
+
+def place_in(call: dict[str, Any]) -> tuple[int, int] | None:
+    """The rank and the world size that a rendezvous is given."""
+    from urllib.parse import parse_qsl, urlparse
+
+    try:
+        query = dict(parse_qsl(urlparse(call["url"]).query))
+        rank, world_size = (
+            int(call[name])
+            if call.get(name, -1) != -1
+            else int(query.get(name) or os.environ[name.upper()])
+            for name in ("rank", "world_size")
+        )
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return None  # torch has its own message for these
+    return rank, world_size
+
+
+def _claim(call: dict[str, Any]) -> RendezvousArgs | None:
+    from urllib.parse import urlparse
+
+    if (place := place_in(call)) is None:
+        return None
+    try:
+        url = urlparse(call["url"])
+        if url.scheme == "env":
+            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        elif url.scheme == "tcp" and url.hostname and url.port:
+            host, port = url.hostname, url.port
+        else:
+            return None
+    except (KeyError, ValueError):
+        return None
+    multiprocessing = sys.modules.get("multiprocessing")
+    has_children = bool(multiprocessing and multiprocessing.active_children())
+    return RendezvousArgs(next(_attempts), *place, host, port, is_this_machine(host), has_children)

@@ -1,0 +1,158 @@
+"""Reads from a thread's stack which of torch.distributed's calls it is in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from distdebug.model.hang_evidence import COLLECTIVE, MAKER, STORE, TRANSFER, Record
+from distdebug.model.snapshot import INIT_PROCESS_GROUP, Operation
+from distdebug.rank.c10d import call_log, flight_recorder, groups, nccl_calls
+from distdebug.rank.core import channel, frames
+from distdebug.rank.core.patching import (
+    Function,
+    c10d,
+    hidden_from_compiler,
+    loaded_torch,
+    short_name,
+    wrap,
+)
+
+_ROOTED = ("broadcast", "gather", "reduce", "scatter")
+_COLLECTIVE_PREFIXES = ("all_gather", "all_reduce", "all_to_all", "barrier", "monitored_barrier")
+_GROUP_MAKERS = (INIT_PROCESS_GROUP, "new_group", "new_subgroups", "split_group")
+_TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
+_BATCH = "batch_isend_irecv"
+_TENSOR_ARGUMENTS = ("tensor", "input_tensor", "input")
+WAITING_FOR_WORK = "_wait_for_work"  # the name of the frame that stands for Work.wait
+
+store_waits = 0
+
+
+def follow(torch: Any) -> None:
+    def register(original: Function, name: str, group: Any) -> None:
+        original(name, group)
+        _follow_group(group)
+
+    wrap(c10d(torch).Work, "wait", _wait_for_work)
+    wrap(c10d(torch).Store, "wait", _wait_for_store)
+    wrap(c10d(torch).Store, "get", _wait_for_store)
+    flight_recorder.switch_on(torch)
+    call_log.follow(torch)
+    groups.follow(torch)
+    wrap(torch.distributed.distributed_c10d, "_register_process_group", register)
+    for group in groups.by_name().values():  # a worker may join after it has made its groups
+        _follow_group(group)
+
+
+def _follow_group(group: Any) -> None:
+    with channel.degrading("follow a group's operations on the GPU"):
+        nccl_calls.follow_group(group)
+        backend = groups.gpu_backend(group)
+        if backend is not None and not flight_recorder.can_read(backend):
+            channel.notice(
+                "warning: NCCL's flight recorder is off or cannot be read, so a hang may be missed "
+                "or be explained less well. If TORCH_FR_BUFFER_SIZE=0 or TORCH_NCCL_BLOCKING_WAIT "
+                "is set, unset it"
+            )
+
+
+@hidden_from_compiler
+def _wait_for_work(original: Function, work: Any, *args: Any, **kwargs: Any) -> Any:
+    """Puts a frame on the stack, so that the wait and its work can be seen."""
+    nccl_calls.note_wait(work)
+    return original(work, *args, **kwargs)
+
+
+def _wait_for_store(original: Function, *args: Any, **kwargs: Any) -> Any:
+    global store_waits
+    store_waits += 1
+    return original(*args, **kwargs)
+
+
+def call_that_waits(wait: Record | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Puts a frame on the stack that names the wait inside `function`."""
+    return function(*args, **kwargs)
+
+
+def is_communication(name: str) -> bool:
+    """Whether torch.distributed's function of this name can wait for another rank."""
+    return name.startswith(_COLLECTIVE_PREFIXES + _ROOTED) or name in _GROUP_MAKERS + _TRANSFERS
+
+
+def failed_operation(stack: list[FrameType]) -> Operation | None:
+    """The communication that raised, from a traceback's frames, innermost first."""
+    with channel.degrading("tell which collective failed"):
+        if groups.is_followed and (record := called_on(stack, None) or flight_recorder.last()):
+            return record.as_operation()
+    return None
+
+
+def called_on(stack: list[FrameType], on_cpu: list[Record] | None) -> Record | None:
+    """`on_cpu` is what is unfinished there, if known. It tells a group's two backends apart."""
+    call = _outermost_call(stack)
+    name = call.f_code.co_name if call else ""
+    if name in _GROUP_MAKERS:
+        return Record(name, MAKER, members=_needed_to_make(stack))
+    for frame in stack:
+        if frame.f_code is call_that_waits.__code__:
+            wait: Record | None = frame.f_locals["wait"]
+            return wait
+        if frame.f_code is _wait_for_store.__code__:
+            return Record(name or "a store wait", STORE)
+        is_wait = frame.f_code is _wait_for_work.__code__
+        transfer = (
+            call_log.transfer_of(frame.f_locals["work"]) if is_wait else call_log.transfer_in(frame)
+        )
+        if transfer is not None and (is_wait or transfer.on_gpu):
+            return transfer._replace(name=name if name in _TRANSFERS else transfer.name)
+    record = None if call is None else _from_arguments(name, call.f_locals, on_cpu)
+    # Elsewhere in such a call, it may be pickling or copying, and have started nothing yet.
+    is_in_backend = any(
+        nccl_calls.is_starting(f) or f.f_code is _wait_for_work.__code__ for f in stack
+    )
+    return record if record is None or is_in_backend or not record.on_gpu else None
+
+
+def _from_arguments(name: str, given: Any, on_cpu: list[Record] | None) -> Record | None:
+    torch = loaded_torch()
+    group = given.get("group") or groups.world().default_pg
+    kind = TRANSFER if name in (*_TRANSFERS, _BATCH) else COLLECTIVE
+    record = Record(name, kind, groups.name_of(group), groups.members(group))
+    on_gpu = group is not None and groups.gpu_backend(group) is not None
+    tensors = (given.get(argument) for argument in _TENSOR_ARGUMENTS)
+    tensor = next((t for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter)), None)
+    if tensor is not None:
+        on_gpu &= tensor.is_cuda
+        record = record._replace(shapes=[list(tensor.shape)], dtype=short_name(tensor.dtype))
+    elif on_gpu and groups.has_cpu_backend(group):  # a barrier, or a collective of objects
+        is_on_cpu = on_cpu is None or not flight_recorder.exists() or name == "monitored_barrier"
+        on_gpu = name == _BATCH or not (
+            is_on_cpu or record.group in (r.group for r in on_cpu or ())
+        )
+    if not on_gpu:
+        return None if name == _BATCH else record
+    number = call_log.issued().get(record._replace(on_gpu=True).counter)
+    return record._replace(on_gpu=True, number=number if kind == COLLECTIVE else None)
+
+
+def _needed_to_make(stack: list[FrameType]) -> list[int] | None:
+    """None for all ranks. A group that is bound to its GPU is split, by all of its ranks."""
+    makers = [f for f in stack if f.f_code.co_name == "new_group" and "ranks" in f.f_locals]
+    ranks = makers[0].f_locals["ranks"] if makers else None
+    is_split = getattr(groups.world().default_pg, "bound_device_id", None) is not None
+    return None if ranks is None or is_split else list(map(int, ranks))
+
+
+def _outermost_call(stack: Iterable[FrameType]) -> FrameType | None:
+    file = loaded_torch().distributed.distributed_c10d.__file__
+    found = None
+    for frame in stack:
+        code = frame.f_code
+        # The group's own method is native, so only our wrapper of it has a frame.
+        is_split = code.co_name == "split_group" and frames.is_ours(code.co_filename)
+        can_wait = is_communication(code.co_name) or code.co_name == _BATCH
+        if is_split or (code.co_filename == file and can_wait):
+            found = frame
+    return found

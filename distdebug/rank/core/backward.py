@@ -1,0 +1,128 @@
+"""Joins autograd's threads to the thread that called backward().
+
+On a GPU, backward runs on a native thread of autograd's, one for each device, while the caller
+sleeps inside the engine. Both stacks together say where the rank is.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from distdebug.model.snapshot import Frame
+from distdebug.rank.core import frames
+from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, wrap
+
+ENGINE = "_engine_run_backward"
+
+
+@dataclass
+class Call:
+    """One call of backward() or autograd.grad(), by a thread of the script's."""
+
+    thread: threading.Thread
+    place: Frame | None
+    started_ns: int
+    ended_ns: int | None = None
+
+
+_running: dict[int, Call] = {}  # by the caller's thread
+_recent: deque[Call] = deque(maxlen=256)  # the host can be many steps ahead of its GPU
+
+
+def follow(torch: Any) -> None:
+    def run(original: Function, *args: Any, **kwargs: Any) -> Any:
+        call = _begin()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if call is not None:
+                call.ended_ns = time.time_ns()
+                del _running[threading.get_ident()]
+
+    wrap(torch.autograd, ENGINE, hidden_from_compiler(run, with_callees=False))
+
+
+@hidden_from_compiler
+def _begin() -> Call | None:
+    """None for a nested call, which belongs to the outer one."""
+    if threading.get_ident() in _running or is_in_engine():
+        return None
+    call = Call(threading.current_thread(), users_line(sys._getframe(1)), time.time_ns())
+    _running[threading.get_ident()] = call
+    _recent.append(call)
+    return call
+
+
+def is_running_on(thread: threading.Thread) -> bool:
+    return thread.ident in _running
+
+
+def name_this_thread() -> None:
+    """Python would call one of autograd's threads `Dummy-7`."""
+    threading.current_thread().name = "backward"
+
+
+def caller() -> Call | None:
+    """The call for which this thread works, if this is one of autograd's threads."""
+    if not _running or threading.get_ident() in _running or not is_in_engine():
+        return None
+    calls = dict(_running)
+    return calls.get(frames.main_thread().ident or 0) or next(iter(calls.values()), None)
+
+
+def call_at(time_ns: int) -> Call | None:
+    """The call that was running at that time."""
+    for call in reversed(list(_recent)):
+        if call.started_ns <= time_ns:
+            return call if time_ns <= (call.ended_ns or time_ns) else None
+    return None
+
+
+def users_line(top: FrameType) -> Frame | None:
+    """The innermost line of the user's on this thread, or else the line of backward()."""
+    for frame in frames.outward(top):
+        if frames.is_users(frame):
+            code = frame.f_code
+            return Frame(code.co_filename, frame.f_lineno or 0, code.co_name, False)
+    call = caller()
+    return call.place if call else None
+
+
+def callers_frames() -> list[FrameType]:
+    """What lies outside this thread's own frames, if this is one of autograd's threads."""
+    call = caller()
+    return list(frames.outward(sys._current_frames().get(call.thread.ident or 0))) if call else []
+
+
+def take_stack(thread: int, tops: dict[int, FrameType]) -> list[FrameType]:
+    """A thread's stack, innermost first, with that of the autograd thread that works for it.
+
+    `tops` holds each thread's innermost frame. The threads that are used are taken out of it.
+    """
+    stack = list(frames.outward(tops.pop(thread, None)))
+    if stack and stack[0].f_code.co_name == ENGINE:
+        for other in list(tops):
+            inner = list(frames.outward(tops[other]))
+            if _is_native(other, inner[-1]):
+                del tops[other]
+                return inner + stack
+    return stack
+
+
+def is_in_engine() -> bool:
+    """Whether autograd has called the code that this thread is running."""
+    return bool(loaded_torch()._C._current_graph_task_id() != -1)
+
+
+def _is_native(thread: int, bottom: FrameType) -> bool:
+    """Whether C++ has started this thread. The channel's is the only such thread of ours."""
+    known = vars(threading)["_active"].get(thread)
+    is_pythons = known is not None and type(known).__name__ != "_DummyThread"
+    file = bottom.f_code.co_filename
+    return not (is_pythons or frames.is_channel(file) or frames.is_debugger(file))

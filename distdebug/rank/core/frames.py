@@ -1,0 +1,121 @@
+"""Tells a rank's main thread from others, and the user's frames from libraries' and ours."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from distdebug.model.paths import PACKAGE_FOLDER, is_installed
+from distdebug.model.snapshot import Frame
+
+_OURS = PACKAGE_FOLDER + os.sep
+_CHANNEL = os.path.join(PACKAGE_FOLDER, "rank", "core", "channel.py")
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_MAX_FRAMES = 200
+
+_chosen: threading.Thread | None = None
+_chosen_clock: int | None = None
+
+
+def choose_main_thread() -> None:
+    """A framework may do a rank's work on a thread of its own."""
+    global _chosen, _chosen_clock
+    _chosen = threading.current_thread()
+    if sys.platform == "linux":  # now, since asking for it after the thread's end could crash
+        _chosen_clock = time.pthread_getcpuclockid(threading.get_ident())
+
+
+def main_thread() -> threading.Thread:
+    return _chosen or threading.main_thread()
+
+
+def main_cpu_seconds() -> float:
+    """macOS has only the whole process's."""
+    if sys.platform != "linux":
+        return time.process_time() - time.thread_time()
+    try:
+        return time.clock_gettime(
+            _chosen_clock or time.pthread_getcpuclockid(main_thread().ident or 0)
+        )
+    except OSError:  # it has just ended
+        return 0.0
+
+
+def main_thread_exists() -> bool:
+    return main_thread() is threading.main_thread() or main_thread().is_alive()
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_channel(file: str) -> bool:
+    return file == _CHANNEL
+
+
+def is_debugger(file: str) -> bool:
+    module = sys.modules.get("debugpy") or sys.modules.get("pydevd")
+    home = getattr(module, "__file__", None)
+    # Its compiled parts have relative names.
+    return bool(home and file.startswith((os.path.dirname(home) + os.sep, "_pydevd_")))
+
+
+def is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_users_file(frame.f_code.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)  # this runs at each NCCL call, on several frames
+def is_users_file(file: str) -> bool:
+    is_generated = file.startswith("<")  # such as a dataclass's __init__
+    return not (is_generated or is_library(file) or is_ours(file) or is_debugger(file))
+
+
+def is_suspended(top: FrameType | None) -> bool:
+    """Whether a thread is stopped in the debugger. It may be running an expression there."""
+    return any(frame.f_code.co_name == "do_wait_suspend" for frame in outward(top))
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) or is_installed(file)
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def other_threads() -> dict[int, FrameType]:
+    """Each one's innermost frame. Our own would be a cycle, and keep the script's values alive."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
+
+
+def visible_frames(whole: Iterable[FrameType]) -> list[FrameType]:
+    stack: list[FrameType] = []
+    for frame in whole:
+        file = frame.f_code.co_filename
+        if is_debugger(file) or is_channel(file):
+            stack.clear()  # whatever these have called is theirs too
+        elif not is_ours(file):
+            stack.append(frame)
+    return stack[:_MAX_FRAMES]
+
+
+def describe(frame: FrameType) -> Frame:
+    file = frame.f_code.co_filename
+    return Frame(file, frame.f_lineno or 0, frame.f_code.co_name, is_library(file))
+
+
+def visible_stack(whole: Iterable[FrameType]) -> tuple[Frame, ...]:
+    return tuple(map(describe, visible_frames(whole)))

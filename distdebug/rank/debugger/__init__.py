@@ -1,0 +1,1 @@
+"""Starts debugpy or PyCharm's pydevd in the rank, and stops threads in it."""

@@ -1,0 +1,141 @@
+"""Makes autograd's threads and the thread that called backward() debug as one thread.
+
+A stop on one of autograd's threads shows the caller's frames below its own. A step or a pause that
+is asked of one of these threads ends on whichever of them next runs the user's code.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from distdebug.model.wire import BACKWARD_THREAD_EVENT
+from distdebug.rank.core import backward, frames
+from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.debugger.backends.pydevd_core import part
+
+if TYPE_CHECKING:
+    from distdebug.rank.debugger.backends.pydevd_core import Pydevd
+
+_NO_STEP = -1
+
+
+class BackwardThreads:
+    def __init__(self, backend: Pydevd, has_session: bool) -> None:
+        self._backend = backend
+        self._has_session = has_session
+        self._workers: set[threading.Thread] = set()  # autograd's threads
+        self._owed_a_stop: set[threading.Thread] = set()  # callers, once their backward returns
+        self._one_stop_at_a_time = threading.RLock()
+        wrap(backend.pydb, "do_wait_suspend", self._stop)
+        wrap(backend.pydb, "set_suspend", self._pause)
+        # pydevd calls this as a thread resumes, before it drops a step that has no frame to end in.
+        wrap(backend.pydb, "cancel_async_evaluation", self._resume)
+        if backend.is_first_in_process:
+            wrap(part("pydevd_frame_utils"), "create_frames_list_from_frame", _with_callers_frames)
+
+    def add_this_thread(self) -> None:
+        self._workers.add(threading.current_thread())
+
+    def backward_begins(self) -> None:
+        """On the caller's thread. Step Into goes on into the hooks."""
+        command = self._backend.thread_info().pydev_step_cmd
+        if command in (self._backend.commands.CMD_STEP_INTO, self._into_my_code):
+            for worker in self._workers:
+                self._set_state(worker, command)
+
+    def backward_has_ended(self) -> None:
+        """On the caller's thread. A step that began in a hook goes on here."""
+        backend, thread = self._backend, threading.current_thread()
+        for worker in self._workers:
+            self._set_state(worker, _NO_STEP)
+        is_owed = thread in self._owed_a_stop
+        self._owed_a_stop.discard(thread)
+        # Continue clears the command, if the user has given up on the step meanwhile.
+        if is_owed and backend.thread_info().pydev_step_cmd != _NO_STEP:
+            is_mine_only = backend.skips_libraries()
+            self._set_state(
+                thread, self._into_my_code if is_mine_only else backend.commands.CMD_STEP_INTO
+            )
+            backend.pydb.set_trace_for_frame_and_parents(thread.ident, sys._getframe())
+            backend.start_tracing()
+
+    def pass_step_on(self) -> None:
+        """On one of autograd's threads, whose step may outlast the hook that it is in."""
+        if (call := backward.caller()) is not None:
+            self._owed_a_stop.add(call.thread)
+            self._set_state(call.thread, self._backend.commands.CMD_STEP_OVER)
+
+    @property
+    def _into_my_code(self) -> int:
+        return int(self._backend.commands.CMD_STEP_INTO_MY_CODE)
+
+    def _stop(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        call, thread = backward.caller(), threading.current_thread()
+        if call is None and not backward.is_running_on(thread):
+            return original(*args, **kwargs)
+        with self._one_stop_at_a_time:
+            if call is not None:
+                backward.name_this_thread()
+                self.add_this_thread()
+                self._announce(thread, call.thread)
+            self._end_moves_of_others(call.thread if call else thread)
+            return original(*args, **kwargs)
+
+    def _end_moves_of_others(self, caller: threading.Thread) -> None:
+        """This stop ends the step or the pause for all of them, unless one is about to stop too."""
+        self._owed_a_stop.discard(caller)
+        tops = frames.other_threads()
+        for other in {caller, *self._workers} - {threading.current_thread()}:
+            top = tops.get(other.ident or 0)
+            if top is None or top.f_code.co_name == backward.ENGINE:
+                self._set_state(other, _NO_STEP)
+
+    def _resume(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        if self._backend.thread_info().pydev_step_cmd != _NO_STEP:
+            self.pass_step_on()
+        return original(*args, **kwargs)
+
+    def _pause(self, original: Function, thread: Any, reason: int, *args: Any, **named: Any) -> Any:
+        if reason == self._backend.commands.CMD_THREAD_SUSPEND and backward.is_running_on(thread):
+            for worker in list(self._workers):
+                original(worker, reason, *args, **named)
+                if top := sys._current_frames().get(worker.ident or 0):
+                    self._backend.pydb.set_trace_for_frame_and_parents(worker.ident, top)
+        return original(thread, reason, *args, **named)
+
+    def _set_state(self, thread: threading.Thread, command: int) -> None:
+        info = self._backend.thread_info(thread)
+        info.pydev_state = self._backend.constants.STATE_RUN
+        info.pydev_step_cmd = command
+        # After a Step Into, pydevd would print a note on each library frame that it skips.
+        info.pydev_original_step_cmd = (
+            _NO_STEP if command == _NO_STEP else self._backend.commands.CMD_STEP_OVER
+        )
+        info.pydev_step_stop = info.step_in_initial_location = None
+        info.update_stepping_info()
+
+    def _announce(self, worker: threading.Thread, caller: threading.Thread) -> None:
+        """The session then shows the worker's stop as the caller's."""
+        if self._has_session:
+            numbering = part("_debug_adapter.pydevd_base_schema").BaseSchema
+            own, callers = (
+                numbering._translate_id_to_dap(self._backend.constants.get_thread_id(thread))
+                for thread in (worker, caller)
+            )
+            body = {"threadId": own, "callerId": callers}
+            event = {"type": "event", "event": BACKWARD_THREAD_EVENT, "body": body}
+            command = part("pydevd_net_command").NetCommand
+            self._backend.pydb.writer.add_command(
+                command(self._backend.commands.CMD_RETURN, 0, event, is_json=True)
+            )
+
+
+def _with_callers_frames(original: Function, frame: FrameType) -> Any:
+    listed = original(frame)
+    if frame in frames.outward(sys._getframe()):  # else another thread's stack is being listed
+        for outer in backward.callers_frames():
+            listed.append(outer)
+    return listed

@@ -1,0 +1,209 @@
+"""debugpy, dialling the launcher, or the editor's own adapter when that runs the launcher."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import socket
+import sys
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.model.wire import Message
+from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.debugger.backends import idle_tracing
+from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
+from distdebug.rank.debugger.backends.pydevd_core import Pydevd, frames_of, part
+
+if TYPE_CHECKING:
+    from distdebug.rank.evaluate.hooks import Hooks
+
+_VALIDATION = "PYDEVD_DISABLE_FILE_VALIDATION"
+
+
+class Debugpy(Pydevd):
+    def __init__(self, order: Message, link: socket.socket | None) -> None:
+        self._debugpy = load(order.get("debugpy"))
+        if link is not None:
+            _use(link)
+        self._idle: idle_tracing.IdleTracing | None = None
+        if order.get("parent"):  # an adapter shows only children of a process that it debugs
+            sys.modules["pydevd"].SetupHolder.setup = {"ppid": order["parent"]}
+        address = link.getpeername()[:2] if link else (order["host"], order["port"])
+        self._debugpy.connect(address, access_token=order["token"])
+        super().__init__()
+        self._api = part("pydevd_api").PyDevdAPI()
+        self._files: Any = sys.modules["pydevd_file_utils"]
+
+    @property
+    def uses_monitoring(self) -> bool:
+        return bool(self.constants.PYDEVD_USE_SYS_MONITORING)
+
+    def adjust(self) -> None:
+        folders = (PACKAGE_FOLDER, os.path.dirname(self._debugpy.__file__))
+        hidden = [form(folder) + os.sep for folder in folders for form in (str, os.path.realpath)]
+        self._api.set_dont_trace_start_end_patterns(self.pydb, hidden, [])
+        # pydevd writes a header and a body apart, which costs 40 ms a message under Nagle's rule.
+        self.pydb.writer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        on_disconnect = self.pydb.on_disconnect
+
+        def forget_path_mappings() -> None:
+            on_disconnect()
+            self._files.setup_client_server_paths([])
+
+        self.pydb.on_disconnect = forget_path_mappings
+
+    def route_looks(self, hooks: Hooks) -> None:
+        def expression(original: Function, pydb: Any, frame: Any, text: str, is_exec: bool) -> Any:
+            return hooks.expression(lambda code: original(pydb, frame, code, is_exec), text, frame)
+
+        def condition(original: Function, info: Any, point: Any, frame: FrameType) -> Any:
+            def test() -> Any:
+                # Only an error that is to stop the thread is recorded.
+                self.pydb.skip_suspend_on_breakpoint_exception = ()
+                result = original(info, point, frame)
+                failure, info.conditional_breakpoint_exception = (
+                    info.conditional_breakpoint_exception,
+                    None,
+                )
+                if failure:
+                    hooks.condition_raised(failure[0].partition("Error:\n")[2].strip(), frame)
+                return False if failure else result
+
+            self.keep_quiet_about(Exception)
+            return hooks.condition(test, point.condition, frame)
+
+        def logpoint(original: Function, point: Any, info: Any, frame: FrameType) -> None:
+            hooks.condition(lambda: original(point, info, frame), "", frame)
+
+        super().route_looks(hooks)
+        if hooks.has_session:  # which says itself when an answer is late, in one line
+            self.constants.PYDEVD_WARN_EVALUATION_TIMEOUT = 1e6
+        # Showing a tensor can take the second in which NCCL's watchdog notices that it has arrived.
+        part("pydevd_utils").PYDEVD_WARN_SLOW_RESOLVE_TIMEOUT = 2.0
+        if self.is_first_in_process:
+            wrap(part("pydevd_vars"), "evaluate_expression", expression)
+        wrap(self.pydb, "handle_breakpoint_condition", condition)
+        wrap(self.pydb, "handle_breakpoint_expression", logpoint)
+
+    def skips_libraries(self) -> bool:
+        return bool(self.pydb.get_use_libraries_filter())
+
+    def join_backward_threads(self, has_session: bool) -> None:
+        self.backward_threads = BackwardThreads(self, has_session)
+
+    def trace_only_on_need(self) -> None:
+        if self._idle is None and idle_tracing.is_possible(self):
+            self._idle = idle_tracing.IdleTracing(self)
+        if self._idle is not None:
+            self._idle.reconsider()
+
+    def stop_tracing(self) -> None:
+        if self._idle and self._idle.is_here():
+            self._idle.hold_off(True)
+        else:
+            super().stop_tracing()
+            if self.uses_monitoring:
+                # The usual call does nothing on a thread that has had no event yet.
+                getattr(self.pydevd.pydevd_sys_monitoring, "suspend_current_thread_tracing", bool)()
+
+    def start_tracing(self) -> None:
+        if self._idle and self._idle.is_here():
+            self._idle.hold_off(False)
+        else:
+            super().start_tracing()
+
+    def switch_for_import(self, is_off: bool) -> None:
+        super().switch_for_import(is_off)
+        if sys.version_info >= (3, 12) and self.uses_monitoring:
+            # These events are the whole process's, so another thread would pass its breakpoints.
+            own = [t for t in threading.enumerate() if not hasattr(t, "is_pydev_daemon_thread")]
+            if not is_off:
+                self.pydevd.pydevd_sys_monitoring.update_monitor_events()
+            elif len(own) == 1 and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
+                sys.monitoring.set_events(sys.monitoring.DEBUGGER_ID, 0)
+
+    def drop_in_child(self) -> None:
+        super().drop_in_child()
+        if self.uses_monitoring:
+            self.pydevd.pydevd_sys_monitoring.reset_thread_local_info()
+
+    def stop_in(self, frame: FrameType) -> None:
+        thread = threading.current_thread()
+        self.pydb.set_suspend(thread, self.commands.CMD_SET_BREAK, suspend_requested=True)
+        self.pydb.do_wait_suspend(thread, frame, "line", None)
+
+    def stop_at_error(self, error: BaseException, always: bool) -> None:
+        thread = threading.current_thread()
+        details = (type(error), error, error.__traceback__)
+        if not always:
+            self.pydb.stop_on_unhandled_exception(self.pydb, thread, self.thread_info(), details)
+            return
+        stack = frames_of(error)
+        own = [f for f in stack if not self.skips_libraries() or self.pydb.in_project_scope(f)]
+        by_id = {id(frame): frame for frame in stack}
+        self.pydb.do_stop_on_unhandled_exception(thread, (own or stack)[-1], by_id, details)
+
+    def breakpoint_lines(self, file: str) -> set[int]:
+        return set(self.pydb.breakpoints.get(self._files.canonical_normalized_path(file), ()))
+
+    def end_step(self) -> None:
+        super().end_step()
+        self.thread_info().pydev_original_step_cmd = -1
+        self.thread_info().update_stepping_info()
+
+    # Only distdebug's own session asks for the rest.
+
+    def stop_at_next_line(self, frame: FrameType) -> None:
+        self.pydevd.settrace(
+            stop_at_frame=frame, trace_only_current_thread=True, notify_stdin=False
+        )
+        self.thread_info().pydev_original_step_cmd = self.commands.CMD_STEP_OVER  # no breakpoint
+        if self.backward_threads is not None:
+            self.backward_threads.pass_step_on()
+
+    def stop_on_entry(self) -> None:
+        self._api.stop_on_entry()
+
+    def disconnect(self) -> None:
+        self.pydb.function_breakpoint_name_to_breakpoint.clear()
+        self._api.request_disconnect(self.pydb, resume_threads=True)
+
+    def resume_this_thread(self) -> None:
+        self._api.request_resume_thread(
+            self.constants.get_current_thread_id(threading.current_thread())
+        )
+
+
+def _use(link: socket.socket) -> None:
+    def dispose(original: Function, pydb: Any, *args: Any, **kwargs: Any) -> None:
+        pydb.ready_to_run = True  # or connect() would wait for ever for a greeting
+        original(pydb, *args, **kwargs)
+
+    pydevd: Any = sys.modules["pydevd"]
+    pydevd.start_client = lambda *_: link
+    wrap(pydevd.PyDB, "dispose_and_kill_all_pydevd_threads", dispose)
+
+
+def load(init_file: str | None) -> Any:
+    was_unset = _VALIDATION not in os.environ
+    os.environ.setdefault(_VALIDATION, "1")  # else four lines a rank on frozen modules
+    try:
+        debugpy = _import_by_path(init_file) if init_file else importlib.import_module("debugpy")
+        debugpy.configure(subProcess=False)  # else a worker waits for its own session
+    finally:
+        if was_unset:
+            del os.environ[_VALIDATION]
+    return debugpy
+
+
+def _import_by_path(init_file: str) -> Any:
+    """The launcher's copy: this interpreter may have none."""
+    if "debugpy" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("debugpy", init_file)
+        assert spec and spec.loader
+        sys.modules["debugpy"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["debugpy"])
+    return sys.modules["debugpy"]

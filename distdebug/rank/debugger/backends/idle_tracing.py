@@ -1,0 +1,89 @@
+"""Before Python 3.12 any trace function slows every call, so the main thread has one only on need.
+
+It is needed for a breakpoint, a step or a pause. Only a thread can set its own, so another thread
+uses pydevd's native helper to have it decide at its next call.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from distdebug.rank.core import frames
+from distdebug.rank.core.patching import Function, wrap
+
+if TYPE_CHECKING:
+    from distdebug.rank.debugger.backends.pydevd_core import Pydevd
+
+
+def is_possible(backend: Pydevd) -> bool:
+    helper = sys.modules["pydevd_tracing"]._load_python_helper_lib
+    return not backend.uses_monitoring and backend.pydb.frame_eval_func is None and bool(helper())
+
+
+class IdleTracing:
+    def __init__(self, backend: Pydevd) -> None:
+        self._backend = backend
+        self._tracing: Any = sys.modules["pydevd_tracing"]
+        self._set_trace = self._tracing.TracingFunctionHolder._original_tracing or sys.settrace
+        self._main = frames.main_thread()
+        self._is_idle = False
+        self._is_held_off = False
+
+        def then_reconsider(original: Function, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.reconsider()
+
+        def then_settle(original: Function, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if self.is_here():
+                    self._settle()
+
+        def note_tracing(original: Function, *args: Any, **kwargs: Any) -> None:
+            """pydevd turns it on again by itself, in a frame that once had a breakpoint."""
+            original(*args, **kwargs)
+            self._is_idle &= not self.is_here()
+
+        wrap(backend.pydb, "enable_tracing", note_tracing)
+        wrap(backend.pydb, "on_breakpoints_changed", then_reconsider)
+        wrap(backend.pydb, "set_suspend", then_reconsider)
+        wrap(backend.pydb, "do_wait_suspend", then_settle)
+
+    def is_here(self) -> bool:
+        return threading.get_ident() == self._main.ident
+
+    def hold_off(self, is_held_off: bool) -> None:
+        """On the main thread: no tracing whatever the need, or by need again."""
+        self._is_held_off = is_held_off
+        self._settle()
+
+    def reconsider(self) -> None:
+        if not self.is_here() and self._is_idle == (self._is_needed() and not self._is_held_off):
+            self._tracing.set_trace_to_threads(self._decide, [self._main.ident], False)
+
+    def _decide(self, frame: FrameType, event: str, argument: object) -> Any:
+        trace = self._settle()
+        return trace(frame, event, argument) if trace else None
+
+    def _settle(self) -> Any:
+        # Off first: a need that arises after the look below then finds it off, and wakes it.
+        self._set_trace(None)
+        self._is_idle = True
+        if self._is_held_off or not self._is_needed():
+            return None
+        self._is_idle = False
+        trace = self._backend.pydb.get_thread_local_trace_func()
+        self._set_trace(trace)
+        return trace
+
+    def _is_needed(self) -> bool:
+        backend = self._backend
+        info = backend.thread_info(self._main)
+        is_moving = info.pydev_step_cmd != -1 or info.pydev_state != backend.constants.STATE_RUN
+        return is_moving or bool(backend.breakpoint_files()) or backend.can_break_anywhere()

@@ -1,0 +1,156 @@
+"""What debugpy and PyCharm's debugger share: both are built on pydevd."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import importlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from distdebug.model.paths import package_of
+from distdebug.rank.core import frames
+from distdebug.rank.core.patching import Function, wrap
+
+if TYPE_CHECKING:
+    from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
+    from distdebug.rank.evaluate.hooks import Hooks
+
+_NOT_ON_LINES = (
+    "function_breakpoint_name_to_breakpoint",
+    "break_on_caught_exceptions",
+    "break_on_user_uncaught_exceptions",
+    "has_plugin_line_breaks",
+    "has_plugin_exception_breaks",
+)
+
+
+def part(name: str) -> Any:
+    return importlib.import_module(f"_pydevd_bundle.{name}")
+
+
+class Pydevd(abc.ABC):
+    def __init__(self) -> None:
+        """Subclasses connect first."""
+        self.pydevd: Any = sys.modules["pydevd"]
+        self.pydb = self.pydevd.get_global_debugger()
+        # A forked child has a debugger of its own, but inherits what was done to the modules.
+        self.is_first_in_process = not hasattr(self.pydevd, "_distdebug_has_adapted")
+        vars(self.pydevd)["_distdebug_has_adapted"] = True
+        # Looked up now: an import later on would be stepped into.
+        self.commands = part("pydevd_comm_constants")
+        self.constants = part("pydevd_constants")
+        self.backward_threads: BackwardThreads | None = None
+        self._thread_info = part("pydevd_additional_thread_info").set_additional_thread_info
+
+    @property
+    @abc.abstractmethod
+    def uses_monitoring(self) -> bool:
+        """Whether it traces through sys.monitoring, which sys.gettrace() does not show."""
+
+    @abc.abstractmethod
+    def adjust(self) -> None:
+        """Hide our frames, and whatever else this debugger needs."""
+
+    @abc.abstractmethod
+    def stop_in(self, frame: FrameType) -> None:
+        """Stop at once. pydevd's own call stops at the next line, which may be in the caller."""
+
+    @abc.abstractmethod
+    def stop_at_error(self, error: BaseException, always: bool) -> None: ...
+
+    @abc.abstractmethod
+    def breakpoint_lines(self, file: str) -> set[int]: ...
+
+    def route_looks(self, hooks: Hooks) -> None:
+        """Send whatever shows or evaluates a value through `hooks`. Subclasses add their ways."""
+
+        def stop(original: Function, *args: Any, **kwargs: Any) -> Any:
+            return hooks.stopped(lambda: original(*args, **kwargs))
+
+        wrap(self.pydb, "do_wait_suspend", stop)
+        if not self.is_first_in_process:
+            return
+        types = part("pydevd_xml")._TYPE_RESOLVE_HANDLER
+        types._initialize()
+        types._resolve_providers = [hooks.for_children, *types._resolve_providers]
+        types._str_providers = [hooks.for_text, *types._str_providers]
+        types._default_type_map = [(hooks.childless, None), *types._default_type_map]
+
+    def keep_quiet_about(self, error: type[Exception]) -> None:
+        """In a breakpoint's condition. Each editor that attaches resets the list."""
+        if error not in self.pydb.skip_print_breakpoint_exception:
+            self.pydb.skip_print_breakpoint_exception += (error,)
+
+    def skips_libraries(self) -> bool:
+        return False
+
+    def breakpoint_files(self) -> list[str]:
+        return [file for file, lines in list(self.pydb.breakpoints.items()) if lines]
+
+    def can_break_anywhere(self) -> bool:
+        return any(getattr(self.pydb, name, None) for name in _NOT_ON_LINES)
+
+    def may_stop_in(self, package: str) -> bool:
+        """Whether importing a library could lead to a stop, also in one that it calls."""
+        holders = [package_of(file) for file in self.breakpoint_files() if frames.is_library(file)]
+        if any(holder in (package, "") or holder in sys.modules for holder in holders):
+            return True
+        steps_in = self.thread_info().pydev_step_cmd == self.commands.CMD_STEP_INTO
+        return not self.skips_libraries() and (steps_in or self.can_break_anywhere())
+
+    def join_backward_threads(self, has_session: bool) -> None:  # noqa: B027 (only debugpy can)
+        pass
+
+    def trace_only_on_need(self) -> None:  # noqa: B027 (PyCharm's debugger always traces)
+        pass
+
+    def thread_info(self, thread: threading.Thread | None = None) -> Any:
+        return self._thread_info(thread or threading.current_thread())
+
+    def is_tracing(self) -> bool:
+        return self.uses_monitoring or sys.gettrace() is not None
+
+    def stop_tracing(self) -> None:
+        self.pydb.disable_tracing()
+
+    def start_tracing(self) -> None:
+        self.pydb.enable_tracing()
+
+    def switch_for_import(self, is_off: bool) -> None:
+        if not self.uses_monitoring:
+            (self.stop_tracing if is_off else self.start_tracing)()
+
+    @contextlib.contextmanager
+    def untraced(self) -> Iterator[None]:
+        """As inside a trace function: expressions that the editor runs hit no breakpoint."""
+        self.stop_tracing()
+        try:
+            yield
+        finally:
+            self.start_tracing()
+
+    def trace_native_thread(self) -> None:
+        self.thread_info()  # pydevd ignores a thread that `threading` has not met
+        self.start_tracing()
+
+    def end_step(self) -> None:
+        info = self.thread_info()
+        info.suspended_at_unhandled = True
+        info.pydev_step_cmd, info.pydev_step_stop = -1, None
+
+    def drop_in_child(self) -> None:
+        # With no debugger to dispose of, stoptrace leaves the parent's connection alone.
+        self.constants.set_global_debugger(None)
+        self.pydevd.stoptrace()
+        # If the child becomes a rank, it must not be in mid-step, nor change its id later.
+        vars(threading.current_thread()).update(additional_info=None, __pydevd_id__=None)
+
+
+def frames_of(error: BaseException) -> list[FrameType]:
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [frame for frame in stack if not frames.is_ours(frame.f_code.co_filename)] or stack

@@ -1,0 +1,248 @@
+"""The rank's debugger, if it has one. Until `start`, and in a forked child, all this is idle."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from types import FrameType
+from typing import TYPE_CHECKING, cast
+
+from distdebug.model.wire import Message
+from distdebug.rank.core import backward, channel, frames
+
+if TYPE_CHECKING:
+    from distdebug.rank.debugger.backends.debugpy_backend import Debugpy
+    from distdebug.rank.debugger.backends.pydevd_core import Pydevd
+
+_starting = threading.Lock()
+_started = _is_prepared = False
+_backend: Pydevd | None = None
+_forking = threading.local()
+_importing = threading.local()
+_dial: Callable[[], socket.socket] | None = None
+_link: socket.socket | None = None
+
+
+def is_running() -> bool:
+    return _backend is not None
+
+
+def start(order: Message) -> None:
+    """Connect, once. Returns when the other side has greeted the debugger."""
+    global _started, _backend, _is_prepared
+    with _starting:
+        if _started:
+            channel.send("debugger_failed", reason="its debugger has been closed")
+            return
+        _started = True
+        try:
+            _backend = _connect(order)
+        except Exception as error:
+            channel.send("debugger_failed", reason=f"{type(error).__name__}: {error}")
+            return
+        if _backend.is_first_in_process:
+            os.register_at_fork(
+                before=_before_fork, after_in_parent=_after_fork, after_in_child=_drop_in_child
+            )
+        with channel.degrading("hide distdebug's frames from the debugger"):
+            _backend.adjust()
+        has_session = "thread_name" not in order
+        with channel.degrading("make looking at tensors safe"):
+            from distdebug.rank.evaluate.hooks import Hooks
+
+            _backend.route_looks(Hooks(has_session))
+        with channel.degrading("step through backward as one thread"):
+            _backend.join_backward_threads(has_session)
+        with channel.degrading("stop tracing while there is no breakpoint"):
+            _backend.trace_only_on_need()
+            _is_prepared = True
+        channel.send("debugger_started")
+
+
+def dial_through(dial: Callable[[], socket.socket]) -> None:
+    """Give debugpy connections that are made already, in place of an address."""
+    global _dial
+    _dial = dial
+
+
+def abandon() -> None:
+    """Drop the breakpoints and resume, without waiting for debugpy to find its link dead."""
+    if _link is not None:
+        with contextlib.suppress(OSError):
+            _link.shutdown(socket.SHUT_RDWR)
+    if _backend is not None:
+        of_session().disconnect()
+
+
+def start_from_side_thread(order: Message) -> None:
+    """For a rank that is already running. The channel's thread has to stay free, and unseen."""
+    starter = threading.Thread(target=start, args=(order,), daemon=True)
+    channel.hide_from_debugger(starter)
+    starter.start()
+
+
+def _connect(order: Message) -> Pydevd:
+    global _link
+    from distdebug.rank.debugger.backends.debugpy_backend import Debugpy
+    from distdebug.rank.debugger.backends.pycharm_backend import PyCharm
+
+    if "pydevd" in sys.modules and sys.modules["pydevd"].get_global_debugger() is not None:
+        raise RuntimeError("the script has started a debugger of its own; remove that call")
+    if name := order.get("thread_name"):
+        frames.main_thread().name = name  # first: PyCharm never hears of a later name
+    hook = sys.breakpointhook
+    _link = _dial() if _dial else None
+    try:
+        return PyCharm(order) if "pydevd" in order else Debugpy(order, _link)
+    finally:
+        sys.breakpointhook = hook  # theirs ignore PYTHONBREAKPOINT, or a missing editor
+
+
+def _before_fork() -> None:
+    """A child inherits the breakpoints but no connection, and would stop for ever.
+
+    Tracing ends before the fork, since other at-fork hooks run in the child before ours.
+    """
+    _forking.was_traced = _backend is not None and _backend.is_tracing()
+    if _backend is not None and _forking.was_traced:
+        _backend.stop_tracing()
+
+
+def _after_fork() -> None:
+    if _backend is not None and _forking.was_traced:
+        _backend.start_tracing()
+
+
+def _drop_in_child() -> None:
+    global _backend, _started, _starting, _is_prepared
+    _started = _is_prepared = False  # the child may become a rank
+    _starting = threading.Lock()
+    if _link is not None:
+        _link.close()
+    if _backend is not None:
+        backend, _backend = _backend, None
+        backend.drop_in_child()
+
+
+def trace_this_thread() -> None:
+    if _backend is None or threading.get_ident() == frames.main_thread().ident:
+        return
+    if not _backend.is_tracing() and not is_busy_here():
+        with channel.degrading("trace a native thread"):
+            _backend.trace_native_thread()
+
+
+def add_autograd_thread() -> None:
+    """On a device's thread of autograd's."""
+    if _backend is not None:
+        backward.name_this_thread()
+        trace_this_thread()
+        if _backend.backward_threads is not None:
+            _backend.backward_threads.add_this_thread()
+
+
+def backward_begins() -> None:
+    if _backend is not None and _backend.backward_threads is not None and not is_busy_here():
+        _backend.backward_threads.backward_begins()
+
+
+def backward_has_ended() -> None:
+    if _backend is not None and _backend.backward_threads is not None and not is_busy_here():
+        with channel.degrading("step out of backward"):
+            _backend.backward_threads.backward_has_ended()
+
+
+def reconsider_tracing() -> None:
+    if _backend is not None and _is_prepared:
+        _backend.trace_only_on_need()
+
+
+def is_busy_here() -> bool:
+    """Whether this thread is stopped, and is running an expression for the editor."""
+    return _backend is not None and frames.is_suspended(sys._getframe())
+
+
+def importing(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
+    """Tracing doubles the time that torch takes to import, so it is off unless it could stop."""
+    if _backend is None:
+        return contextlib.nullcontext()
+    is_off = getattr(_importing, "is_untraced", False)
+    package = spec.name.partition(".")[0]
+    is_needless = not frames.is_users_file(str(spec.origin)) and not _backend.may_stop_in(package)
+    if is_needless == is_off or not (is_off or _backend.is_tracing()) or is_busy_here():
+        return contextlib.nullcontext()
+    return _switched(_backend, is_needless)
+
+
+@contextlib.contextmanager
+def _switched(backend: Pydevd, is_off: bool) -> Iterator[None]:
+    def switch(off: bool) -> None:
+        _importing.is_untraced = off
+        backend.switch_for_import(off)
+
+    switch(is_off)
+    try:
+        yield
+    finally:
+        if _backend is backend:  # not in a child that the module has forked
+            switch(not is_off)
+
+
+def preload(debugpy_file: str) -> None:
+    """In a spare: all of `start` that needs no connection."""
+    with contextlib.suppress(Exception):  # `start` reports it
+        from distdebug.rank.debugger.backends import debugpy_backend
+
+        debugpy_backend.load(debugpy_file)
+        importlib.import_module("distdebug.rank.evaluate.hooks")
+
+
+def script_begins(stops_on_entry: bool) -> None:
+    if _backend is not None:
+        if stops_on_entry:
+            of_session().stop_on_entry()
+        _backend.start_tracing()
+
+
+def begin_in(caller: FrameType | None, stops_on_entry: bool) -> None:
+    """For a process that becomes a rank in the middle of its script."""
+    script_begins(False)
+    if stops_on_entry and caller is not None:
+        stop_in(caller)
+
+
+def stop_in(frame: FrameType) -> None:
+    if _backend is not None:
+        with _backend.untraced():
+            _backend.stop_in(frame)
+
+
+def stop_at_error(error: BaseException, always: bool) -> None:
+    """Stop in the frame that raised: always, or if the editor breaks on uncaught exceptions."""
+    if _backend is not None and error.__traceback__ is not None:
+        with _backend.untraced():
+            _backend.stop_at_error(error, always)
+
+
+def script_has_ended() -> None:
+    """Keep a last step out of the interpreter's shutdown, and our own exit from stopping."""
+    if _backend is not None:
+        _backend.stop_tracing()  # first, or the step would end in the library code used here
+        with channel.degrading("end the last step"):
+            _backend.end_step()
+        _backend.start_tracing()
+
+
+def breakpoint_lines(file: str) -> set[int]:
+    return _backend.breakpoint_lines(file) if _backend is not None else set()
+
+
+def of_session() -> Debugpy:
+    """For what only distdebug's own session asks, which always runs debugpy."""
+    return cast("Debugpy", _backend)

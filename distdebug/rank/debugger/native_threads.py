@@ -1,0 +1,104 @@
+"""Brings the debugger to threads that C++ made: autograd's, and a backend's.
+
+Before Python 3.12 a debugger sees only the threads that it was told of, so the Python code that
+torch calls on such threads tells it first.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from distdebug.rank.core import backward, channel
+from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, wrap
+from distdebug.rank.cuda import graph_capture, streams
+from distdebug.rank.debugger import advance
+from distdebug.rank.debugger import lifecycle as debugger
+
+_visited: set[Any] = set()  # devices whose autograd thread the debugger knows
+
+
+def trace_callbacks(torch: Any) -> None:
+    wrap(torch.autograd, backward.ENGINE, hidden_from_compiler(_run_backward, with_callees=False))
+    if sys.version_info < (3, 12):
+        wrap(torch.autograd.function.BackwardCFunction, "apply", _trace_then_call)
+        for name in ("then", "add_done_callback"):
+            wrap(torch._C.Future, name, _trace_callback)
+
+
+def _run_backward(original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    is_outermost = not backward.is_in_engine()
+    if is_outermost and debugger.is_running():
+        _prepare_threads(outputs)
+    try:
+        return original(outputs, *args, **kwargs)
+    finally:
+        if is_outermost and debugger.is_running():
+            advance.follow_this_thread()
+            debugger.backward_has_ended()
+
+
+@hidden_from_compiler
+def _prepare_threads(outputs: Any) -> None:
+    torch = loaded_torch()
+    with channel.degrading("follow backward onto autograd's threads"):
+        devices = {torch.device("cuda", index) for index in streams.used_devices()}
+        with torch._C.DisableTorchFunction():
+            devices |= {out.device for out in outputs if isinstance(out, torch.Tensor)}
+        for device in () if graph_capture.is_capturing() else devices:
+            is_due = device not in _visited or advance.is_under_way()
+            if is_due and device.type in ("cuda", "xpu", "mps") and _is_real(device):
+                _visited.add(device)
+                _run_on_thread_of(device, _enter_thread)
+        debugger.backward_begins()
+
+
+def _is_real(device: Any) -> bool:
+    """A fake tensor can name a GPU that the process has never used."""
+    return device.type != "cuda" or device.index in streams.used_devices()
+
+
+def _enter_thread() -> None:
+    debugger.add_autograd_thread()
+    advance.follow_this_thread()
+
+
+def _run_on_thread_of(device: Any, action: Callable[[], None]) -> None:
+    """Through the backward pass of an empty tensor, which launches no kernel."""
+    torch, caller = loaded_torch(), threading.get_ident()
+
+    def hook(gradient: Any) -> None:
+        if threading.get_ident() != caller:  # the script can turn autograd's threads off
+            action()
+
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        leaf = torch.empty(0, device=device, requires_grad=True)
+        leaf.register_hook(hook)
+        torch.autograd.Variable._execution_engine.run_backward(
+            (leaf,),
+            (leaf.detach(),),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
+def _trace_then_call(original: Function, *args: Any, **kwargs: Any) -> Any:
+    debugger.trace_this_thread()
+    return original(*args, **kwargs)
+
+
+def _trace_callback(original: Function, future: Any, callback: Function) -> Any:
+    if debugger.is_running():
+        callback = functools.partial(_trace_then_call, callback)
+    return original(future, callback)

@@ -1,0 +1,128 @@
+"""Stops that the script asks for, or earns by failing. They start the debugger if need be."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+from distdebug.model.errors import UsageError
+from distdebug.model.failure import Crash
+from distdebug.model.ranks import parse_ranks
+from distdebug.model.snapshot import short_place
+from distdebug.model.wire import BREAKPOINT_HOOK
+from distdebug.rank.core import channel
+from distdebug.rank.debugger import lifecycle as debugger
+from distdebug.rank.status import crashes
+
+_told_of_child = False
+_failure_shown: BaseException | None = None
+
+
+def breakpoint_hook(*args: Any, **kwargs: Any) -> None:
+    """What PYTHONBREAKPOINT names, in the ranks and in the processes that they start."""
+    user_breakpoint(sys._getframe(1), kwargs.get("ranks"))
+
+
+def user_breakpoint(frame: FrameType, ranks: int | str | Iterable[int] | None) -> None:
+    setting = os.environ.get("PYTHONBREAKPOINT")
+    if setting == "0":
+        return
+    place = short_place(frame.f_code.co_filename, frame.f_lineno)
+    if channel.setup is None:
+        if setting == BREAKPOINT_HOOK:
+            _tell_of_child(place)
+        return
+    if not threading.current_thread().is_alive():
+        channel.notice(f"the breakpoint at {place} is skipped: debuggers end before exit handlers")
+    elif _is_chosen(ranks, channel.setup.rank, channel.setup.world_size, place):
+        with channel.degrading("stop at a breakpoint() call"):
+            if not debugger.is_busy_here() and _wait_for_editor(f"reached a breakpoint at {place}"):
+                debugger.stop_in(frame)
+
+
+def after_failure(error: BaseException, crash: Crash | None) -> None:
+    """An error can be seen twice: as it enters destroy_process_group, and at the script's end."""
+    global _failure_shown
+    assert channel.setup is not None
+    if error is _failure_shown:
+        return
+    if channel.setup.post_mortem or debugger.is_running():
+        _failure_shown = error
+    if not (channel.setup.post_mortem and crash and isinstance(error, Exception)):
+        if not (crash and crash.lost_peer):
+            debugger.stop_at_error(error, always=False)
+    elif crash.lost_peer:
+        channel.ask("parked")  # stays alive, and quiet, while the cause is looked at
+    elif (place := crashes.raised_at(error)) and _wait_for_editor(
+        f"raised {crash.summary} at {place}", failure=True
+    ):
+        debugger.stop_at_error(error, always=True)
+
+
+def replace_pdb_set_trace(pdb: Any) -> None:
+    """pdb would read end of file on every rank but one, and end it with BdbQuit."""
+    if os.environ.get("PYTHONBREAKPOINT") == BREAKPOINT_HOOK:
+        pdb.set_trace = breakpoint_hook
+
+
+def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
+    if not (is_culprit or debugger.is_running()):
+        channel.ask(
+            "parked_at_mismatch"
+        )  # never answered: the job ends when a stopped rank goes on
+    elif not debugger.is_busy_here() and _wait_for_editor(
+        f"is held before a mismatched collective at {place}"
+    ):
+        debugger.stop_in(frame)
+
+
+def replace_torch_breakpoint(torch: Any) -> None:
+    """torch's version starts pdb, and sets every group's timeout to an hour."""
+    passes: Counter[tuple[CodeType, int]] = Counter()
+
+    def breakpoint(rank: int = 0, skip: int = 0, timeout_s: float | None = None) -> None:
+        caller = sys._getframe(1)
+        passes[caller.f_code, caller.f_lineno] += 1
+        if passes[caller.f_code, caller.f_lineno] <= skip:
+            return
+        if torch.distributed.get_rank() == rank:
+            user_breakpoint(caller, None)
+        with torch._C._DisableTorchDispatch():  # as torch does: the barrier must be a real one
+            torch.distributed.barrier()
+
+    torch.distributed.breakpoint = breakpoint
+
+
+def _wait_for_editor(reason: str, failure: bool = False) -> bool:
+    while order := (reply := channel.ask("hold", reason=reason, failure=failure)).get("debug"):
+        debugger.start(order)
+    return bool(reply.get("stop"))
+
+
+def _is_chosen(
+    ranks: int | str | Iterable[int] | None, rank: int, world_size: int, place: str
+) -> bool:
+    if ranks is None:
+        return True
+    try:
+        text = str(ranks) if isinstance(ranks, (int, str)) else ",".join(map(str, ranks))
+        return bool(text) and rank in parse_ranks(text, world_size)
+    except (UsageError, TypeError) as error:
+        channel.notice(f"the breakpoint at {place} is skipped: {error}")
+        return False
+
+
+def _tell_of_child(place: str) -> None:
+    global _told_of_child
+    if not _told_of_child:
+        _told_of_child = True
+        print(
+            f"distdebug: the breakpoint at {place} is in a child process, and is skipped; "
+            "in a DataLoader, num_workers=0 makes it stop",
+            file=sys.stderr,
+        )

@@ -1,0 +1,45 @@
+"""Which tensors are on an emulated GPU. The mark is on the storage, so views share it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+from distdebug.rank.core.patching import loaded_torch
+
+_MARK = "_distdebug_gpu"
+_marked: weakref.WeakSet[Any] = weakref.WeakSet()
+_here = threading.local()
+
+
+def current() -> int:
+    return int(getattr(_here, "index", 0))
+
+
+def set_current(index: int) -> None:
+    _here.index = index
+
+
+def holder(tensor: Any) -> Any:
+    with loaded_torch()._C.DisableTorchFunction():
+        try:
+            return tensor.untyped_storage()
+        except (RuntimeError, NotImplementedError):  # sparse, or inside torch.func
+            return tensor
+
+
+def gpu_of(tensor: Any) -> int | None:
+    # torch moves a DTensor to its mesh's device itself, and believes that to be the CPU.
+    unless_marked = current() if type(tensor).__name__ == "DTensor" else None
+    return getattr(holder(tensor), _MARK, unless_marked)
+
+
+def put_on(storage: Any, index: int | None) -> None:
+    setattr(storage, _MARK, index)
+    if index is not None and isinstance(storage, loaded_torch().UntypedStorage):
+        _marked.add(storage)
+
+
+def bytes_held() -> int:
+    return sum(storage.nbytes() for storage in list(_marked))

@@ -1,0 +1,1 @@
+"""Runs the debugger's expressions without communicating, waiting or changing the job."""

@@ -1,0 +1,156 @@
+"""Answers the session's questions about a stopped frame, on the thread that is stopped.
+
+The questions come over the probe channel, one at a time. What they refer to lives only as long
+as the errand, so nothing of the program's is kept alive.
+"""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import time
+from types import FrameType
+from typing import Any
+
+from distdebug.model.errors import UsageError
+from distdebug.model.leaves import MAX_LEAVES, MAX_LOCALS, Leaf
+from distdebug.model.sharding import global_index
+from distdebug.model.wire import Message
+from distdebug.rank.core import channel
+from distdebug.rank.core.patching import loaded_torch, short_name
+from distdebug.rank.evaluate import context, guard, refusals
+from distdebug.rank.tensors import digests, examine, numerics, readiness, summary
+from distdebug.rank.tensors.gather import Gather
+
+
+def serve(number: int, frame: FrameType) -> Any:
+    """Returns what was gathered, if anything, for the debugger to show."""
+    readiness.begin_grace()
+    errand = _FrameCall(frame)
+    answer: Message = {}
+    while order := channel.ask("errand", number=number, answer=answer).get("order"):
+        try:
+            answer = getattr(errand, order.pop("do"))(**order)
+        except (UsageError, refusals.Refused) as error:
+            answer = {"error": str(error)}
+        except BaseException as error:  # the user's expression may even call sys.exit
+            answer = {"error": f"{type(error).__name__}: {error}"[:2000]}
+    return errand.gathered
+
+
+class _FrameCall:
+    """Each public method is an order that the session can give."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self._value: Any = None
+        self._walks: dict[str, digests.Walk] = {}
+        self._measuring: tuple[examine.Examined, int, numerics.Spread] | None = None
+        self._gathering: Gather | None = None
+        self.gathered: Any = None
+
+    def digest_locals(self, seconds: float) -> Message:
+        deadline, room = time.monotonic() + seconds, MAX_LEAVES
+        named = [
+            (name, value)
+            for name, value in list(self._frame.f_locals.items())
+            if name.isidentifier()
+            and not name.startswith("__")
+            and not digests.is_definition(value)
+        ]
+        found = {}
+        # Scalars go first, and no value gets all that is left: a large one starves no other.
+        named.sort(
+            key=lambda pair: (not digests.is_scalar(pair[1]), not examine.is_tensor(pair[1]))
+        )
+        for name, value in named[:MAX_LOCALS]:
+            left = max(deadline - time.monotonic(), 0.02)
+            advice = f"; try `compare {name}`"
+            found[name] = self._digest(name, value, max(room // 2, 1), left / 2, advice)
+            room -= len(found[name])
+        return {"values": found}
+
+    def evaluate(self, expression: str, ballot: int) -> Message:
+        with guard.guarding(context.Evaluation(context.EXPRESSION, expression, ballot)) as look:
+            self._value = eval(
+                expression.strip(), {**self._frame.f_globals, **self._frame.f_locals}
+            )
+        return {"note": look.note}
+
+    def digest_value(self, seconds: float) -> Message:
+        found = self._digest("", self._value, MAX_LEAVES, seconds, "; compare a part of it")
+        return {"values": {"": found}, "is_module": digests.is_module(self._value)}
+
+    def read(self, name: str, path: str, chunk: int) -> Message:
+        with examine.unobserved():
+            values = self._chunk(name, path, chunk)[1]
+            content = base64.b64encode(numerics.to_bytes(values)).decode()
+        return {"content": content, "dtype": short_name(values.dtype)}
+
+    def begin_measuring(self, name: str, path: str, chunk: int, rank: int) -> Message:
+        with examine.unobserved():
+            start, mine = self._chunk(name, path, chunk)
+            self._measuring = (self._walks[name].tensors[path], start, numerics.Spread(rank, mine))
+        return {}
+
+    def measure(self, rank: int, content: str, dtype: str) -> Message:
+        assert self._measuring is not None
+        found, start, spread = self._measuring
+        with examine.unobserved():
+            gap, position, values = spread.add(rank, _decode(content, dtype))
+        for digits in (6, 9, 17):  # as many as tell the two apart
+            shown = {owner: summary.number(value, digits) for owner, value in values.items()}
+            if len(set(shown.values())) > 1:
+                break
+        index: list[int] = []
+        rest = start + position
+        for size in reversed(found.data.shape):
+            rest, within = divmod(rest, size)
+            index.insert(0, within)
+        if found.sharding and not summary.is_irregular(found):
+            index = global_index(found.sharding.region(found.sharding.rank), index)
+        return {"gap": gap, "index": index, "values": list(shown.items())}
+
+    def begin_gathering(self) -> Message:
+        with examine.unobserved():
+            is_tensor = examine.is_tensor(self._value)
+            found = examine.examine(self._value, read=False) if is_tensor else None
+            self._gathering = Gather(found)
+        return {"holders": self._gathering.holders()}
+
+    def take(self, rank: int, content: str, dtype: str) -> Message:
+        assert self._gathering is not None
+        with examine.unobserved():
+            self._gathering.take(rank, _decode(content, dtype))
+        return {}
+
+    def finish_gathering(self) -> Message:
+        assert self._gathering is not None
+        with examine.unobserved():
+            self.gathered = self._gathering.whole()
+            with context.looking(context.Evaluation(context.EXPRESSION)):
+                printed = repr(self.gathered)
+        is_small = self.gathered.numel() <= summary.SMALL_ELEMENTS
+        return {"text": summary.one_line(self.gathered) + ("" if is_small else f"\n{printed}")}
+
+    def _digest(self, name: str, value: Any, room: int, seconds: float, advice: str) -> list[Leaf]:
+        try:
+            self._walks[name] = digests.Walk(value, room, time.monotonic() + seconds)
+            return self._walks[name].leaves
+        except digests.TooLarge:
+            reason = f"it has over {room} parts{advice}"
+        except numerics.TooSlow:
+            reason = f"reading it takes over {seconds:.2g} s{advice}"
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"[:200]
+        return [Leaf("", type(value).__name__, unread=reason)]
+
+    def _chunk(self, name: str, path: str, number: int) -> tuple[int, Any]:
+        """Its position in the flattened tensor, and its values."""
+        views = numerics.views(self._walks[name].tensors[path].data)
+        start = sum(view.numel() for view in itertools.islice(views, number))
+        return start, numerics.plain(next(views)).reshape(-1)
+
+
+def _decode(content: str, dtype: str) -> Any:
+    return numerics.from_bytes(base64.b64decode(content), getattr(loaded_torch(), dtype))

@@ -1,0 +1,113 @@
+"""Keeps an expression from waiting for a GPU that waits for a paused rank, or using another's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from distdebug.rank.core import identity
+from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch
+from distdebug.rank.cuda import streams
+from distdebug.rank.evaluate import context, refusals
+from distdebug.rank.evaluate.context import Evaluation
+from distdebug.rank.tensors import readiness
+
+# These copy Python's data to the GPU and wait for that copy, where no dispatch mode sees it.
+_FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
+_INDEXING = ("__getitem__", "__setitem__")
+
+
+def require_usable(look: Evaluation, device: Any) -> None:
+    """For a device that an operator reads or writes."""
+    if device.type == "cuda":
+        if device.index is None and streams.used_devices():
+            device = loaded_torch().device("cuda", loaded_torch()._C._cuda_getDevice())
+        _require_own(look, device)
+    if look.may_wait or device in look.idle_gpus:
+        return
+    if readiness.stream_is_busy(device):  # asked once, or the expression's own kernels would count
+        refuse_busy(look, str(device))
+    look.idle_gpus.add(device)
+
+
+def check_device_wait(look: Evaluation, *_: object) -> None:
+    """For a call that waits for every stream, such as torch.cuda.synchronize."""
+    if not look.may_wait and streams.used_devices():
+        require_usable(look, loaded_torch().device("cuda"))
+        if readiness.device_is_busy():
+            refuse_busy(look, "the GPU")
+
+
+def check_stream_wait(look: Evaluation, stream_or_event: Any) -> None:
+    if not (look.may_wait or readiness.soon(stream_or_event.query)):
+        refuse_busy(look, "the GPU")
+
+
+def check_device_choice(look: Evaluation, index: int) -> None:
+    if index >= 0:
+        _require_own(look, loaded_torch().device("cuda", index))
+
+
+def refuse_busy(look: Evaluation, what: str) -> NoReturn:
+    refusals.refuse(
+        look,
+        f"pending: {what} is busy, perhaps in a collective whose peer is paused; "
+        "step the other ranks, or try again",
+    )
+
+
+def _require_own(look: Evaluation, device: Any) -> None:
+    """Using a GPU for the first time takes hundreds of megabytes of it, until the rank exits."""
+    core, used = loaded_torch()._C, streams.used_devices()
+    if identity.world_size() == 1 or not hasattr(core, "_cuda_getDeviceCount"):
+        return
+    index = device.index or 0
+    own = used or [identity.local_rank() % max(core._cuda_getDeviceCount(), 1)]
+    if index not in own:
+        refusals.refuse(
+            look, f"cuda:{index} is not this rank's GPU, and may be another's; use cuda:{own[0]}"
+        )
+
+
+@contextlib.contextmanager
+def checking_copies(look: Evaluation) -> Iterator[None]:
+    """On this thread, and only for an expression in a process that has started CUDA."""
+    if look.purpose == context.SHOWING or not streams.used_devices():
+        yield
+    else:
+        with _mode_class()(look):
+            yield
+
+
+@functools.cache
+def _mode_class() -> type:
+    torch = loaded_torch()
+
+    class CopyGuard(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
+        def __init__(self, look: Evaluation) -> None:
+            super().__init__()
+            self._look = look
+
+        def __torch_function__(
+            self, function: Function, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            device = _copies_to(getattr(function, "__name__", ""), args, kwargs or {})
+            if device is not None and torch.device(device).type == "cuda":
+                require_usable(self._look, torch.device(device))
+            return function(*args, **(kwargs or {}))
+
+    hidden_from_compiler(CopyGuard.__torch_function__, with_callees=False)
+    return CopyGuard
+
+
+def _copies_to(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name in _INDEXING:
+        indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+        return args[0].device if any(isinstance(i, (list, tuple)) for i in indices) else None
+    if name not in _FROM_DATA:
+        return None
+    if kwargs.get("device") is not None:
+        return kwargs["device"]
+    return args[0].device if name == "new_tensor" else loaded_torch().get_default_device()

@@ -1,0 +1,175 @@
+"""Keeps what the debugger runs from starting a collective alone, or waiting for a paused rank.
+
+A dispatch mode sees every operator, also those that DTensor and C++ call. It is on only during
+a look, and only on that thread, so the running program never meets it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.rank.c10d import calls
+from distdebug.rank.core import channel
+from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, wrap
+from distdebug.rank.evaluate import context, gpu_guard, guard_patches, presentation, refusals
+from distdebug.rank.evaluate.context import Evaluation
+from distdebug.rank.tensors import examine, on_host, readiness, shard_formats
+
+PART_NOTE = "only this rank's part of a sharded or partial value"
+_TO_PYTHON = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
+_PLAIN_KINDS = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
+
+
+@contextlib.contextmanager
+def guarding(look: Evaluation) -> Iterator[Evaluation]:
+    mode = None
+    if not context.stack() and hasattr(loaded_torch(), "compiler"):  # torch has finished loading
+        with channel.degrading("keep expressions from communicating"):
+            presentation.cover_reprs()
+            guard_patches.watch()
+            made = _mode_class()(context.stack())
+            # Not `with`: that sets flags for the whole process, whose other threads run on.
+            loaded_torch()._C._push_on_torch_dispatch_stack(made)
+            mode = made
+    if look.purpose == context.EXPRESSION:
+        readiness.begin_grace()
+    try:
+        with (
+            context.looking(look),
+            guard_patches.checking_reads(look),
+            gpu_guard.checking_copies(look),
+        ):
+            yield look
+    finally:
+        if mode is not None:
+            loaded_torch()._C._pop_torch_dispatch_stack(None)
+
+
+@functools.cache
+def _mode_class() -> type:
+    torch = loaded_torch()
+
+    class Guard(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc,name-defined]
+        supports_higher_order_operators = True
+
+        def __init__(self, stack: list[Evaluation]) -> None:
+            super().__init__()
+            self._stack = stack  # autograd takes the mode along to its own threads
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # torch's way imports it, for seconds
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # else what is called here is never compiled again, on this rank alone
+
+        def __torch_dispatch__(
+            self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            compiler = frames.set_eval_frame(None)
+            try:
+                return _dispatch(self, self._stack, operator, types, args, kwargs or {})
+            finally:
+                frames.set_eval_frame(compiler)
+
+    frames = torch._C._dynamo.eval_frame
+    hidden_from_compiler(Guard.__torch_dispatch__)
+
+    def let_through(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch 2.4 runs torch.cond and its like only under the modes that it was told of."""
+        operator.python_key_mode_table[Guard] = lambda mode, *a, **k: operator(*a, **k)
+        return original(operator, *args, **kwargs)
+
+    if torch.__version__ < (2, 5):
+        wrap(torch._ops.HigherOrderOperator, "dispatch", let_through)
+    return Guard
+
+
+def _dispatch(
+    mode: Any, stack: list[Evaluation], operator: Any, types: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    core = loaded_torch()._C
+    if not (stack and hasattr(operator, "_schema")):
+        return operator(*args, **kwargs)
+    flat = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
+    given = [item for item in (*flat, *kwargs.values()) if examine.is_tensor(item)]
+    _check(stack[-1], operator, given, args, kwargs)
+    if any(kind.__name__ not in _PLAIN_KINDS for kind in types):
+        return NotImplemented  # the subclass runs, and we see the operators that it calls
+    if not types and (device := _gpu_to_spare(stack[-1], operator, given, kwargs)) is not None:
+        return _run_on_host(stack[-1], operator, args, kwargs, device)
+    if types or not given or operator.namespace in ("aten", "prims", *calls.NAMESPACES):
+        return operator(*args, **kwargs)
+    # A custom operator can call a collective, so the mode stays on inside it.
+    keys = functools.reduce(lambda a, b: a | b, map(core._dispatch_keys, given))
+    core._push_on_torch_dispatch_stack(mode)
+    try:
+        below = core._dispatch_keyset_full_after(core.DispatchKey.Python)
+        return operator.redispatch(keys & below, *args, **kwargs)
+    finally:
+        core._pop_torch_dispatch_stack(None)
+
+
+def _gpu_to_spare(look: Evaluation, operator: Any, given: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Where the results belong, if the operator must not launch a kernel; else None."""
+    if (
+        look.may_wait
+        or operator.namespace in calls.NAMESPACES
+        or on_host.launches_no_kernel(operator)
+    ):
+        return None
+    with examine.unobserved():
+        devices = [*filter(None, [kwargs.get("device")]), *(t.device for t in given if t.is_cuda)]
+    is_on_gpu = any(device.type == "cuda" for device in devices)
+    return devices[0] if is_on_gpu and readiness.kernel_could_block() else None
+
+
+def _run_on_host(
+    look: Evaluation, operator: Any, args: Any, kwargs: dict[str, Any], device: Any
+) -> Any:
+    if operator.namespace not in ("aten", "prims"):
+        gpu_guard.refuse_busy(look, "the GPU")
+    try:
+        with examine.unobserved():
+            return on_host.run(operator, args, kwargs, device)
+    except on_host.CannotCopy as error:
+        refusals.refuse(look, f"{error}; step the other ranks past it")
+    except NotImplementedError:  # the operator has no version for the CPU
+        gpu_guard.refuse_busy(look, "the GPU")
+
+
+def _check(
+    look: Evaluation, operator: Any, given: list[Any], args: Any, kwargs: dict[str, Any]
+) -> None:
+    namespace, _, name = operator._schema.name.partition("::")
+    if kwargs.get("device") is not None:
+        gpu_guard.require_usable(look, kwargs["device"])
+    with examine.unobserved():
+        for tensor in given:
+            if not operator.is_view:
+                gpu_guard.require_usable(look, tensor.device)
+            if not operator.is_view and examine.is_freed(tensor):
+                refusals.refuse(look, refusals.FREED)
+            if _gives_a_part(look, tensor, name):
+                look.note = PART_NOTE
+    if namespace not in calls.NAMESPACES:
+        if look.only_reads and operator._schema.is_mutable:
+            refusals.refuse(look, refusals.ONLY_READ)
+        return
+    if name == "wait_tensor":
+        arrived = look.may_wait or readiness.results_have_arrived(given[0].device)
+        if arrived is False or (arrived is None and look.ballot is None):
+            refusals.refuse_wait(look)
+    elif call := calls.read(operator, args, kwargs):
+        refusals.permit(look, call)
+
+
+def _gives_a_part(look: Evaluation, tensor: Any, operator: str) -> bool:
+    if not shard_formats.is_dtensor(tensor):
+        return shard_formats.has_mark(tensor) and not look.has_communicated
+    sharding = shard_formats.sharding_of(tensor) if operator in _TO_PYTHON else None
+    return sharding is not None and (sharding.is_sharded or sharding.is_partial)

@@ -1,0 +1,103 @@
+"""Guards the ways to wait, communicate or crash that the dispatcher shows too late, or never."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.model.calls import Call
+from distdebug.rank.c10d import groups, nccl_calls
+from distdebug.rank.core import identity
+from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.evaluate import context, gpu_guard, refusals
+from distdebug.rank.evaluate.context import Evaluation
+from distdebug.rank.tensors import examine, readiness
+
+_RAW_READS = ("numpy", "tolist")
+_MAY_READ_RAW = re.compile(r"numpy|tolist|array")
+
+
+def watch() -> None:
+    for door in list(_doors):
+        module, path, name, check = door
+        owner: Any = sys.modules.get(module)
+        if owner and not getattr(owner.__spec__, "_initializing", False):
+            _doors.remove(door)
+            for step in path:
+                owner = getattr(owner, step)
+            if hasattr(owner, name) or check not in _OF_GPU:  # a CPU build lacks some
+                wrap(owner, name, _during_a_look(check))
+
+
+@contextlib.contextmanager
+def checking_reads(look: Evaluation) -> Iterator[None]:
+    """Only while an expression may need it: the compiler knows these methods by identity."""
+    kind = getattr(loaded_torch(), "Tensor", None) if _MAY_READ_RAW.search(look.source) else None
+    names = [name for name in _RAW_READS if kind and name not in vars(kind)]
+    for name in names:
+        wrap(kind, name, _during_a_look(_raw_read))
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(kind, name)
+
+
+def _during_a_look(check: Function) -> Function:
+    def around(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if look := context.current():
+            check(look, *args[:1])
+        return original(*args, **kwargs)
+
+    return around
+
+
+def _raw_read(look: Evaluation, tensor: Any) -> None:
+    with examine.unobserved():
+        if examine.is_freed(tensor):
+            refusals.refuse(look, refusals.FREED)
+
+
+def _wait(look: Evaluation, awaited: Any) -> None:
+    is_done = getattr(awaited, "is_completed", None) or awaited.done
+    if look.may_wait:
+        return
+    # On a GPU the wait would return at once, and leave the program's stream stuck behind a peer.
+    if nccl_calls.is_held(awaited) and not readiness.soon(is_done):
+        refusals.refuse_wait(look)
+    if look.ballot is None and not is_done():
+        refusals.refuse_wait(look)
+
+
+def _new_group(look: Evaluation, *_: object) -> None:
+    refusals.permit(look, Call("new_group", "new_group", tuple(range(identity.world_size()))))
+
+
+def _unshard(look: Evaluation, module: Any) -> None:
+    """FSDP1 allocates before it gathers, and would then take that memory for the weights."""
+    group = module.process_group
+    if module.sharding_strategy.name != "NO_SHARD" and (members := groups.members(group)):
+        refusals.permit(look, Call("FSDP's all_gather", groups.name_of(group), members))
+
+
+_FSDP = "torch.distributed.fsdp"
+_OF_GPU = (gpu_guard.check_device_wait, gpu_guard.check_stream_wait, gpu_guard.check_device_choice)
+_DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
+_doors: list[tuple[str, tuple[str, ...], str, Function]] = [
+    ("torch._C._distributed_c10d", ("Work",), "wait", _wait),
+    ("torch", ("_C", "Future"), "wait", _wait),
+    *(("torch", ("_C",), name, gpu_guard.check_device_wait) for name in _DEVICE_WAITS),
+    ("torch", ("_C",), "_accelerator_emptyCache", gpu_guard.check_device_wait),
+    ("torch.cuda.streams", ("Stream",), "synchronize", gpu_guard.check_stream_wait),
+    ("torch.cuda.streams", ("Event",), "synchronize", gpu_guard.check_stream_wait),
+    ("torch.cuda.streams", ("Event",), "wait", gpu_guard.check_stream_wait),
+    ("torch.cuda", (), "_exchange_device", gpu_guard.check_device_choice),
+    ("torch", ("_C",), "_cuda_setDevice", gpu_guard.check_device_choice),
+    # Every new group is named here first, by a counter that must stay equal on all ranks.
+    ("torch.distributed.distributed_c10d", (), "_process_group_name", _new_group),
+    (_FSDP, ("FullyShardedDataParallel",), "forward", _unshard),
+    (_FSDP, ("_unshard_param_utils",), "_validate_unshard_params_args", _unshard),
+]

@@ -1,0 +1,94 @@
+"""Where the debugger calls us: as a thread stops, and around whatever it evaluates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from distdebug.model.leaves import FRAME_CALL_MARK, GUARD_MARK
+from distdebug.model.snapshot import short_place
+from distdebug.rank.core import channel
+from distdebug.rank.evaluate import context, frame_calls, guard, nodes, presentation, refusals
+from distdebug.rank.evaluate.context import Evaluation
+from distdebug.rank.tensors import examine, readiness
+
+_ASKS_FOR_LOCAL = re.compile(r"\.(to_local\(|_local_tensor\b)")
+
+
+class Hooks:
+    for_text = presentation.FOR_TEXT
+    for_children = presentation.FOR_CHILDREN
+    refusal = refusals.Refused  # we tell of it, without a traceback
+    childless = presentation.CHILDLESS
+
+    def __init__(self, has_session: bool) -> None:
+        self.has_session = refusals.has_session = has_session
+
+    def stopped(self, wait: Callable[[], Any]) -> Any:
+        readiness.begin_grace()
+        return self.showing(wait)
+
+    def showing(self, show: Callable[[], Any]) -> Any:
+        with guard.guarding(Evaluation(context.SHOWING)):
+            return show()
+
+    def expression(self, evaluate: Callable[[str], Any], text: str, frame: FrameType | None) -> Any:
+        _, is_errand, number = text.rpartition(FRAME_CALL_MARK)
+        if is_errand and number.isdecimal() and frame is not None:
+            return frame_calls.serve(int(number), frame)
+        source, has_ballot, number = text.rpartition(GUARD_MARK)
+        if has_ballot and number.isdecimal():
+            look = Evaluation(context.EXPRESSION, source, int(number))
+        else:
+            look = Evaluation(context.EXPRESSION, text)
+        with guard.guarding(look):
+            try:
+                result = evaluate(look.source)
+            except SystemExit:  # the debugger would never answer
+                return nodes.Text("an expression cannot end a rank; stop the job, or detach")
+        note = look.note or (_ASKS_FOR_LOCAL.search(look.source) and "this rank's local part")
+        if not note or type(result).__name__ == "ExceptionOnEvaluate" or _says_so(result):
+            return result
+        if result is None:  # a statement, or print()
+            print(f"({note})")
+            return result
+        return presentation.noted(result, note)
+
+    def statement(self, run: Callable[[], Any], source: str) -> Any:
+        """For a console that prints its own results."""
+        with guard.guarding(Evaluation(context.EXPRESSION, source)) as look:
+            outcome = run()
+        if look.note:
+            print(f"({look.note})")
+        return outcome
+
+    def condition_raised(self, error: str, frame: FrameType) -> None:
+        place = short_place(frame.f_code.co_filename, frame.f_lineno)
+        if "distdebug.Refused" not in error:
+            channel.notice(f"the condition at {place} raised {error}, so it does not stop")
+
+    def condition(self, test: Callable[[], Any], source: str | None, frame: FrameType) -> Any:
+        """A condition that is refused stops the thread, so that it is not missed."""
+        with guard.guarding(Evaluation(context.CONDITION, source or "")) as look:
+            result = test()
+            try:
+                result = bool(result)  # else the debugger does this, unguarded
+            except Exception:
+                result = True
+        place = short_place(frame.f_code.co_filename, frame.f_lineno)
+        if look.refusal:
+            reason = re.sub(r" on rank \d+ without ranks? [\d,-]+", " on one rank,", look.refusal)
+            channel.notice(f"the breakpoint's expression at {place} is refused: {reason}")
+        elif look.note:
+            channel.notice(f"the breakpoint's expression at {place} sees {look.note}")
+        return result or bool(look.refusal)
+
+
+def _says_so(result: Any) -> bool:
+    if not examine.is_tensor(result):
+        return False
+    with examine.unobserved():
+        found = examine.examine(result, read=False)
+    return bool(found.sharding or found.sharded_by)

@@ -1,0 +1,114 @@
+"""Gives the debugger our text and children for tensors, also where they are inside other values."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.evaluate import context, nodes
+from distdebug.rank.evaluate.show_layout import Drawing
+from distdebug.rank.tensors import examine, readiness, summary
+
+_covered: set[int] = set()
+_covering = threading.Lock()
+
+
+class Presenter:
+    """A provider of strings and of children, as either pydevd defines them."""
+
+    def __init__(self, *own_kinds: type) -> None:
+        self._own_kinds = own_kinds
+
+    def can_provide(self, kind: type, name: str) -> bool:
+        return issubclass(kind, self._own_kinds + _torch_types())
+
+    def get_str(self, value: Any, *_: object) -> str:
+        return repr(value) if isinstance(value, self._own_kinds) else describe(value)
+
+    def get_str_in_context(self, value: Any, purpose: str) -> str:
+        if purpose == "clipboard" and examine.is_tensor(value):
+            with context.looking(context.Evaluation(context.EXPRESSION)):
+                return repr(value)
+        return self.get_str(value)
+
+    def get_dictionary(self, value: Any) -> nodes.Children:
+        if isinstance(value, nodes.Node):
+            return value.children()
+        return nodes.of_tensor(value) if examine.is_tensor(value) else nodes.of_storage(value)
+
+    def resolve(self, value: Any, name: str) -> Any:
+        return self.get_dictionary(value).get(name)
+
+    def get_contents_debug_adapter_protocol(
+        self, value: Any, fmt: object = None
+    ) -> list[tuple[str, Any, str | None]]:
+        """The last of each triple extends the parent's expression, for Add to Watch."""
+        is_attribute = examine.is_tensor(value)
+        return [
+            (
+                name,
+                child,
+                f".{name}" if is_attribute and not isinstance(child, nodes.Text) else None,
+            )
+            for name, child in self.get_dictionary(value).items()
+        ]
+
+
+FOR_TEXT = Presenter(nodes.Text, Drawing)
+FOR_CHILDREN = Presenter(nodes.Node)
+CHILDLESS = (nodes.Text, Drawing)
+
+
+def describe(value: Any) -> str:
+    """Never raises: the debugger would fall back on the repr that we are avoiding."""
+    try:
+        if examine.is_tensor(value):
+            return summary.one_line(value)
+        storage = nodes.of_storage(value)
+        return f"{type(value).__name__} of {storage['bytes']} bytes on {storage['device']}"
+    except Exception as error:
+        return f"{type(value).__name__}: {examine.cannot_read(error)}"
+
+
+def cover_reprs() -> None:
+    """Containers, dataclasses and users' own classes reach a tensor through its repr."""
+    with _covering:
+        kinds = list(_torch_types())
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            for name in ("__repr__", "__str__") if id(kind) not in _covered else ():
+                if getattr(kind, name) is not getattr(object, name) and (
+                    name in vars(kind) or kind in _torch_types()
+                ):
+                    wrap(kind, name, _repr)
+            _covered.add(id(kind))
+
+
+def _repr(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
+    look = context.current()
+    if look is None and not getattr(threading.current_thread(), "is_pydev_daemon_thread", False):
+        return original(value, *args, **kwargs)
+    if look is not None and look.purpose != context.SHOWING and _is_printable(value):
+        return original(value, *args, **kwargs)  # the user asked for it, as in print(t)
+    return describe(value)
+
+
+def _is_printable(value: Any) -> bool:
+    if not examine.is_tensor(value):
+        return False
+    with examine.unobserved():
+        data = examine.examine(value).data
+        # torch prints with kernels, which no guard sees.
+        return data is not None and not (data.is_cuda and readiness.kernel_could_block())
+
+
+def _torch_types() -> tuple[type, ...]:
+    names = ("Tensor", "UntypedStorage", "TypedStorage")
+    return tuple(filter(None, (getattr(loaded_torch(), name, None) for name in names)))
+
+
+def noted(result: Any, note: str) -> nodes.LocalPart:
+    text: Callable[[Any], str] = describe if examine.is_tensor(result) else repr
+    return nodes.LocalPart(f"{text(result)[:500]}  ({note})", lambda: {"value": result})

@@ -1,0 +1,1 @@
+"""Loads the script as python would, and preloads its libraries for fast reruns."""

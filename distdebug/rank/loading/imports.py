@@ -1,0 +1,165 @@
+"""Sees each import as it runs: the script's own files, and the libraries that it loads."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from distdebug.model.paths import is_installed
+from distdebug.model.preloads import Preload, file_version
+from distdebug.rank.core import channel, frames, identity
+from distdebug.rank.core.patching import Function
+from distdebug.rank.debugger import lifecycle as debugger
+
+machinery: Any = vars(importlib)["_bootstrap"]
+# torch's late imports read only variables with such names.
+_TORCH_VARIABLES = ("TORCH", "TRITON")
+
+
+class _Record:
+    """The libraries that a spare could import in the script's place, with the same result."""
+
+    def __init__(self) -> None:
+        self.baseline = dict(os.environ)  # the environment, had the script itself changed nothing
+        self.is_open = True
+        self.is_inside = False
+        self.packages: set[str] = set()
+        self.last_env: dict[str, str | None] = {}
+
+    def admits(self, step: Preload) -> bool:
+        if step.package != "torch" and _has_begun_work():
+            return False  # it may ask for the rank, or the device, as it is imported
+        if step.package not in self.packages:
+            return True
+        # Only a package's first import is checked in a warm run.
+        changed = changes(self.last_env, step.env)
+        if step.package == "torch":
+            return not any(part in name for name in changed for part in _TORCH_VARIABLES)
+        return not changed
+
+
+_record: _Record | None = None
+_sources: set[str] = set()
+_modules_scanned = 0
+after_new_library: Function | None = None
+before_loading: Function | None = None  # gets each module's file
+
+
+def observe(records: bool) -> None:
+    global _record
+    _record = _Record() if records else None
+    original = machinery._load_unlocked
+
+    def load(spec: ModuleSpec) -> Any:
+        if not spec.has_location:
+            return original(spec)
+        if before_loading is not None:
+            before_loading(str(spec.origin))
+        with debugger.importing(spec), _noting(spec):
+            return original(spec)
+
+    machinery._load_unlocked = as_machinery(load)
+
+
+def as_machinery(function: Function) -> Function:
+    """Python leaves its own import frames out of tracebacks and of warnings' places, by file."""
+    function.__code__ = function.__code__.replace(co_filename=machinery._load.__code__.co_filename)
+    return function
+
+
+def changes(before: Any, after: Any) -> dict[str, str | None]:
+    after = dict(after)
+    return {
+        name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)
+    }
+
+
+def scripts_variables() -> dict[str, str | None]:
+    """What has been changed in the environment, other than by libraries as they were imported."""
+    return changes(_record.baseline, os.environ) if _record else {}
+
+
+def apply(changed: dict[str, str | None], environment: Any) -> None:
+    for name, value in changed.items():
+        if value is None:
+            environment.pop(name, None)
+        else:
+            environment[name] = value
+
+
+def note_source(file: str) -> None:
+    if _record is not None and file not in _sources:
+        _sources.add(file)
+        channel.send("source", file=os.path.abspath(file), version=file_version(file))
+
+
+def note_other_sources() -> None:
+    """For files that were loaded by their path, which no import hook sees."""
+    global _modules_scanned
+    if channel.setup and channel.setup.watches_sources and len(sys.modules) != _modules_scanned:
+        _modules_scanned = len(sys.modules)
+        for file in files_of_modules():
+            if frames.is_users_file(file) and file not in _sources and os.path.isfile(file):
+                note_source(file)
+
+
+def files_of_modules() -> Iterator[str]:
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(AttributeError):  # getattr would wake a lazy module
+            if isinstance(file := object.__getattribute__(module, "__dict__").get("__file__"), str):
+                yield file
+
+
+def is_scripts_turn() -> bool:
+    return threading.get_ident() == frames.main_thread().ident and not debugger.is_busy_here()
+
+
+def has_touched_cuda() -> bool:
+    return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
+
+
+def _has_begun_work() -> bool:
+    return has_touched_cuda() or identity.distributed_if_joined() is not None
+
+
+def _noting(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
+    if _record is not None and channel.setup is not None:
+        if frames.is_users_file(str(spec.origin)):
+            note_source(str(spec.origin))
+            _record.is_open &= not _record.is_inside  # a spare would keep this file as it is now
+        elif not _record.is_inside and is_scripts_turn():
+            return _recording(_record, spec)
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _recording(record: _Record, spec: ModuleSpec) -> Iterator[None]:
+    file = str(spec.origin)
+    step = None
+    if is_installed(file) and not frames.is_ours(file) and not frames.is_debugger(file):
+        step = Preload(spec.name, file, scripts_variables(), list(sys.path), list(sys.argv))
+        step = step if record.admits(step) else None
+    before, had_touched_cuda = dict(os.environ), has_touched_cuda()
+    record.is_inside = True
+    try:
+        yield
+    finally:
+        record.is_inside = False
+        apply(changes(before, os.environ), record.baseline)
+    record.is_open &= had_touched_cuda == has_touched_cuda()
+    if step is not None and after_new_library is not None:
+        after_new_library(step)
+    if step is not None and record.is_open:
+        record.packages.add(step.package)
+        record.last_env = step.env
+        channel.send("library", step=step)
+
+
+def is_recording() -> bool:
+    return _record is not None and _record.is_open

@@ -1,0 +1,165 @@
+"""Answers the launcher's watch for hangs, from the channel's thread: a cheap pulse, or a survey."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from distdebug.model.hang_evidence import HangEvidence
+from distdebug.model.wire import Message
+from distdebug.rank.c10d import call_log, flight_recorder, groups, waits
+from distdebug.rank.core import backward, frames
+from distdebug.rank.status import blocking
+from distdebug.rank.status.reachable import reachable_code
+from distdebug.rank.status.unchanged import Unchanged
+
+_SETTLED_SECONDS = 0.3  # a rank that has communicated since is spared the recorder's dump
+_QUIET_WINDOW_SECONDS = 0.35
+_QUIET_SHARE_OF_CPU = 0.1
+_ASYNCHRONOUS = ("isend", "irecv", "batch_isend_irecv")
+
+
+class _Load:
+    """Whether some threads' CPU clock has nearly stood still of late."""
+
+    def __init__(self) -> None:
+        self._last = (0.0, 0.0)
+        self._is_quiet = False
+
+    def is_quiet(self, clock: Callable[[], float]) -> bool:
+        now, (then, before) = time.monotonic(), self._last
+        if now - then >= _QUIET_WINDOW_SECONDS:
+            self._last = (now, clock())
+            is_recent = now - then < 20 * _QUIET_WINDOW_SECONDS
+            share = (self._last[1] - before) / (now - then)
+            self._is_quiet = is_recent and 0 <= share < _QUIET_SHARE_OF_CPU
+        return self._is_quiet
+
+
+_position, _top, _progress = Unchanged(), Unchanged(), Unchanged()
+_main_load, _native_load = _Load(), _Load()  # gloo moves data on native threads
+
+
+def pulse() -> Message:
+    tops = frames.other_threads()
+    is_paused, (stack, is_main) = _is_paused(tops), _leading_stack(tops)
+    progress = call_log.progress()
+    _progress.seconds(progress)
+    _standstill(stack, is_main)
+    is_alone = groups.is_followed and not groups.has_full_group
+    return {
+        "still_for": _still_for(stack, progress),
+        "is_paused": is_paused,
+        "trains_alone": is_alone and any(f.f_code.co_name == "backward" for f in stack),
+    }
+
+
+def take() -> HangEvidence:
+    progress = call_log.progress()
+    is_settled = _progress.seconds(progress) >= _SETTLED_SECONDS
+    issued = call_log.issued()  # first: what starts meanwhile then counts as not yet begun
+    records = flight_recorder.recent() if is_settled else []
+    tops = frames.other_threads()
+    is_paused, (stack, is_main) = _is_paused(tops), _leading_stack(tops)
+
+    pending = [record for record in records if not record.is_done]
+    blocked = blocking.decide([] if is_paused else stack, pending, *_standstill(stack, is_main))
+    elsewhere = [wait for top in tops.values() for wait in blocking.in_call(top)]
+    if not blocked.waits and any(_is_standard(frame, "result") for frame in stack[:3]):
+        # The future may be any thread's work.
+        on_gpu = (
+            blocking.decide(list(frames.outward(t)), pending, 0, False) for t in tops.values()
+        )
+        blocked = blocking.Blocked(elsewhere or [wait for each in on_gpu for wait in each.waits])
+    queued = [record._replace(is_queued=True) for record in blocked.queued]
+    return HangEvidence(
+        stack=frames.visible_stack(stack),
+        still_for=_still_for(stack, call_log.progress()),
+        progress=progress,
+        waits=blocked.waits,
+        is_sure=blocked.is_sure,
+        records=[
+            *([] if flight_recorder.exists() else call_log.rooted_calls()),
+            *records,
+            *elsewhere,
+            *queued,
+        ],
+        issued=issued,
+        groups_made=groups.world().group_count if groups.is_followed else 0,
+        is_quiet=_native_load.is_quiet(_native_cpu_seconds),
+        has_helper=any(_may_communicate(thread) for thread in tops.values()),
+        is_paused=is_paused,
+        needs_all=blocked.needs_all,
+        last_calls=blocked.last_calls,
+    )
+
+
+def _leading_stack(tops: dict[int, FrameType]) -> tuple[list[FrameType], bool]:
+    """The main thread's stack, or that of the thread that it has joined, and whether it is the
+    main thread's. Both threads are taken out of `tops`.
+    """
+    stack = backward.take_stack(frames.main_thread().ident or 0, tops)
+    for frame in stack[:3]:
+        joined = frame.f_locals.get("self") if _is_standard(frame, "join") else None
+        if isinstance(joined, threading.Thread) and joined.ident in tops:
+            return backward.take_stack(joined.ident, tops), False
+    return stack, True
+
+
+def _standstill(stack: list[FrameType], is_main: bool) -> tuple[float, bool]:
+    """How long the innermost frame has not moved, and whether the thread is idle there.
+
+    A thread that computes inside torch is not waiting, whatever is under way beside it.
+    """
+    seconds = _top.seconds([(id(f), f.f_lasti) for f in stack[:1]])
+    is_quiet = _main_load.is_quiet(frames.main_cpu_seconds)
+    return seconds, seconds >= _SETTLED_SECONDS and is_quiet and is_main
+
+
+def _still_for(stack: list[FrameType], progress: int) -> float:
+    """A GPU that works through a backlog is making progress, though its host stands still."""
+    own = [frame for frame in stack if frames.is_users(frame)][:1] or stack[:1]
+    place = [(id(f), f.f_lasti) for f in own]
+    return _position.seconds((place, progress, waits.store_waits, flight_recorder.completions()))
+
+
+def _is_paused(tops: dict[int, FrameType]) -> bool:
+    return "pydevd" in sys.modules and any(map(frames.is_suspended, tops.values()))
+
+
+def _is_standard(frame: FrameType, function: str) -> bool:
+    return frame.f_code.co_name == function and frames.is_standard(frame.f_code.co_filename)
+
+
+def _may_communicate(top: FrameType) -> bool:
+    """Whether the script's code on this thread leads to a function that communicates."""
+    roots: list[object] = []
+    for frame in frames.outward(top):
+        if frames.is_users(frame):
+            code = frame.f_code
+            roots += [code, *map(frame.f_globals.get, code.co_names)]
+        elif _is_standard(frame, "_bootstrap_inner"):
+            # Not the script's own f_locals: reading those keeps what it then deletes alive.
+            thread = frame.f_locals["self"]
+            target = getattr(thread, "_target", None) or getattr(thread, "function", None)
+            roots += [type(thread), target, type(getattr(target, "__self__", None))]
+    own = (code for code in reachable_code(roots) if not frames.is_library(code.co_filename))
+    names = {name for code in own for name in code.co_names}
+    return any(waits.is_communication(name) or name in _ASYNCHRONOUS for name in names)
+
+
+def _native_cpu_seconds() -> float:
+    if sys.platform != "linux":
+        return time.process_time() - time.thread_time()
+    others = {t.native_id for t in threading.enumerate() if t is not frames.main_thread()}
+    others.add(threading.get_native_id())
+    ticks = 0
+    for task in set(map(int, os.listdir("/proc/self/task"))) - others:
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/stat", "rb") as stat:
+            ticks += sum(map(int, stat.read().rpartition(b")")[2].split()[11:13]))
+    return ticks / os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,1 @@
+"""Describes, digests, draws and gathers tensors, plain or distributed."""

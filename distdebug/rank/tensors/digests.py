@@ -1,0 +1,259 @@
+"""Takes a value apart into leaves with digests. It runs none of the value's own properties."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import itertools
+import random
+import time
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.model.leaves import BUFFER, GRADIENT, MODE, PARAMETER, UNPLACED, Leaf
+from distdebug.rank.core import identity
+from distdebug.rank.core.patching import loaded_torch
+from distdebug.rank.tensors import examine, numerics, shard_formats, summary
+from distdebug.rank.tensors.examine import Examined
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+# Types from these modules have a repr that holds their whole content.
+_EXACT_REPRS = ("datetime", "decimal", "fractions", "pathlib", "uuid")
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_MAX_DEPTH = 12
+_ITEMS_APART = 1000  # a longer list of scalars is one leaf
+_TEXT_LENGTH = 60
+
+
+class TooLarge(Exception):
+    pass
+
+
+def is_definition(value: object) -> bool:
+    return issubclass(type(value), _NAMED)
+
+
+def is_scalar(value: object) -> bool:
+    return type(value) in _SCALARS
+
+
+def is_module(value: object) -> bool:
+    return _is_torch(value, "nn", "Module")
+
+
+class Walk:
+    """One value's leaves, and its tensors by path. Raises TooLarge or TooSlow past a limit."""
+
+    def __init__(self, value: object, max_leaves: int, deadline: float) -> None:
+        self.leaves: list[Leaf] = []
+        self.tensors: dict[str, Examined] = {}
+        self._fsdp_shards: dict[int, str] = {}
+        self._max_leaves = max_leaves
+        self._deadline = deadline
+        self._visit(value, "", ())
+
+    def _visit(self, value: Any, path: str, parents: tuple[int, ...]) -> None:
+        name = type(value).__name__
+        if examine.is_tensor(value):
+            self._tensor(value, path)
+        elif is_module(value):
+            self._module(value, path)
+        elif (content := _content(value)) is not None:
+            self._whole(path, content if isinstance(content, str) else name, content)
+        elif id(value) in parents:
+            self._whole(path, "a cycle", f"cycle {parents.index(id(value))}")
+        elif len(parents) >= _MAX_DEPTH:
+            self._add(Leaf(path, name, unread="nested too deeply"))
+        elif (parts := _parts(value)) is None:
+            self._add(Leaf(path, name, unread=f"{name} objects show no content"))
+        else:
+            is_sized = issubclass(type(value), (list, tuple, dict, collections.deque))
+            title = f"{name} of {len(value)}" if is_sized else name
+            if is_sized:  # a subclass can have attributes too
+                parts = itertools.chain(parts, _attributes(value))
+            order = (
+                list(filter(_is_simple, value)) if type(value) is collections.OrderedDict else ""
+            )
+            self._whole(path, title, f"{title}{order}")
+            for step, part in parts:
+                self._visit(part, path + step, (*parents, id(value)))
+
+    def _module(self, module: Any, path: str) -> None:
+        with examine.unobserved():
+            self._fsdp_shards.update(shard_formats.fsdp_shards(module))
+        for name, parameter in module.named_parameters():
+            self._tensor(parameter, f"{path}.{name}", PARAMETER)
+            own = self.leaves[-1]
+            with examine.unobserved():
+                gradients = {"grad": examine.gradient(parameter)}
+            if "main_grad" in vars(parameter):  # where Megatron accumulates
+                gradients["main_grad"] = parameter.main_grad
+            for attribute, gradient in gradients.items():
+                none = Leaf(f"{path}.{name}.{attribute}", "None", "None", role=GRADIENT)
+                if gradient is not None:
+                    self._tensor(gradient, none.path, GRADIENT, parameter)
+                elif own.part and not own.mesh:  # an empty shard of FSDP1's never has one
+                    self._add(none._replace(form=own.form, part=own.part))
+                else:
+                    self._add(none)
+        for name, buffer in module.named_buffers():
+            self._tensor(buffer, f"{path}.{name}", BUFFER)
+        modes = " and ".join(sorted({str(part.training) for part in module.modules()}))
+        self._add(Leaf(f"{path}.training", modes, modes, role=MODE))
+
+    def _tensor(self, tensor: Any, path: str, role: str = "", owner: Any = None) -> None:
+        with examine.unobserved():
+            found = self.tensors[path] = examine.examine(tensor, owner)
+            leaf = Leaf(path, found.type_and_shape, unread=found.unread, role=role)
+            try:
+                if found.data is not None:
+                    leaf = self._with_digests(leaf, found)
+                elif found.device == "meta":  # its type and shape are all that there is
+                    leaf = leaf._replace(digest=leaf.text, unread="")
+            except (RuntimeError, NotImplementedError) as error:
+                leaf = leaf._replace(unread=examine.cannot_read(error))
+        part = self._fsdp_shards.get(id(tensor if owner is None else owner))
+        if part is None or found.sharding:
+            self._add(_placed(leaf, found))
+        else:
+            self._add(leaf._replace(form="cut by FSDP" if part else "", part=part))
+
+    def _with_digests(self, leaf: Leaf, found: Examined) -> Leaf:
+        chunks = numerics.digests(found.data, self._deadline)
+        indices = [numerics.digests(part, self._deadline) for part in found.indices or ()]
+        whole = (found.dtype, found.local_shape, chunks, indices)
+        leaf = leaf._replace(digest=numerics.digest(repr(whole).encode()))
+        if indices:  # positions among the stored values would mean nothing to the user
+            return leaf
+        if found.data.numel() == 1:
+            leaf = leaf._replace(text=f"{summary.values(found.data)} ({found.dtype})")
+        return leaf._replace(shape=list(found.data.shape), chunks=chunks)
+
+    def _whole(self, path: str, text: str, content: str | bytes) -> None:
+        data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+        shown = text if len(text) <= _TEXT_LENGTH else text[:_TEXT_LENGTH] + "..."
+        self._add(Leaf(path, shown, numerics.digest(data)))
+
+    def _add(self, leaf: Leaf) -> None:
+        if len(self.leaves) >= self._max_leaves:
+            raise TooLarge
+        if time.monotonic() > self._deadline:
+            raise numerics.TooSlow
+        self.leaves.append(leaf)
+
+
+def _placed(leaf: Leaf, found: Examined) -> Leaf:
+    sharding = found.sharding
+    if sharding is None:
+        if found.sharded_by:
+            return leaf._replace(
+                form=f"cut by {found.sharded_by}", part=f"{UNPLACED} {identity.rank()}"
+            )
+        return leaf
+    leaf = leaf._replace(form=f"{found.type_and_shape} {sharding}", mesh=sharding.ranks)
+    if sharding.rank not in sharding.ranks:
+        return leaf._replace(part="outside the mesh", digest="nothing", unread="")
+    if not (sharding.is_sharded or sharding.is_partial):
+        return leaf
+    part = (sharding.region(sharding.rank), sharding.term(sharding.rank))
+    if summary.is_irregular(found):
+        part = (part[0], sharding.coordinates[sharding.rank])
+    return leaf._replace(part=numerics.digest(repr(part).encode()), is_partial=sharding.is_partial)
+
+
+def _content(value: Any) -> str | bytes | None:
+    """Text or bytes that hold all of a value that is not taken apart."""
+    kind, home = type(value), str(type(value).__module__).partition(".")[0]
+    if kind is int and value.bit_length() > 4096:
+        return hex(value)  # repr refuses
+    if kind is float:
+        return repr(value + 0.0)
+    if kind in (*_SCALARS, range, slice, bytearray) or home in _EXACT_REPRS:
+        return repr(value)
+    if issubclass(kind, enum.Enum):
+        return f"{kind.__name__}.{value.name}"
+    if is_definition(value):
+        return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", ""))
+    if kind in (set, frozenset) and all(map(_is_simple, value)):
+        return f"{{{', '.join(sorted(map(repr, value)))}}}"
+    if kind in (list, tuple) and len(value) > _ITEMS_APART and all(map(is_scalar, value)):
+        return repr(value)
+    if kind is random.Random:
+        return repr(value.getstate()).encode()
+    if home == "numpy" and hasattr(value, "tobytes"):
+        return _numpy_content(value)
+    if any(_is_torch(value, name) for name in ("dtype", "device", "Size", "layout")):
+        return str(value)
+    if _is_torch(value, "Generator"):
+        with examine.unobserved():
+            return numerics.to_bytes(value.get_state())
+    if home == "torch" and kind.__name__ == "DeviceMesh":
+        with examine.unobserved():
+            return f"mesh {value.mesh.tolist()}"
+    return None
+
+
+def _numpy_content(array: Any) -> str | bytes | None:
+    if array.dtype.hasobject:
+        return None
+    if not array.shape:
+        return repr(array.item())
+    found = [f"{array.dtype}{array.shape}"]
+    for start in range(0, array.size, numerics.CHUNK_ELEMENTS):
+        chunk = array.flat[start : start + numerics.CHUNK_ELEMENTS]  # a copy
+        if array.dtype.kind in "fc":
+            chunk += 0.0
+            chunk[chunk != chunk] = float("nan")
+        found.append(numerics.digest(chunk.tobytes()))
+    return " ".join(found).encode()
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]] | None:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return (
+            (f"[{key!r}]" if _is_simple(key) else f"[<key {number}>]", item)
+            for number, (key, item) in enumerate(list(dict.items(value)))
+        )
+    for sequence in (list, tuple, collections.deque):
+        if issubclass(kind, sequence):
+            items = list(sequence.__iter__(value))
+            return ((f"[{number}]", item) for number, item in enumerate(items))
+    if kind is object or not all(map(_shows_all_state, kind.__mro__[:-1])):
+        return None
+    return iter(_attributes(value))
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    found: dict[str, Any] = {}
+    for kind in type(value).__mro__:
+        for name, member in vars(kind).items():
+            if isinstance(member, types.MemberDescriptorType) or name == "__dict__":
+                try:
+                    held = member.__get__(value)
+                except AttributeError:  # a slot that is not set
+                    continue
+                found.update(held if name == "__dict__" else {name: held})
+    return [(f".{name}", item) for name, item in found.items()]
+
+
+def _shows_all_state(kind: type) -> bool:
+    """A class written in C can hold more than its attributes."""
+    if kind is types.SimpleNamespace or kind.__module__ == "typing":
+        return True
+    is_python = kind.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE
+    has_native_code = any(isinstance(m, types.MethodDescriptorType) for m in vars(kind).values())
+    return is_python and not has_native_code and "pybind" not in type(kind).__name__
+
+
+def _is_simple(key: object) -> bool:
+    return is_scalar(key) or (type(key) is tuple and all(map(_is_simple, key)))
+
+
+def _is_torch(value: object, *names: str) -> bool:
+    kind = loaded_torch()
+    for name in names:
+        kind = getattr(kind, name, None)
+    return isinstance(kind, type) and issubclass(type(value), kind)

@@ -1,0 +1,190 @@
+"""Finds what a tensor is, and the plain data inside it, if that is safe to read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distdebug.model.leaves import PENDING
+from distdebug.model.sharding import Sharding
+from distdebug.rank.core import channel
+from distdebug.rank.core.patching import loaded_torch, short_name
+from distdebug.rank.tensors import readiness, shard_formats
+
+_READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+@dataclass
+class Examined:
+    kind: str  # the class, or empty for a plain tensor
+    dtype: str
+    shape: list[int] | None  # the global one
+    device: str
+    requires_grad: bool
+    sharding: Sharding | None = None
+    sharded_by: str = ""
+    local_shape: list[int] | None = None
+    data: Any = None  # a plain, detached tensor
+    unread: str = ""  # why there is no data
+    encoding: str = ""  # how the data is stored, if not as a dense block of values
+    indices: Any = None  # of a sparse tensor's values
+
+    @property
+    def type_and_shape(self) -> str:
+        return f"{self.dtype}{self.shape if self.shape is not None else '[ragged]'}"
+
+
+def is_tensor(value: object) -> bool:
+    return issubclass(type(value), getattr(loaded_torch(), "Tensor", ()))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our reads from the program's modes, subclasses, autograd and autocast."""
+    torch = loaded_torch()
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def examine(tensor: Any, owner: Any = None, read: bool = True) -> Examined:
+    """Call inside `unobserved`. A plain gradient is sharded as its `owner` is."""
+    name = type(tensor).__name__
+    found = Examined(
+        kind="" if name == "Tensor" else name,
+        dtype=short_name(tensor.dtype),
+        shape=_shape(tensor),
+        device=str(tensor.device),
+        requires_grad=tensor.requires_grad,
+    )
+    marked = tensor if owner is None or shard_formats.is_dtensor(tensor) else owner
+    with channel.degrading("read how a tensor is sharded"):
+        found.sharding = shard_formats.sharding_of(marked)
+    if found.sharding is not None:
+        found.shape = list(found.sharding.shape)
+    else:
+        is_dtensor = shard_formats.is_dtensor(tensor)
+        found.sharded_by = "DTensor" if is_dtensor else shard_formats.sharded_by(marked)
+    local = tensor._local_tensor if shard_formats.is_dtensor(tensor) else tensor
+    found.local_shape = _shape(local)
+    if read:
+        try:
+            found.data = _data(local, found)
+        except _Unread as reason:
+            found.unread = str(reason)
+        except (RuntimeError, NotImplementedError) as error:
+            found.unread = cannot_read(error)
+    return found
+
+
+def cannot_read(error: Exception) -> str:
+    return f"not read ({str(error).strip().partition(chr(10))[0][:80]})"
+
+
+def gradient(tensor: Any) -> Any:
+    """Reading `.grad` of any other tensor would print a warning."""
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+
+
+class _Unread(Exception):
+    pass
+
+
+def _shape(tensor: Any) -> list[int] | None:
+    try:
+        return None if tensor.is_nested else [int(size) for size in tensor.shape]
+    except RuntimeError:
+        return None
+
+
+def _data(tensor: Any, found: Examined) -> Any:
+    torch = loaded_torch()
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        found.encoding = "inside torch.func, with any batch dimensions"
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = _arrived(tensor)
+    if tensor.is_nested:
+        raise _Unread("nested; index it to see its parts")
+    if _is_wrapper(tensor):
+        raise _Unread("not read: reading would run the subclass's own code")
+    if tensor.device.type not in _READABLE_DEVICES:
+        raise _Unread("no data" if tensor.is_meta else "not read on this kind of device")
+    if readiness.stream_is_busy(tensor.device):
+        raise _Unread(f"{PENDING} (the GPU is busy)")
+    if tensor.layout != torch.strided:
+        return _sparse_values(tensor.detach(), found)
+    if is_freed(tensor):
+        raise _Unread("its storage is freed")
+    if tensor.is_quantized:
+        found.encoding = "quantized"
+    return tensor.detach()
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    core = loaded_torch()._C
+    return bool(core._dispatch_keys(tensor).has(core.DispatchKey.Python))
+
+
+def _arrived(pending: Any) -> Any:
+    if pending.completed:
+        return pending.elem
+    if not readiness.results_have_arrived(pending.elem.device):
+        raise _Unread(f"{PENDING} (the result of a collective that may not have finished)")
+    # This returns at once. It is needed since gloo copies some results out only when asked.
+    try:
+        loaded_torch().ops._c10d_functional.wait_tensor(pending.elem)
+    except RuntimeError as error:
+        _hand_back(pending.elem, error)
+        raise
+    return pending.elem
+
+
+def _hand_back(result: Any, error: RuntimeError) -> None:
+    """The collective had failed, and the program must still learn that when it waits."""
+    distributed = loaded_torch()._C._distributed_c10d
+
+    def fail(self: object, timeout: object = None) -> bool:
+        raise error
+
+    _failed_works.append(type("FailedWork", (distributed.Work,), {"wait": fail})())
+    distributed._register_work(result, _failed_works[-1])
+
+
+_failed_works: list[Any] = []  # C++ does not keep the Python half alive
+
+
+def _sparse_values(tensor: Any, found: Examined) -> Any:
+    layout = short_name(tensor.layout)
+    if not layout.startswith("sparse"):
+        raise _Unread(f"not read in the {layout} layout")
+    if layout == "sparse_coo":
+        values, found.indices = tensor._values(), [tensor._indices()]
+    elif layout in ("sparse_csr", "sparse_bsr"):
+        values, found.indices = tensor.values(), [tensor.crow_indices(), tensor.col_indices()]
+    else:
+        values, found.indices = tensor.values(), [tensor.ccol_indices(), tensor.row_indices()]
+    found.encoding = f"{layout}, {values.numel()} stored values"
+    return values
+
+
+def is_freed(tensor: Any) -> bool:
+    """FSDP keeps a tensor's shape and frees its memory. Reading that can crash the process."""
+    torch = loaded_torch()
+    is_wrapper = _is_wrapper(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if is_wrapper or not is_dense or tensor.device.type not in _READABLE_DEVICES:
+        return False
+    if not tensor.numel():
+        return False
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    storage = tensor.untyped_storage()
+    return bool(storage.nbytes() < (last + 1) * tensor.element_size() or not storage.data_ptr())

@@ -1,0 +1,113 @@
+"""How torch and other frameworks mark a tensor as distributed."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from distdebug.model.sharding import Placement, Sharding
+from distdebug.rank.core import identity
+from distdebug.rank.core.patching import loaded_torch
+
+# Attributes that say "this is a shard", and not which.
+_MARKS = {
+    "shard_fn": "ColossalAI",
+    "is_moe_tensor": "ColossalAI",
+    "tensor_model_parallel": "Megatron",
+    "ds_tensor": "DeepSpeed ZeRO-3",
+}
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)
+
+
+def has_mark(tensor: Any) -> bool:
+    return "dist_layout" in vars(tensor) or bool(sharded_by(tensor))
+
+
+def sharded_by(tensor: Any) -> str:
+    """The framework that has sharded a plain tensor without saying how."""
+    marks = vars(tensor)
+    if whole := marks.get("_unpadded_unsharded_size"):  # FSDP1's flat parameter
+        return "FSDP" if tensor.numel() < whole.numel() else ""
+    if marks.get("_fsdp_flattened") and tensor.dim() == 1:  # gathered, it has its own shape again
+        return "FSDP"
+    found = (name for mark, name in _MARKS.items() if marks.get(mark, False) is not False)
+    return next(found, "")
+
+
+def fsdp_shards(module: Any) -> dict[int, str]:
+    """For FSDP1's parameters, by id: which shard this rank has, or "" if it has the whole."""
+    found = {}
+    for wrapper in module.modules():
+        handle: Any = vars(wrapper).get("_handle")
+        if type(handle).__name__ == "FlatParamHandle":
+            flat = handle.flat_param
+            part = f"shard {handle.rank}" if sharded_by(flat) else ""
+            found.update({id(parameter): part for parameter in (flat, *(flat._params or ()))})
+    return found
+
+
+def sharding_of(tensor: Any) -> Sharding | None:
+    if is_dtensor(tensor):
+        return _of_dtensor(tensor._spec)
+    layout = vars(tensor).get("dist_layout")
+    return _of_colossalai(layout) if layout is not None else None
+
+
+def _of_dtensor(spec: Any) -> Sharding:
+    shape, mesh = tuple(spec.shape), spec.mesh.mesh
+    placements = tuple(_placement(placement, len(shape)) for placement in spec.placements)
+    # torch 2.10 gives a strided shard an order too, which says the same thing again.
+    is_strided = any(placement.split_factor > 1 for placement in placements)
+    order = () if is_strided else getattr(spec, "shard_order", None) or ()
+    return Sharding(
+        shape,
+        placements,
+        tuple(mesh.shape),
+        tuple(mesh.flatten().tolist()),
+        identity.rank(),
+        tuple(spec.mesh.mesh_dim_names or ()),
+        tuple(axis for entry in order for axis in entry.mesh_dims),
+    )
+
+
+def _placement(placement: Any, dimensions: int) -> Placement:
+    if placement.is_replicate():
+        return Placement()
+    if not placement.is_partial():
+        return Placement(placement.dim % dimensions, int(getattr(placement, "split_factor", 1)))
+    if hasattr(placement, "mask_buffer"):
+        return Placement(reduction="masked sum")
+    if hasattr(placement, "norm_type"):
+        return Placement(reduction=f"{float(placement.norm_type):g}-norm")
+    return Placement(reduction=str(placement.reduce_op))
+
+
+def _of_colossalai(layout: Any) -> Sharding:
+    mesh, mesh_shape = layout.device_mesh, tuple(layout.device_mesh.shape)
+    cuts = layout.sharding_spec.dim_partition_dict
+    dims = {axis: dim % len(layout.global_shape) for dim, axes in cuts.items() for axis in axes}
+    return Sharding(
+        tuple(layout.global_shape),
+        tuple(Placement(dims.get(axis)) for axis in range(len(mesh_shape))),
+        mesh_shape,
+        _colossalai_ranks(mesh, mesh_shape),
+        identity.rank(),
+        order=tuple(dims),
+    )
+
+
+def _colossalai_ranks(mesh: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if mesh.logical_mesh_id is not None:
+        return tuple(mesh.logical_mesh_id.flatten().tolist())
+    # A mesh that is made from process groups knows only the lines through this rank.
+    rank, groups = identity.rank(), mesh._process_group_dict[identity.rank()]
+    ranks = [rank]
+    for axis in range(len(shape)):
+        line = loaded_torch().distributed.get_process_group_ranks(groups[axis])
+        ranks = [start + member - rank for start in ranks for member in line]
+    if len(set(ranks)) != math.prod(shape):
+        raise ValueError("the mesh's process groups do not form a grid")
+    return tuple(ranks)
