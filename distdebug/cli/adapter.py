@@ -1,4 +1,4 @@
-"""`distdebug adapter`: an editor's launch request is read as a `run` command line."""
+"""`distdebug adapter`: turns an editor's launch request into a `run` command line."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def adapter(log_dir: str | None) -> int:
 
 
 def _prepare(launch: dict[str, Any]) -> JobSpec | str:
+    """Return the job that a launch request asks for, or for a dry run the text of its plan."""
     import dataclasses
 
     from distdebug.cli.spec import build_spec
@@ -66,6 +67,7 @@ def _setting(launch: dict[str, Any], name: str, *kinds: type) -> Any:
 
 
 def _enter(folder: str | None, env: dict[str, Any]) -> None:
+    """Apply the launch request's working folder and environment to this process."""
     try:
         os.chdir(folder or ".")
     except (OSError, ValueError):

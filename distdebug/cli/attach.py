@@ -1,4 +1,4 @@
-"""`distdebug attach`."""
+"""`distdebug attach`: opens a prompt, or the editor port, on a running job."""
 
 from __future__ import annotations
 

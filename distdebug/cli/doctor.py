@@ -1,4 +1,4 @@
-"""`distdebug doctor`."""
+"""`distdebug doctor`: runs the checks of this machine in order, and prints their findings."""
 
 from __future__ import annotations
 
@@ -38,8 +38,9 @@ def doctor(python: str | None) -> int:
         machine.check_variables(),
         machine.check_shared_memory(),
         machine.check_job_folder(),
-        *[trial.run_trial(python, found)] * can_try,
     ]
+    if can_try:
+        checks.append(trial.run_trial(python, found))
     results = [passes(check) for check in checks]
     if not can_try:
         click.echo("The trial run is left out until the failures above are mended.")

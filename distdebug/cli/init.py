@@ -1,4 +1,4 @@
-"""`distdebug init`."""
+"""`distdebug init`: saves a `run` command line as an editor's configuration."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def pycharm(force: bool, command: tuple[str, ...], **values: Any) -> int:
 
 
 def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
-    """Only what was typed is stored, not what this shell's DISTDEBUG_ variables happen to say."""
+    """Collect the options to store: only typed ones, not this shell's DISTDEBUG_ variables."""
     from distdebug.cli.spec import check_for_later
     from distdebug.editors.setup import RunSetup, StoredOption
 
@@ -74,7 +74,7 @@ def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
     typed |= {"nproc"} if "short_nproc" in typed else set()
     stored = []
     for option in _STORED:
-        # A flag with no variable is one of another launcher's that changes nothing here.
+        # A flag without a variable belongs to another launcher, and has no effect here.
         if option.name in typed and isinstance(option.envvar, str):
             value = None if option.is_flag else str(values[option.name])
             if value and option.name in _PATHS:
@@ -87,7 +87,7 @@ def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
 
 
 def _relative(path: str) -> str:
-    """The files are for a team to commit, so they hold no absolute path."""
+    """Make a path relative, since a team will commit the files that `init` writes."""
     return os.path.join(".", os.path.relpath(path)) if os.path.isabs(path) else path
 
 

@@ -1,4 +1,4 @@
-"""`distdebug join`."""
+"""`distdebug join`: replaces this process with one rank of a job that `serve` debugs."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ def join(command: tuple[str, ...], job_file: str, is_module: bool) -> None:
     if not is_module:
         check_script(command[0])
     flags = vars(subprocess)["_args_from_interpreter_flags"]()
-    flags += ["-u"] * getattr(sys.stdout, "write_through", False)
+    if getattr(sys.stdout, "write_through", False):
+        flags.append("-u")
+    target = ("-m", *command) if is_module else command
     os.environ[JOIN_VARIABLE] = job_file
-    # A fresh interpreter, so that the script finds none of the command line's modules loaded.
-    os.execv(sys.executable, [sys.executable, *flags, BOOT_FILE, *["-m"] * is_module, *command])
+    # Start a fresh interpreter, so that the script finds none of the CLI's modules loaded.
+    os.execv(sys.executable, [sys.executable, *flags, BOOT_FILE, *target])

@@ -1,4 +1,4 @@
-"""The flags of torchrun and `colossalai run`: honoured on one machine, or refused by name."""
+"""Accepts the one-machine flags of torchrun and `colossalai run`, and refuses the rest by name."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _never(value: str) -> bool:
     return False
 
 
-# Flag: which values mean what distdebug does anyway, and why the others cannot be honoured.
+# For each flag: a test for the values that distdebug can honour, and why it refuses the others.
 _LIMITED: dict[str, tuple[Callable[[str], bool], str]] = {
     "nnodes": (lambda value: value in ("1", "1:1"), _ONE_MACHINE),
     "num-nodes": (lambda value: value in ("1", "-1"), _ONE_MACHINE),
@@ -75,6 +75,7 @@ OPTIONS = [
 
 
 def check(values: dict[str, Any]) -> None:
+    """Raise UsageError for a flag of another launcher that cannot be honoured."""
     for flag, (can_honour, reason) in _LIMITED.items():
         value = values.get(flag.replace("-", "_"))
         if value is not None and not can_honour(value):
@@ -85,6 +86,7 @@ def check(values: dict[str, Any]) -> None:
 
 
 def store_port(values: dict[str, Any]) -> int | None:
+    """Return the port from --master-port or --rdzv-endpoint, or None to pick a free one."""
     flag, port = "--master-port", values.get("master_port")
     if endpoint := values.get("rdzv_endpoint"):
         host, colon, endpoint_port = endpoint.rpartition(":")
@@ -105,4 +107,5 @@ def store_port(values: dict[str, Any]) -> int | None:
 
 
 def _both(flag: str) -> str:
+    """Name a flag in both of its spellings, with dashes and with underscores."""
     return f"--{flag} (--{flag.replace('-', '_')})" if "-" in flag else f"--{flag}"

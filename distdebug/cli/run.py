@@ -1,4 +1,4 @@
-"""`distdebug run`."""
+"""`distdebug run`: starts a job, or prints its plan under --dry-run."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ _TAKEN_AS_GIVEN = (
     "post_mortem",
     "terminal",
 )
-# Finds only the top package: looking further would run the user's __init__.py.
+# This looks up only the top package, since finding a submodule would run the user's __init__.py.
 _CHECK_INTERPRETER = """
 import importlib.util, sys
 if sys.version_info < (3, 10): print("old")
@@ -39,7 +39,7 @@ else: print("fine")
 
 
 def say(text: str) -> None:
-    """For what must be told before the job has a screen."""
+    """Print a message on stderr, before the job has a Screen to print it on."""
     print(f"distdebug: {printable(text)}", file=sys.stderr, flush=True)
 
 
@@ -106,6 +106,7 @@ def build_served_spec(values: dict[str, Any]) -> JobSpec:
 
 
 def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
+    """Return the JobSpec fields for the debugging options that `run` and `serve` share."""
     if values["terminal"] and values["no_wait"]:
         raise UsageError("--terminal stops before the first line, so leave --no-wait out")
     chosen = values["debug_rank"] or ("all" if values["terminal"] else values["debug_rank"])
@@ -118,12 +119,12 @@ def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
 
 
 def _possible_ranks(world_size: int) -> int:
-    """A single process may start ranks of its own."""
+    """Return how many ranks a rank set may name. Under -n 1 the script may start its own."""
     return MAX_RANKS if world_size == 1 else world_size
 
 
 def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
-    """Check options that are stored for another day, when there may be more GPUs than now."""
+    """Check the options that `init` stores. There may be more GPUs by the time they are used."""
     other_launchers.check(values)
     if values["terminal"]:
         raise UsageError("--terminal is not for an editor's configuration; leave it out")
@@ -153,7 +154,7 @@ def _check_placement(values: dict[str, Any]) -> None:
 
 
 def _gpus(values: dict[str, Any], are_counted: bool) -> list[str] | None:
-    """None where the start need not wait for nvidia-smi."""
+    """Return the job's GPUs, or None if start-up can skip the slow query to nvidia-smi."""
     _check_placement(values)
     if values["cpu"]:
         return []

@@ -1,4 +1,4 @@
-"""`distdebug status`."""
+"""`distdebug status`: asks a running job what its ranks are doing, and prints the answer."""
 
 from __future__ import annotations
 

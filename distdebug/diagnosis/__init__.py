@@ -1,1 +1,1 @@
-"""Snapshots in; who waits for whom out. No I/O."""
+"""Explains hangs and differences between ranks from what the ranks report. It does no I/O."""

@@ -1,4 +1,4 @@
-"""Where the ranks' values differ, and where they are meant to."""
+"""Compares the ranks' digests of a value, and tells real differences from intended sharding."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ MAX_LISTED = 40
 
 
 class Gap(NamedTuple):
+    """The largest difference between two ranks' versions of a tensor, and where it is."""
+
     size: float
     position: Sequence[int]
-    values: Mapping[int, str]  # there, on the two ranks
+    values: Mapping[int, str]  # by rank: the two elements at `position`
 
 
 @dataclass
 class Finding:
+    """The result of comparing one part of a value, such as `.norm.weight`, across ranks."""
+
     path: str
     state: str
     leaves: Mapping[int, Leaf]
@@ -39,9 +43,10 @@ class Finding:
 
 
 def compare(values: Mapping[int, Sequence[Leaf]]) -> list[Finding]:
-    """One finding for each path that any rank's value has."""
+    """Return one finding for each path that occurs in any rank's value."""
     given_up = {r: found[0] for r, found in values.items() if len(found) == 1 and found[0].unread}
-    if given_up:  # its parts are not absent there, only unknown
+    # A rank that could not read the value lists no parts, so only the roots can be compared.
+    if given_up:
         roots = {r: found[0] for r, found in values.items() if found and not found[0].path}
         return [_compare("", {**roots, **given_up}, list({**roots, **given_up}))]
     by_path: dict[str, dict[int, Leaf]] = {}
@@ -82,6 +87,7 @@ def _compare(path: str, leaves: dict[int, Leaf], ranks: list[int]) -> Finding:
 
 
 def _split(leaves: Mapping[int, Leaf], key: Callable[[Leaf], Hashable]) -> list[list[int]]:
+    """Group the ranks by `key`, with the largest group first."""
     groups = group_ranks({rank: key(leaves[rank]) for rank in sorted(leaves)})
     return sorted(groups.values(), key=len, reverse=True)
 
@@ -113,7 +119,7 @@ def _difference(finding: Finding) -> str:
     else:
         text = "differs between " + ", and between ".join(
             " and ".join(map(name_ranks, groups[:_GROUPS_NAMED]))
-            + " and others" * (len(groups) > _GROUPS_NAMED)
+            + (" and others" if len(groups) > _GROUPS_NAMED else "")
             for groups in disputes[:2]
         )
     if _are_replicas(finding):
@@ -122,7 +128,7 @@ def _difference(finding: Finding) -> str:
 
 
 def _are_replicas(finding: Finding) -> bool:
-    """Within one mesh, that is. Other meshes may have other data."""
+    """Whether ranks of one mesh disagree. Ranks of different meshes may hold different data."""
     if len({leaf.form for leaf in finding.leaves.values()}) > 1 or not finding.leaf.mesh:
         return False
     meshes = [
@@ -141,17 +147,18 @@ def _details(finding: Finding) -> str:
     if len(set(texts)) > 1:
         named = sorted(zip(groups, texts, strict=True), key=lambda pair: len(pair[0]))
         details += [f"{name_ranks(g, 'has', 'have')} {text}" for g, text in named[:_GROUPS_NAMED]]
-        details += ["..."] * (len(named) > _GROUPS_NAMED)
+        if len(named) > _GROUPS_NAMED:
+            details.append("...")
     if gap := finding.gap:
         size = f"{'' if finding.is_measured else 'at least '}{gap.size:.6g}"
         there = ", ".join(f"{value} on rank {rank}" for rank, value in gap.values.items())
         at = f" at {list(gap.position)}" if gap.position else ""
-        details.append(f"largest difference {size}{at}" + f" ({there})" * (not details))
+        details.append(f"largest difference {size}{at}" + ("" if details else f" ({there})"))
     return "; ".join(details)
 
 
 def summarize(findings: Sequence[Finding]) -> str:
-    """A whole value in a line, which starts with its state."""
+    """Describe a whole value in one line, which starts with its state, such as `same`."""
     if len(findings) == 1 and not findings[0].path:
         return describe(findings[0])
     by_state: dict[str, list[Finding]] = {}
@@ -159,7 +166,7 @@ def summarize(findings: Sequence[Finding]) -> str:
         by_state.setdefault(finding.state, []).append(finding)
     if differing := by_state.get(DIFFERS):
         first = differing[0]
-        more = f" (and {len(differing) - 1} more)" * (len(differing) > 1)
+        more = f" (and {len(differing) - 1} more)" if len(differing) > 1 else ""
         return describe(first).replace(
             "differs", f"differs in {first.path}{more}", bool(first.path)
         )
@@ -171,6 +178,7 @@ def summarize(findings: Sequence[Finding]) -> str:
 
 
 def report_on_module(name: str, findings: Sequence[Finding], ranks: Sequence[int]) -> str:
+    """Describe how an nn.Module's parameters, gradients and buffers compare across ranks."""
     differing = by_suspicion(findings)
     counts = Counter(
         "equal" if finding.state == SAME else finding.state
@@ -180,13 +188,15 @@ def report_on_module(name: str, findings: Sequence[Finding], ranks: Sequence[int
     tally = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
     if differing:
         count = len(differing)
-        lines = [f"{count} difference{'s' * (count > 1)} on {name_ranks(ranks)}:"]
+        lines = [f"{count} difference{'s' if count > 1 else ''} on {name_ranks(ranks)}:"]
         lines += [f"  {name}{f.path} {describe(f)}" for f in differing[:MAX_LISTED]]
-        lines += [f"  and {count - MAX_LISTED} more"] * (count > MAX_LISTED)
-        lines += [f"the others: {tally}"] * bool(tally)
+        if count > MAX_LISTED:
+            lines.append(f"  and {count - MAX_LISTED} more")
+        if tally:
+            lines.append(f"the others: {tally}")
     else:
-        claim = "no difference found" if counts[UNREAD] or counts[ELSEWHERE] else "same"
-        lines = [f"{claim} on {name_ranks(ranks)}: {tally or 'it has no tensors'}"]
+        outcome = "no difference found" if counts[UNREAD] or counts[ELSEWHERE] else "same"
+        lines = [f"{outcome} on {name_ranks(ranks)}: {tally or 'it has no tensors'}"]
     for state in (UNREAD, ELSEWHERE):
         examples = [finding for finding in findings if finding.state == state][:3]
         lines += [f"  {name}{finding.path}: {describe(finding)}" for finding in examples]
@@ -200,7 +210,10 @@ def report_on_module(name: str, findings: Sequence[Finding], ranks: Sequence[int
 
 
 def by_suspicion(findings: Sequence[Finding]) -> list[Finding]:
-    """What differs. Last come buffers, and parameters that may be shards, with their gradients."""
+    """Return the findings that differ, with the likeliest bugs first.
+
+    Buffers come last, as do parameters that may be sharded by hand, and their gradients.
+    """
     differing = [finding for finding in findings if finding.state == DIFFERS]
     doubtful = {f.path for f in differing if _may_be_hand_sharded(f) or f.leaf.role == BUFFER}
 

@@ -1,4 +1,4 @@
-"""A verdict in words: the summary sentence, and the facts that `status` gives."""
+"""Turns a verdict into its summary sentence, and into the JSON of `status`."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from distdebug.model.snapshot import INIT_PROCESS_GROUP, Frame, short_place
 
 _CLAUSES = 6
 
-Phrase = tuple[str, str]  # for one rank, and for several
+Phrase = tuple[str, str]  # the singular form, and the plural
 
 
 def summary(verdict: Verdict, ranks: Mapping[int, Rank]) -> str:
+    """Say in one sentence which ranks wait, and what the ranks that they need are doing."""
     absent = _clauses(
         [r for r in ranks if _is_absent(ranks[r]) and r not in verdict.culprits],
         lambda rank: _outside(ranks[rank], False),
     )
     if verdict.kind == hangs.RUNNING:
         return "; ".join([f"no rank has waited {LONG_WAIT_SECONDS:g} s", *absent])
-    is_joining = any(
+    is_in_init = any(
         w.name == INIT_PROCESS_GROUP for r in verdict.waiters for w in ranks[r].survey.waits
     )
     culprits = list(verdict.culprits)
@@ -48,18 +49,23 @@ def summary(verdict: Verdict, ranks: Mapping[int, Rank]) -> str:
             return (f"called {_name(call, verdict)}{_at(call.started_at)}",) * 2
         if ranks[rank].state == hangs.WAITING:
             return waits(rank)
-        return _outside(ranks[rank], is_joining)
+        return _outside(ranks[rank], is_in_init)
 
     victims = [rank for rank in verdict.waiters if rank not in culprits]
     return "; ".join([*_clauses(victims, waits), *_clauses(culprits, does), *absent])
 
 
 def _is_absent(rank: Rank) -> bool:
+    """Whether the rank's machine no longer answers `serve`, or the rank has not joined yet."""
     return rank.state in (hangs.LOST, hangs.STARTING) and bool(rank.detail)
 
 
 def place_of(rank: Rank) -> Frame | None:
-    """A thread runs ahead of its GPU, so there the line that started the wait is the one."""
+    """Return the frame to report for a rank.
+
+    A thread runs ahead of its GPU, so for a wait on the GPU it is the line that started the
+    operation, and not the thread's current line.
+    """
     waits = rank.survey.waits if rank.state == hangs.WAITING else ()
     if waits and waits[0].on_gpu and waits[0].started_at:
         return waits[0].started_at
@@ -107,6 +113,7 @@ def _rank_as_json(number: int, rank: Rank) -> dict[str, Any]:
 
 
 def _clauses(ranks: Iterable[int], phrase: Callable[[int], Phrase]) -> list[str]:
+    """Return one clause for each group of ranks with the same phrase, the largest group first."""
     groups = group_ranks({rank: phrase(rank) for rank in ranks})
     ordered = sorted(groups.items(), key=lambda item: -len(item[1]))
     clauses = [name_ranks(group, *words) for words, group in ordered[:_CLAUSES]]
@@ -116,12 +123,12 @@ def _clauses(ranks: Iterable[int], phrase: Callable[[int], Phrase]) -> list[str]
 
 
 def _name(wait: Record, verdict: Verdict) -> str:
+    """Name an operation, with its peer or with the detail that the verdict depends on."""
     if wait.kind == TRANSFER and wait.members and len(wait.members) == 1:
         tag = wait.lane.rpartition(" ")[2]
         side = "to" if wait.name.startswith("send") else "from"
-        return f"{wait.name} {side} rank {wait.members[0]}" + f" (tag {tag})" * (
-            tag not in ("", "0")
-        )
+        suffix = "" if tag in ("", "0") else f" (tag {tag})"
+        return f"{wait.name} {side} rank {wait.members[0]}{suffix}"
     if verdict.reason.endswith("root") and wait.root is not None:
         return f"{wait.name} with root {wait.root}"
     if verdict.reason.endswith("size") and wait.shapes:
@@ -131,7 +138,8 @@ def _name(wait: Record, verdict: Verdict) -> str:
     return wait.name
 
 
-def _outside(rank: Rank, is_joining: bool) -> Phrase:
+def _outside(rank: Rank, is_in_init: bool) -> Phrase:
+    """Describe a rank that is not waiting. `is_in_init` means others wait in init_process_group."""
     at = _at(place_of(rank))
     if rank.state == hangs.PAUSED:
         text = rank.detail or f"stopped in the debugger{at}"
@@ -147,7 +155,7 @@ def _outside(rank: Rank, is_joining: bool) -> Phrase:
         return "has not joined", "have not joined"
     elif rank.state == hangs.STARTING:
         text = "still starting"
-    elif is_joining:
+    elif is_in_init:
         return f"has not reached it, and is{at}", f"have not reached it, and are{at}"
     else:
         text = f"outside communication{at}"

@@ -1,4 +1,4 @@
-"""Whom a waiting rank needs, and how sure that is."""
+"""Builds the wait-for graph from hang evidence: which peers each waiting rank needs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from distdebug.model import counters
 from distdebug.model.hang_evidence import COLLECTIVE, MAKER, TRANSFER, HangEvidence, Record
 
-# In this order, since some names hold others.
+# The first match wins, so "allreduce" must come before "reduce", which it contains.
 _FAMILIES = (
     "barrier",
     "allreduce",
@@ -24,17 +24,19 @@ _ROOTED = ("broadcast", "gather", "scatter", "reduce")
 
 
 class Needs(NamedTuple):
-    missing: frozenset[int]  # have not done their part
-    doubtful: frozenset[int]  # may not have, or any one of them would do
+    """The peers that a waiting rank certainly needs, and those that it may need."""
+
+    missing: frozenset[int]  # peers that have not done their part
+    doubtful: frozenset[int]  # peers that may not have, or of which any one would do
 
 
 def family(record: Record) -> str:
-    """The same for all spellings of one operation; empty if it is unknown."""
+    """Return the name that all spellings of an operation share, or "" if it is unknown."""
     return _family_of(record.operation or record.name)
 
 
 def can_end_early(name: str) -> bool:
-    """Whether one rank's part in such an operation can end before another's has begun."""
+    """Whether one rank can finish its part in this operation before another has begun."""
     return _family_of(name) in _ROOTED or name.startswith(("send", "recv"))
 
 
@@ -43,12 +45,12 @@ def _family_of(name: str) -> str:
     return next((known for known in _FAMILIES if known in squeezed), "")
 
 
-def needs_of(rank: int, surveys: Mapping[int, HangEvidence], world_size: int) -> Needs:
+def needs_of(rank: int, evidence: Mapping[int, HangEvidence], world_size: int) -> Needs:
     found: dict[bool | None, set[int]] = {True: set(), False: set(), None: set()}
-    for wait in surveys[rank].waits:
+    for wait in evidence[rank].waits:
         for peer in range(world_size) if wait.members is None else wait.members:
             if peer != rank and peer < world_size:
-                found[_has_arrived(wait, surveys[rank], surveys.get(peer))].add(peer)
+                found[_has_arrived(wait, evidence[rank], evidence.get(peer))].add(peer)
     return Needs(frozenset(found[False]), frozenset(found[None] - found[False]))
 
 
@@ -61,8 +63,9 @@ def is_queued(wait: Record, peer: HangEvidence) -> bool:
 
 
 def _has_arrived(wait: Record, waiter: HangEvidence, peer: HangEvidence | None) -> bool | None:
+    """Whether the peer has done its part in `wait`; None if the evidence cannot tell."""
     if peer is not None and peer.is_partial:
-        if wait.on_gpu:  # it may be waiting for this very operation, with the GIL held
+        if wait.on_gpu:  # the peer may be waiting for this very operation, with the GIL held
             return _has_matched(wait, peer) or None
         peer = None
     if peer is not None and wait.on_gpu and wait.number is not None:
@@ -84,14 +87,14 @@ def _has_arrived(wait: Record, waiter: HangEvidence, peer: HangEvidence | None) 
 
 def _is_in_collective(wait: Record, peer: HangEvidence) -> bool | None:
     unfinished = [r for r in (*peer.waits, *peer.records) if not r.is_done]
-    if not wait.group:  # torch has no recorder, and the stack does not show the group
+    if not wait.group:  # torch has no flight recorder, and the stack does not show the group
         return None if unfinished else False
     if (has_matched := _has_matched(wait, peer)) is not None:
         return has_matched
     is_in_group = any(r.kind == COLLECTIVE and r.counter == wait.counter for r in unfinished)
     if is_in_group:
         return True
-    # Its part in one of these can end before another rank has even begun.
+    # The peer can finish its part in a rooted collective before another rank has even begun.
     may_have_passed = family(wait) in _ROOTED or any(
         not r.group for r in peer.waits if r.kind == COLLECTIVE
     )
@@ -103,7 +106,7 @@ def _has_matched(wait: Record, peer: HangEvidence) -> bool | None:
 
 
 def reach(edges: Mapping[int, Set[int]]) -> dict[int, set[int]]:
-    """For each rank, those that it waits for through any number of others."""
+    """Return, for each rank, all the ranks that it waits for, directly or through others."""
     masks = {rank: sum(1 << peer for peer in peers) for rank, peers in edges.items()}
     for middle in masks:
         for rank, mask in masks.items():

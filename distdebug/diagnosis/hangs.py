@@ -1,6 +1,6 @@
-"""The verdict on a job: who waits for whom, followed to the root.
+"""Decides whether a job hangs and which ranks are the cause, by following who waits for whom.
 
-A wrong accusation is worse than none, so evidence that is only likely gives `unknown`.
+Blaming the wrong rank is worse than blaming none, so evidence that is only likely gives `unknown`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from distdebug.diagnosis import graph
 from distdebug.diagnosis.mismatch import minority
 from distdebug.model.hang_evidence import COLLECTIVE, LONG_WAIT_SECONDS, STORE, HangEvidence, Record
 
-# Verdicts. The first two are also states of a rank, as are the rest.
+# The kinds of verdict. RUNNING and PAUSED are also states of a rank.
 RUNNING, PAUSED, STRAGGLER, DEADLOCK, UNKNOWN = (
     "running",
     "paused",
@@ -22,6 +22,7 @@ RUNNING, PAUSED, STRAGGLER, DEADLOCK, UNKNOWN = (
     "deadlock",
     "unknown",
 )
+# The other states of a rank.
 WAITING, STARTING, EXITING, FINISHED = "waiting", "starting", "exiting", "finished"
 SUSPENDED, UNRESPONSIVE, LOST = "stopped", "unresponsive", "lost"
 
@@ -31,98 +32,106 @@ _SAME_SIZE = ("allreduce", "broadcast", "reduce")
 
 @dataclass(frozen=True)
 class Rank:
+    """What the launcher knows about one rank: its state, and its latest hang evidence."""
+
     state: str
     survey: HangEvidence = field(default_factory=HangEvidence)
-    seconds: float = 0.0  # in this state
+    seconds: float = 0.0  # how long the rank has been in this state
     detail: str = ""
     has_answered: bool = True
 
 
 class Verdict(NamedTuple):
+    """The diagnosis of a job: whether it hangs, which ranks wait, and which are the cause."""
+
     kind: str
     culprits: tuple[int, ...] = ()
     reason: str = ""
     waiters: tuple[int, ...] = ()
     seconds: float = 0.0  # the longest wait
-    calls: Mapping[int, Record] = {}  # in a disagreement, each side's
+    calls: Mapping[int, Record] = {}  # each rank's call, if the ranks disagree on a collective
 
 
 def judge(ranks: Mapping[int, Rank]) -> Verdict:
-    return _Case(ranks).verdict()
+    return _Analysis(ranks).verdict()
 
 
-class _Case:
+class _Analysis:
+    """The wait-for graph at one moment, and the rules that turn it into a verdict."""
+
     def __init__(self, ranks: Mapping[int, Rank]) -> None:
         self._ranks = ranks
-        self._surveys = {
+        self._evidence = {
             r: rank.survey
             for r, rank in ranks.items()
             if rank.has_answered or rank.state in (WAITING, UNRESPONSIVE)
         }
         self._needs = {
-            r: graph.needs_of(r, self._surveys, len(ranks)) for r in self._in_state(WAITING)
+            r: graph.needs_of(r, self._evidence, len(ranks)) for r in self._in_state(WAITING)
         }
-        self._long = {r for r in self._needs if ranks[r].seconds >= LONG_WAIT_SECONDS}
+        self._long_waiters = {r for r in self._needs if ranks[r].seconds >= LONG_WAIT_SECONDS}
 
     def verdict(self) -> Verdict:
-        if not self._long:
+        if not self._long_waiters:
             return self._without_waits()
         found = self._disagreement() or self._cycle() or self._end_of_chain()
-        seconds = max(self._ranks[rank].seconds for rank in self._long)
-        return found._replace(waiters=tuple(sorted(self._long)), seconds=seconds)
+        seconds = max(self._ranks[rank].seconds for rank in self._long_waiters)
+        return found._replace(waiters=tuple(sorted(self._long_waiters)), seconds=seconds)
 
     def _in_state(self, *states: str) -> set[int]:
         return {r for r, rank in self._ranks.items() if rank.state in states}
 
     def _without_waits(self) -> Verdict:
         if paused := self._in_state(PAUSED):
-            return _accuse(PAUSED, paused)
+            return _blame(PAUSED, paused)
         alive = self._ranks.keys() - self._in_state(FINISHED, LOST)
         seconds = min((self._ranks[rank].seconds for rank in alive), default=0)
         if seconds >= LONG_WAIT_SECONDS:
             if alive == self._in_state(EXITING):
-                return _accuse(STRAGGLER, alive)._replace(seconds=seconds)
+                return _blame(STRAGGLER, alive)._replace(seconds=seconds)
             if alive == self._in_state(SUSPENDED, UNRESPONSIVE):
                 return Verdict(UNKNOWN, reason="no rank answers", seconds=seconds)
         return Verdict(RUNNING)
 
     def _disagreement(self) -> Verdict | None:
+        """Find a collective whose members call it with different operations, roots or sizes."""
         seen = set()
-        for rank in sorted(self._long):
-            for wait in self._surveys[rank].waits:
-                if wait.kind != COLLECTIVE or not wait.members or _place(wait) in seen:
+        for rank in sorted(self._long_waiters):
+            for wait in self._evidence[rank].waits:
+                if wait.kind != COLLECTIVE or not wait.members or _pairing_key(wait) in seen:
                     continue
-                seen.add(_place(wait))
+                seen.add(_pairing_key(wait))
                 calls = self._calls_like(wait)
                 for aspect, key in _ASPECTS.items():
                     if aspect == "size" and len(calls) < len(wait.members):
-                        continue  # that need not block, so a late rank may be the real cause
+                        continue  # unequal sizes need not block, so a late rank may be the cause
                     keys = {r: key(call) for r, call in calls.items() if key(call) is not None}
                     if len(set(keys.values())) > 1:
-                        found = _accuse(
+                        found = _blame(
                             DEADLOCK, minority(keys), f"the ranks disagree on the {aspect}"
                         )
                         return found._replace(calls=calls)
         return None
 
     def _calls_like(self, wait: Record) -> dict[int, Record]:
-        """Each member's call that is, or was, to pair with this one."""
-        members = [rank for rank in wait.members or () if rank in self._surveys]
+        """Return, by rank, each member's call that pairs with `wait`, finished or not."""
+        members = [rank for rank in wait.members or () if rank in self._evidence]
         calls = {}
         for rank in members if wait.number is not None else ():
-            survey = self._surveys[rank]
+            evidence = self._evidence[rank]
             # A finished call beyond the rank's count is from a destroyed group of the same name.
-            is_issued = survey.issued.get(wait.counter, 0) >= (wait.number or 0)
+            is_issued = evidence.issued.get(wait.counter, 0) >= (wait.number or 0)
             for record in (
-                *(r for r in survey.records if is_issued or not r.is_done),
-                *survey.waits,
+                *(r for r in evidence.records if is_issued or not r.is_done),
+                *evidence.waits,
             ):
-                if record.kind == COLLECTIVE and _place(record) == _place(wait):
+                if record.kind == COLLECTIVE and _pairing_key(record) == _pairing_key(wait):
                     calls[rank] = record
         if len(calls) == len(wait.members or ()):
             return calls
-        # With no numbers: all are stuck in this group, and none is still busy with an earlier call.
-        stuck = {rank: self._surveys[rank].waits for rank in members if self._is_stuck(rank)}
+        # Calls without sequence numbers pair up only if every member is stuck in this group,
+        # since then none is still busy with an earlier call.
+        stuck = {rank: self._evidence[rank].waits for rank in members if self._is_stuck(rank)}
         inside = {
             r: w[0] for r, w in stuck.items() if (w[0].kind, w[0].group) == (COLLECTIVE, wait.group)
         }
@@ -130,17 +139,18 @@ class _Case:
         return inside if is_unnumbered and len(inside) == len(wait.members or ()) else calls
 
     def _is_stuck(self, rank: int) -> bool:
-        """Surely inside torch, waiting for ranks, with no data moving."""
-        survey = self._ranks[rank].survey
+        """Whether the rank is certainly inside torch, waiting for peers, with no data moving."""
+        evidence = self._ranks[rank].survey
         return (
-            rank in self._long
-            and survey.is_sure
-            and survey.is_quiet
-            and not any(wait.kind == STORE or wait.on_gpu for wait in survey.waits)
+            rank in self._long_waiters
+            and evidence.is_sure
+            and evidence.is_quiet
+            and not any(wait.kind == STORE or wait.on_gpu for wait in evidence.waits)
         )
 
     def _cycle(self) -> Verdict | None:
-        blocked = {rank for rank in self._long if self._surveys[rank].needs_all}
+        """Find ranks that wait for each other in a cycle."""
+        blocked = {rank for rank in self._long_waiters if self._evidence[rank].needs_all}
         certain = graph.reach({rank: self._held_up_by(rank, blocked) for rank in blocked})
         members = {rank for rank, reached in certain.items() if rank in reached}
         if not members:
@@ -153,40 +163,44 @@ class _Case:
             }
         if not members:
             return None
-        if any(self._surveys[r].has_helper for r in members):
+        if any(self._evidence[r].has_helper for r in members):
             return Verdict(
                 UNKNOWN, reason="they wait in a cycle, but another thread may yet end it"
             )
-        return _accuse(DEADLOCK, members, "they wait for each other in a cycle")
+        return _blame(DEADLOCK, members, "they wait for each other in a cycle")
 
     def _held_up_by(self, rank: int, blocked: Set[int]) -> set[int]:
-        """The blocked ranks that cannot do their part for `rank` until their own waits end.
+        """Return the blocked peers that cannot do their part for `rank` until their own waits end.
 
-        Either the peer's thread is surely blocked, or its part is already behind its wait.
+        Either the peer's thread is certainly blocked, or its part is queued on its GPU behind its
+        wait.
         """
-        waits = self._surveys[rank].waits
+        waits = self._evidence[rank].waits
         return {
             peer
             for peer in self._needs[rank].missing & blocked
-            if self._surveys[peer].is_sure
-            or any(graph.is_queued(wait, self._surveys[peer]) for wait in waits)
+            if self._evidence[peer].is_sure
+            or any(graph.is_queued(wait, self._evidence[peer]) for wait in waits)
         }
 
     def _end_of_chain(self) -> Verdict:
+        """Blame the ranks at the end of the chains of waits, if they can be identified."""
         certain = self._ends(lambda needs: needs.missing)
         possible = self._ends(lambda needs: needs.missing | needs.doubtful)
         if paused := possible & self._in_state(PAUSED):
-            return _accuse(PAUSED, paused)
-        has_store_wait = any(w.kind == STORE for r in self._long for w in self._surveys[r].waits)
+            return _blame(PAUSED, paused)
+        has_store_wait = any(
+            w.kind == STORE for r in self._long_waiters for w in self._evidence[r].waits
+        )
         ends = certain or (possible if len(possible) == 1 and not has_store_wait else set())
-        # A rank that has only just missed a question may be in the collective, and short of CPU.
+        # A rank that has only just failed to answer may be in the collective, and short of CPU.
         culprits = {
             r for r in ends if self._ranks[r].state != UNRESPONSIVE or self._ranks[r].seconds >= 1
         }
         if culprits:
-            return _accuse(STRAGGLER, culprits)
-        if paused := self._in_state(PAUSED):  # it may be stopped halfway through its part
-            return _accuse(PAUSED, paused)
+            return _blame(STRAGGLER, culprits)
+        if paused := self._in_state(PAUSED):  # a rank may be paused halfway through its part
+            return _blame(PAUSED, paused)
         if possible:
             return Verdict(UNKNOWN, reason="it cannot be told which rank they need")
         return Verdict(
@@ -195,17 +209,19 @@ class _Case:
         )
 
     def _ends(self, follow: Callable[[graph.Needs], Set[int]]) -> set[int]:
+        """Return the ranks that long waits lead to, and that wait for no rank themselves."""
         reached = graph.reach({rank: follow(needs) for rank, needs in self._needs.items()})
-        needed = {peer for rank in self._long for peer in reached[rank]}
+        needed = {peer for rank in self._long_waiters for peer in reached[rank]}
         # A rank in a short wait that is about to end is busy elsewhere, like any other.
-        return {r for r in needed - self._long if not reached.get(r)}
+        return {r for r in needed - self._long_waiters if not reached.get(r)}
 
 
-def _place(record: Record) -> tuple[str, int | None]:
+def _pairing_key(record: Record) -> tuple[str, int | None]:
     return record.counter, record.number
 
 
 def _size(record: Record) -> Hashable:
+    """Return the element count and dtype if all ranks must agree on them, and otherwise None."""
     if (
         graph.family(record) not in _SAME_SIZE
         or not record.shapes
@@ -222,5 +238,5 @@ _ASPECTS: dict[str, Callable[[Record], Hashable]] = {
 }
 
 
-def _accuse(kind: str, culprits: Set[int], reason: str = "") -> Verdict:
+def _blame(kind: str, culprits: Set[int], reason: str = "") -> Verdict:
     return Verdict(kind, tuple(sorted(culprits)), reason)

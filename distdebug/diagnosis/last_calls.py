@@ -21,7 +21,10 @@ class Counts(NamedTuple):
 
 
 def is_unfinished(call: Operation, rank: int, counts: Mapping[int, Counts]) -> bool:
-    """`counts` must be exact, so it leaves out ranks that do not answer."""
+    """Whether some peer has not started `call`, which therefore cannot have finished.
+
+    `counts` must be exact, so the caller leaves out ranks that do not answer.
+    """
     return any(
         counters.has_matched(call.counter, call.number, *counts[peer]) is False
         for peer in call.peers or ()

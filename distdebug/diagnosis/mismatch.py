@@ -1,4 +1,4 @@
-"""Whether the ranks' calls of one collective fit together."""
+"""Checks that the ranks' calls of one collective agree, and finds the ranks that do not."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MUST_AGREE = {
 
 
 def mismatch(calls: Mapping[int, Call]) -> str | None:
-    """What the calls disagree on. Some of the group's ranks may be missing."""
+    """Return what the calls disagree on, or None. `calls` need not cover the whole group."""
     for field, title in _MUST_AGREE.items():
         if len({getattr(call, field) for call in calls.values()}) > 1:
             return title
@@ -28,20 +28,21 @@ def mismatch(calls: Mapping[int, Call]) -> str | None:
 
 
 def minority(sides: Mapping[int, Hashable]) -> set[int]:
-    """The ranks outside the largest side. In a tie, nothing tells who is right, so all."""
+    """Return the ranks outside the largest side, or all ranks if the largest sides are tied."""
     (common, most), *others = Counter(sides.values()).most_common()
     is_tie = bool(others) and others[0][1] == most
     return {rank for rank, side in sides.items() if is_tie or side != common}
 
 
 def odd_ones(calls: Mapping[int, Call]) -> set[int]:
+    """Return the ranks to blame: the minority, or for split sizes those in the most conflicts."""
     if mismatch(calls) != "split sizes":
         return minority({r: tuple(getattr(c, f) for f in _MUST_AGREE) for r, c in calls.items()})
-    quarrels = Counter(
+    conflicts = Counter(
         rank
         for a in calls
         for b in calls
         if mismatch({a: calls[a], b: calls[b]})
         for rank in (a, b)
     )
-    return {rank for rank, count in quarrels.items() if count == max(quarrels.values())}
+    return {rank for rank, count in conflicts.items() if count == max(conflicts.values())}

@@ -1,4 +1,4 @@
-"""Many ranks' stacks as one tree."""
+"""Merges the ranks' stacks into one tree, which shows shared frames once."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ _MAX_LINES = 120
 
 
 def merged(stacks: Mapping[int, Sequence[Frame]]) -> list[str]:
-    """Outermost first. Each stack is innermost first; of a run of library frames, its ends stay."""
+    """Return the tree's lines, outermost frame first, from stacks that are innermost first."""
     lines: list[str] = []
     paths = {rank: _shortened(stack[::-1]) for rank, stack in stacks.items() if stack}
     _branch(paths, 0, "", lines)
-    return lines[:_MAX_LINES] + ["..."] * (len(lines) > _MAX_LINES)
+    return [*lines[:_MAX_LINES], "..."] if len(lines) > _MAX_LINES else lines
 
 
 def _shortened(path: Sequence[Frame]) -> list[Frame]:
+    """Drop library frames, except the innermost frame and those that user code called."""
     return [
         frame
         for depth, frame in enumerate(path)

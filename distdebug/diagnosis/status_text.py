@@ -1,4 +1,4 @@
-"""The answer of `status` as text. It is made from the JSON, so the two cannot disagree."""
+"""Formats the answer of `status` as text. It is made from the JSON, so the two cannot disagree."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ def headline(status: Status) -> str:
 
 
 def in_full(status: Status) -> list[str]:
+    """Return the lines that `status` prints, with a row for each rank."""
     rows = [["rank", "host", "state", "where", "CPU", "memory", "waits in"]]
     for rank in status["ranks"]:
         cpu, memory = rank.get("cpu_percent"), rank.get("memory_bytes")
@@ -37,7 +38,7 @@ def in_full(status: Status) -> list[str]:
 
 
 def in_short(status: Status) -> list[str]:
-    """For the launcher's own report: ranks that do the same share a row."""
+    """Return the lines of the launcher's hang report, where ranks that do the same share a row."""
     groups = group_ranks(
         {
             rank["rank"]: (rank.get("host"), rank["state"], _place(rank), _activity(rank, False))
@@ -45,7 +46,7 @@ def in_short(status: Status) -> list[str]:
         }
     )
     rows = [
-        [name_ranks(ranks) + f" on {host}" * bool(host), *facts]
+        [name_ranks(ranks) + (f" on {host}" if host else ""), *facts]
         for (host, *facts), ranks in groups.items()
     ]
     details = [*_reason(status), *_table(rows), *_stacks(status)]
@@ -71,7 +72,8 @@ def _activity(rank: Status, timed: bool = True) -> str:
     if not wait:
         return f"({rank['detail']})" if rank["detail"] else ""
     facts = [(wait["dtype"] or "") + " ".join(map(str, wait["shapes"][:3]))]
-    facts += [f"root {wait['root']}"] * (wait["root"] is not None)
+    if wait["root"] is not None:
+        facts.append(f"root {wait['root']}")
     text: str = wait["operation"] + (f"({', '.join(filter(None, facts))})" if any(facts) else "")
     if wait["is_transfer"] and wait["members"]:
         text += f" with {name_ranks(wait['members'])}"
@@ -80,7 +82,7 @@ def _activity(rank: Status, timed: bool = True) -> str:
         text += f" in {group} of ranks {format_ranks(wait['members'])}"
     if wait["started_at"] and _place(wait["started_at"]) != _place(rank):
         text += f", started at {_place(wait['started_at'])}"
-    return text + f", for {wait['seconds']:g} s" * timed
+    return f"{text}, for {wait['seconds']:g} s" if timed else text
 
 
 def _stacks(status: Status) -> list[str]:

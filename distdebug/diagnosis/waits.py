@@ -1,4 +1,4 @@
-"""Who waits for whom."""
+"""Works out from the ranks' snapshots which ranks each one is waiting for."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ def waits_of(snapshot: Snapshot) -> list[Operation]:
 
 
 def awaited(rank: int, snapshots: Mapping[int, Snapshot], world_size: int) -> set[int]:
-    """The ranks that have not yet done their part in what `rank` is waiting in.
+    """Return the ranks that have not yet done their part in what `rank` is waiting in.
 
-    On a GPU, a peer that has started its part can be held up by what is earlier in its stream. The
-    ranks that it needs for that are included, and `rank` itself can be one of them.
+    On a GPU, a peer that has started its part can be held up by earlier operations in its stream.
+    The ranks that those need are included, and `rank` itself can be one of them.
     """
     own = snapshots.get(rank, Snapshot())
     is_on_stream = own.blocked_in is not None and bool(own.blocked_in.counter)
@@ -37,7 +37,7 @@ def awaited(rank: int, snapshots: Mapping[int, Snapshot], world_size: int) -> se
 def needed_among(
     rank: int, held: Set[int], snapshots: Mapping[int, Snapshot], world_size: int
 ) -> set[int]:
-    """The held ranks that `rank` waits for, itself or through ranks that are waiting too."""
+    """Return the ranks in `held` that `rank` waits for, directly or through other waiting ranks."""
     seen, queue = {rank}, [rank]
     for waiter in queue:
         for peer in awaited(waiter, snapshots, world_size) - seen:
@@ -53,10 +53,10 @@ def stranded(
     world_size: int,
     final_counts: Mapping[int, Mapping[str, int]] | None = None,
 ) -> dict[int, set[int]]:
-    """Ranks that wait only for ranks that have exited, each with those that it waits for.
+    """Map each rank that waits only for exited ranks to the ranks that it waits for.
 
-    `final_counts` are of the GPU operations that those had started. A rank that has sent its data
-    can exit before a peer's busy GPU has received it.
+    `final_counts` has the number of GPU operations that each exited rank had started. It is needed
+    because a rank that has sent its data can exit before a peer's busy GPU has received it.
     """
     found = {}
     for rank, snapshot in snapshots.items():
@@ -85,6 +85,7 @@ def _has_arrived(snapshot: Snapshot | None, wait: Operation) -> bool:
 
 
 def _queued_before(wait: Operation, peer: Snapshot) -> tuple[Operation, ...]:
+    """Return the operations that are ahead of the peer's side of `wait` in its GPU queue."""
     places = [(operation.counter, operation.number) for operation in peer.gpu_queue]
     place = (counters.at_peer(wait.counter), wait.number)
     return peer.gpu_queue[: places.index(place) if place in places else 0]

@@ -1,4 +1,4 @@
-"""What a check has found, and how it is printed."""
+"""The result of a `doctor` check, and how it is printed without secrets."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _LOGIN_IN_URL = re.compile(r"://[^/@\s]+@")
 
 
 class Finding(NamedTuple):
+    """One result of a check: its severity, what was found, and what to do about it."""
+
     level: str
     subject: str
     fact: str
@@ -25,7 +27,7 @@ class Finding(NamedTuple):
 
 
 def _without_secrets(text: str) -> str:
-    """Checks quote other programs' errors, which may hold anything."""
+    """Mask secrets and the home folder, since checks quote other programs' errors."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, f"${name}")

@@ -1,4 +1,4 @@
-"""Checks of what a job needs from the machine: GPUs, ports, variables, and room."""
+"""Checks what a job needs from the machine: GPUs, ports, variables, /dev/shm and a job folder."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _PREFIXES_OF_A_LAUNCHER = ("MASTER_", "TORCHELASTIC_")
 
 
 def check_gpus(found: dict[str, Any]) -> Iterator[Finding]:
+    """Compare the launcher's count of GPUs with torch's, which is in the inventory `found`."""
     problems: list[str] = []
     counted, source = len(gpus.visible_gpus(problems.append, is_awaited=False)), gpus.source()
     for problem in problems:
@@ -64,7 +65,7 @@ def check_ports() -> Iterator[Finding]:
 
 
 def check_variables() -> Iterator[Finding]:
-    """Only names are shown."""
+    """Warn of environment variables that change a run. Their values are never shown."""
     names = sorted(os.environ)
     has_own_hook = os.environ.get("PYTHONBREAKPOINT", "") not in ("", BREAKPOINT_HOOK)
     effects = {
@@ -72,7 +73,7 @@ def check_variables() -> Iterator[Finding]:
             n for n in names if n in _OF_A_LAUNCHER or n.startswith(_PREFIXES_OF_A_LAUNCHER)
         ],
         "these act as options of every run": [n for n in names if n.startswith("DISTDEBUG_")],
-        "breakpoint() will not stop in distdebug": ["PYTHONBREAKPOINT"] * has_own_hook,
+        "breakpoint() will not stop in distdebug": ["PYTHONBREAKPOINT"] if has_own_hook else [],
         "torch's flight recorder is off, so hangs are explained less well": [
             n
             for n in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")

@@ -22,6 +22,11 @@ _OTHER_PYTHON = "or name the right interpreter with --python"
 
 
 def take_inventory(python: str) -> dict[str, Any]:
+    """Ask the interpreter `python` about itself, torch and the GPUs.
+
+    The facts arrive a line at a time, so after a crash the earlier ones are kept, and "error" says
+    why the others are missing.
+    """
     try:
         done = subprocess.run(
             [python, INVENTORY_FILE],

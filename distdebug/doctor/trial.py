@@ -1,4 +1,4 @@
-"""A real job of two ranks: it stops at a breakpoint, and steps over an all_reduce."""
+"""Runs a real job of two ranks, which must stop at a breakpoint and step over an all_reduce."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ dist.destroy_process_group()
 """
 _ON_CPU = {"backend": "gloo", "device": "cpu", "choose_device": "pass"}
 _ON_GPU = {"backend": "nccl", "device": "cuda", "choose_device": "torch.cuda.set_device(rank)"}
-_CHECKED_ELSEWHERE = re.compile("is newer than|flight recorder|nvidia-smi")  # with their own advice
+# Other checks report these warnings, with their own advice.
+_CHECKED_ELSEWHERE = re.compile("is newer than|flight recorder|nvidia-smi")
 _COMMANDS = "b 4\nc\np x.item()\nn\np x.item()\n"
 _EXPECTED = {
     "stop at a breakpoint": "stopped at trial.py:4",
@@ -34,7 +35,7 @@ _EXPECTED = {
 
 
 def run_trial(python: str, found: dict[str, Any]) -> Iterator[Finding]:
-    """Over NCCL if torch sees a GPU. `found` is the inventory of the ranks' interpreter."""
+    """Run the trial, over NCCL if torch sees a GPU. `found` is from `software.take_inventory`."""
     began = time.monotonic()
     gpus = len(found.get("gpus") or ()) if "nccl" in found["backends"] else 0
     code, answers, messages = _run(python, gpus)
@@ -72,6 +73,6 @@ def _run(python: str, gpus: int) -> tuple[int | None, str, str]:
                 timeout=_DEADLINE_SECONDS,
             )
             code, streams = done.returncode, (done.stdout, done.stderr)
-        except subprocess.TimeoutExpired as error:  # its guardian ends the ranks
+        except subprocess.TimeoutExpired as error:  # the job's guardian ends the ranks
             code, streams = -1, (error.stdout or b"", error.stderr or b"")
     return code, streams[0].decode(errors="replace"), streams[1].decode(errors="replace")

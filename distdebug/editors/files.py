@@ -1,4 +1,4 @@
-"""Reads and writes files in the user's project: whole or not at all, and never over their edits."""
+"""Reads and writes files in the user's project, atomically and never over the user's edits."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _STAMP = re.compile(r"^.*Written by distdebug init; format \d+, checksum (\w+).*
 
 
 def read(path: str) -> str | None:
-    """Bytes that are not UTF-8 come back the same when the text is written."""
+    """Return a file's text, or None if it is missing. Invalid UTF-8 survives being written back."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -34,7 +34,7 @@ def read(path: str) -> str | None:
 
 
 def stamped(text: str, comment: str) -> str:
-    """Add a last line by which a later run can tell that the file is still as it was written."""
+    """Append a checksum line, by which a later `init` can tell whether the file was edited."""
     return (
         text
         + comment.format(f"Written by distdebug init; format 1, checksum {_checksum(text)}")
@@ -46,7 +46,7 @@ def refuse_if_edited(files: Mapping[str, str]) -> None:
     for path in files:
         if (text := read(path)) is None:
             continue
-        text = text.replace("\r\n", "\n")  # git may have converted it
+        text = text.replace("\r\n", "\n")  # git may have converted the line ends
         stamp = _STAMP.search(text)
         if stamp is None or stamp[1] != _checksum(_STAMP.sub("", text)):
             raise UsageError(
@@ -55,7 +55,7 @@ def refuse_if_edited(files: Mapping[str, str]) -> None:
 
 
 def write_all(files: Mapping[str, str]) -> list[str]:
-    """Returns a line for the user on each file."""
+    """Write the files that have changed, and return a message for the user about each file."""
     lines = []
     for path, text in files.items():
         old = read(path)
@@ -68,7 +68,7 @@ def write_all(files: Mapping[str, str]) -> list[str]:
 
 
 def _replace(path: str, data: bytes) -> None:
-    target = os.path.realpath(path)  # a link stays a link
+    target = os.path.realpath(path)  # replace a symlink's target, and not the symlink
     temporary = f"{target}.{os.getpid()}.tmp"
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)

@@ -1,4 +1,4 @@
-"""Parses JSON with comments and trailing commas, as VS Code does, keeping where everything is."""
+"""Parses JSON with comments and trailing commas, as VS Code does, and records each offset."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _SCALAR = re.compile(
 
 
 class ParseError(Exception):
+    """The text is malformed. The message names the line and the problem."""
+
     def __init__(self, text: str, offset: int, problem: str) -> None:
         line = len(re.findall(r"\r\n|\r|\n", text[:offset])) + 1
         super().__init__(f"line {line}: {problem}")
@@ -25,6 +27,8 @@ class ParseError(Exception):
 
 @dataclass
 class Node:
+    """A parsed JSON value, and its span in the text."""
+
     start: int
     end: int
     value: Any
@@ -32,12 +36,14 @@ class Node:
     content_end: int = 0  # in a list or object: after its last item, comma or comment
 
     def find(self, key: str) -> Item | None:
-        """Of two members with one name the last counts."""
+        """Return the member named `key`. If the name occurs twice, the last one counts."""
         return next((item for item in reversed(self.items) if item.key == key), None)
 
 
 @dataclass
 class Item:
+    """A member of an object or an element of a list, with the offset of the comma after it."""
+
     key: str | None
     start: int
     node: Node
@@ -45,7 +51,7 @@ class Item:
 
 
 def parse(text: str) -> Node | None:
-    """None if there is nothing but space and comments."""
+    """Return the root node, or None if the text has only white space and comments."""
     parser = _Parser(text)
     if not parser.peek():
         return None
@@ -62,6 +68,7 @@ class _Parser:
         self._content_end = 0
 
     def peek(self) -> str:
+        """Skip white space and comments, and return the next character, or "" at the end."""
         while match := _TRIVIA.match(self._text, self._at):
             self._at = match.end()
             if match["comment"]:

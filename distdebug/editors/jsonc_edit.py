@@ -12,8 +12,10 @@ Path = tuple[str | int, ...]
 
 
 class Document:
+    """The text of a JSON file being edited. New text follows its line ends and indentation."""
+
     def __init__(self, text: str) -> None:
-        """Raises jsonc.ParseError. New text follows the file's line ends and indentation."""
+        """Raises jsonc.ParseError if the text is malformed. Empty text becomes an empty object."""
         newline = re.search(r"\r\n|\r|\n", text)
         indented = re.search(r'[\r\n]([ \t]+)"', text)
         self._newline = newline[0] if newline else "\n"
@@ -59,7 +61,7 @@ class Document:
             self._splice(end, end, added)
 
     def remove(self, path: Path, key: str) -> None:
-        """Comments beside the member stay."""
+        """Remove the member `key` from the object at `path`, and keep any comments beside it."""
         container = self.node(path)
         if (item := container.find(key)) is None:
             return

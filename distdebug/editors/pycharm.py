@@ -1,4 +1,4 @@
-"""PyCharm's run configurations: a Python one for the Debug button, and Attach to DAP."""
+"""Writes PyCharm's run configurations: a Python one for the Debug button, and Attach to DAP."""
 
 from __future__ import annotations
 
@@ -31,10 +31,13 @@ def write(setup: RunSetup, force: bool) -> list[str]:
 
 
 def quote(word: str) -> str:
-    """PyCharm splits at spaces outside double quotes. A backslash escapes nothing but a quote."""
+    """Quote an argument for PyCharm's parameters field.
+
+    PyCharm splits at spaces outside double quotes, and a backslash escapes nothing but a quote.
+    """
     if word and not re.search(r"""[\s"']""", word):
         return word
-    body = word.rstrip("\\")  # inside, these would escape the closing quote
+    body = word.rstrip("\\")  # trailing backslashes would escape the closing quote
     return '"' + body.replace('"', '\\"') + '"' + word[len(body) :]
 
 
@@ -100,7 +103,7 @@ def _document(configuration: Element) -> str:
 
 
 def _module_name() -> str:
-    """That of the module whose root is this folder, as far as .idea tells."""
+    """Return the name of the PyCharm module whose root is this folder, as far as .idea tells."""
     folder = os.path.basename(os.getcwd())
     paths = sorted(glob.glob(".idea/*.iml"))
     with contextlib.suppress(OSError, ElementTree.ParseError):

@@ -1,4 +1,4 @@
-"""The run that an editor's configuration should start."""
+"""Describes the run that an editor's configuration should start."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from distdebug.model.spec import DEFAULT_PORT
 
 @dataclass(frozen=True)
 class StoredOption:
+    """An option of `run` to save: as a flag for PyCharm, or as a variable for VS Code."""
+
     flag: str
     variable: str
     value: str | None  # None for a switch
@@ -16,6 +18,8 @@ class StoredOption:
 
 @dataclass(frozen=True)
 class RunSetup:
+    """The script or module, the arguments and the options that were given to `init`."""
+
     target: str | None  # None for the file that is open in the editor
     is_module: bool
     args: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""distdebug's two entries in launch.json, and the shim that the launch entry starts."""
+"""Writes distdebug's two entries in launch.json, and the shim that the launch entry starts."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ SHIM_FILE = ".vscode/distdebug_adapter.py"
 LAUNCH_NAME = "distdebug: launch"
 ATTACH_NAME = "distdebug: attach"
 
-# In our entries, init owns these and the DISTDEBUG_ variables. All else is the user's to change.
+# When `init` updates an entry, it removes these keys and DISTDEBUG_ variables if they are stale.
+# Other keys that the user has added stay.
 _WHAT_TO_RUN = ("program", "module", "args")
-_ONLY_A_DEFAULT = ("cwd", "console")
+_ONLY_A_DEFAULT = ("cwd", "console")  # written only if missing, so the user's values stay
 
 Entry = dict[str, Any]
 
@@ -62,6 +63,7 @@ def entries(setup: RunSetup) -> list[Entry]:
 
 
 def edit(text: str, wanted: list[Entry]) -> str:
+    """Return the text of launch.json with the wanted entries added, or updated by name."""
     document = Document(text)
     root = document.node(())
     if not isinstance(root.value, dict):

@@ -1,1 +1,1 @@
-"""This machine: ports, GPUs, memory, and the private folder of running jobs."""
+"""Access to this machine: ports, GPUs, memory, the keyboard, source files and running jobs."""

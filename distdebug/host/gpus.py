@@ -1,4 +1,4 @@
-"""The GPUs that ranks will see, found without loading CUDA."""
+"""Finds the GPUs that the ranks will see, without loading CUDA."""
 
 from __future__ import annotations
 
@@ -25,37 +25,41 @@ Say = Callable[[str], None]
 
 
 def visible_gpus(say: Say, is_awaited: bool = True) -> list[str]:
-    """In the order of LOCAL_RANK. Entries stay strings: they may be indices, UUIDs or MIG ids.
+    """Return the GPUs in the order of LOCAL_RANK, as strings: indices, UUIDs or MIG ids.
 
-    `say` is told if the answer may be wrong, and if it is awaited, also if it is slow.
+    `say` gets a warning if the list may be wrong and, with `is_awaited`, a notice if nvidia-smi is
+    slow.
     """
     if (listed := listed_gpus()) is not None:
         return listed
-    answer = _ask(["--query-gpu=index", "--format=csv,noheader"], say, is_awaited)
+    answer = _run_nvidia_smi(["--query-gpu=index", "--format=csv,noheader"], say, is_awaited)
     return [line for line in map(str.strip, answer.splitlines()) if line.isdigit()] or _amd_gpus()
 
 
 def source() -> str:
-    """What `visible_gpus` goes by: a variable that lists the GPUs, or else nvidia-smi."""
+    """Name the source of `visible_gpus`: a variable that lists the GPUs, or else nvidia-smi."""
     # On ROCm, HIP's variable overrides CUDA's. Slurm sets ROCR's on machines of any make.
     order = (_HIP, _CUDA, _ROCR) if _AMD_NODES.exists() else (_CUDA, _HIP, _ROCR)
     return next((name for name in order if name in os.environ), "nvidia-smi")
 
 
 def listed_gpus() -> list[str] | None:
-    """A list as CUDA reads it: up to an entry that names no GPU, and none if one repeats."""
+    """Return the GPUs that a *_VISIBLE_DEVICES variable lists, or None if none is set.
+
+    As in CUDA, the list ends at the first invalid entry, and a repeated entry makes it empty.
+    """
     listed = os.environ.get(source())
     if listed is None:
         return None
     entries = (entry.strip() for entry in listed.split(","))
     valid = list(itertools.takewhile(re.compile(r"\+?[0-9]|GPU-|MIG-").match, entries))
-    if source() == _ROCR:  # the GPUs that it leaves are numbered from 0 again
+    if source() == _ROCR:  # ROCr renumbers the GPUs that it lists from 0
         return list(map(str, range(len(valid))))
     return valid if len(set(valid)) == len(valid) else []
 
 
 def pick(wanted: str, say: Say) -> list[str]:
-    """--gpus."""
+    """Parse the value of --gpus, and check that it names different, visible GPUs."""
     entries, visible = [entry.strip() for entry in wanted.split(",")], visible_gpus(say)
     if not all(entries) or len(set(entries)) < len(entries):
         raise UsageError(f"--gpus {wanted[:80]!r} is not a list of different GPUs, such as 5,7")
@@ -65,8 +69,8 @@ def pick(wanted: str, say: Say) -> list[str]:
         )
     known = set(visible)
     if listed_gpus() is None and any(entry.startswith(("GPU-", "MIG-")) for entry in entries):
-        uuids = re.findall(r"UUID: ([^)\s]+)", _ask(["-L"], say))
-        # CUDA takes any start of a UUID that is only one GPU's.
+        uuids = re.findall(r"UUID: ([^)\s]+)", _run_nvidia_smi(["-L"], say))
+        # CUDA accepts any unique prefix of a UUID.
         known.update(e for e in entries if e in uuids or sum(u.startswith(e) for u in uuids) == 1)
     if missing := [entry for entry in entries if entry not in known]:
         raise UsageError(
@@ -81,7 +85,7 @@ def gpu_of(rank: int, visible: Sequence[str], is_shared: bool) -> str | None:
 
 
 def _amd_gpus() -> list[str]:
-    """ROCm's driver lists CPUs too, which have no SIMD units."""
+    """List the GPUs of ROCm's driver. It has nodes for CPUs too, but those have no SIMD units."""
     count = 0
     for node in _AMD_NODES.glob("*/properties"):
         with contextlib.suppress(OSError):  # a container cannot read the GPUs that it lacks
@@ -89,8 +93,8 @@ def _amd_gpus() -> list[str]:
     return list(map(str, range(count)))
 
 
-def _ask(arguments: list[str], say: Say, is_awaited: bool = True) -> str:
-    """One GPU that has failed makes nvidia-smi fail, but it still lists the others."""
+def _run_nvidia_smi(arguments: list[str], say: Say, is_awaited: bool = True) -> str:
+    """Return nvidia-smi's output, even if it fails: with one broken GPU it still lists the rest."""
     advice = f"set {_CUDA} to the GPUs that you want"
     try:
         query = subprocess.Popen(
@@ -131,7 +135,7 @@ def _output_within(query: subprocess.Popen[str], seconds: float) -> str | None:
 
 
 def _kill(query: subprocess.Popen[str]) -> None:
-    """With no wait: stuck in the driver, it may never die."""
+    """Kill nvidia-smi without waiting for it: if it is stuck in the driver, it may never die."""
     if query.returncode is None:
         with contextlib.suppress(OSError):
             os.killpg(query.pid, signal.SIGKILL)

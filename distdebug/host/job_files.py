@@ -1,4 +1,4 @@
-"""Writes the job file of `serve`, for its user alone, and never over anything else."""
+"""Writes the job file of `serve`, readable only by its user, and never over an unrelated file."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from distdebug.model.job_file import JobFile
 
 @contextlib.contextmanager
 def published(path: str, job: JobFile, is_still_needed: Callable[[], bool]) -> Iterator[None]:
+    """Write the job file, and remove it on exit unless it was replaced or is still needed."""
     _check_is_free(path)
     path = os.path.realpath(path)
     try:
-        # Whole or not at all, since ranks may be looking for it already. Its mode is 0600.
+        # Write atomically, since ranks may be polling for the file. mkstemp gives it mode 0600.
         descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".distdebug-")
         try:
             with open(descriptor, "w") as file:
@@ -42,7 +43,7 @@ def published(path: str, job: JobFile, is_still_needed: Callable[[], bool]) -> I
 
 def _check_is_free(path: str) -> None:
     with contextlib.suppress(OSError):
-        if os.path.isfile(path) and os.path.getsize(path) == 0:  # as mktemp leaves it
+        if os.path.isfile(path) and os.path.getsize(path) == 0:  # an empty file, as from mktemp
             return
     try:
         old = job_file.read(path)

@@ -1,4 +1,4 @@
-"""The private folder of this user's running jobs: one subfolder a job, named `PID-RUNID`."""
+"""Keeps the private folder of this user's running jobs. Each has a subfolder, `PID-RUNID`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _YOUNG_SECONDS = 60.0
 
 
 class RunningJob(NamedTuple):
+    """A live job of this user: its launcher's pid, its run id and its folder."""
+
     pid: int
     run_id: str
     folder: str
@@ -37,6 +39,7 @@ def create_folder(run_id: str) -> str:
 
 
 def running() -> list[RunningJob]:
+    """Return this user's live jobs, and delete the folders of dead ones."""
     try:
         _check_private()
         names = sorted(os.listdir(_root()))
@@ -55,7 +58,7 @@ def running() -> list[RunningJob]:
 
 
 def find(name: str | None) -> RunningJob:
-    """By the launcher's pid or the run id; with no name, the only job."""
+    """Return the job whose launcher's pid or run id is `name`, or with no name the only job."""
     jobs = running()
     wanted = name and name.partition(".")[0]  # a rerun's DISTDEBUG_RUN_ID ends in its number
     matches = [job for job in jobs if wanted in (None, str(job.pid), job.run_id)]
@@ -68,7 +71,7 @@ def find(name: str | None) -> RunningJob:
 
 
 def _root() -> str:
-    # Not TMPDIR: batch systems set it a job, and `attach` comes from another shell.
+    # TMPDIR is ignored: batch systems set it for each job, and `attach` runs in another shell.
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     base = runtime if runtime and os.access(runtime, os.W_OK) else "/tmp"
     return os.path.join(os.path.abspath(base), f"distdebug-{os.geteuid()}")
@@ -81,7 +84,10 @@ def _check_private() -> None:
 
 
 def _is_abandoned(folder: str) -> bool:
-    """Its pid may be another program's by now. A new job's socket takes a moment to listen."""
+    """Whether no launcher listens in the folder. A live pid proves nothing, as pids are reused.
+
+    A new folder is never taken as abandoned, because its socket takes a moment to listen.
+    """
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
         if time.time() - os.stat(folder).st_mtime > _YOUNG_SECONDS:
             probe.setblocking(False)

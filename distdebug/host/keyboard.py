@@ -1,4 +1,4 @@
-"""Standard input, which the prompt and one rank take turns to read. Nothing is read unasked."""
+"""Shares standard input between the prompt and one rank. It is read only when one of them asks."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _BACKGROUND_POLL_SECONDS = 0.2
 
 
 class Keyboard:
+    """The launcher's standard input, which serves one reader at a time."""
+
     def __init__(self) -> None:
         self.is_terminal = os.isatty(STDIN)
         self._unread = b""
@@ -24,14 +26,14 @@ class Keyboard:
 
     @property
     def is_in_foreground(self) -> bool:
-        """In the background, what is typed is the shell's, and reading it would suspend us."""
+        """Whether we may read the terminal. Reading it from the background would suspend us."""
         try:
             return os.tcgetpgrp(STDIN) == os.getpgrp()
         except OSError:  # a terminal, but not the one that controls this process
             return self.is_terminal
 
     async def read(self) -> bytes:
-        """A line, or on a terminal whatever it delivers; nothing at the end of input."""
+        """Return a line, or whatever a terminal delivers. The end of input gives empty bytes."""
         async with self._turn:
             while b"\n" not in self._unread and len(self._unread) < MAX_LINE_BYTES:
                 data = await self._receive()
@@ -43,10 +45,10 @@ class Keyboard:
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        """For a line editor, which reads the terminal itself."""
+        """Pause our own reads while a line editor reads the terminal directly."""
         self._is_free.clear()
         asyncio.get_running_loop().remove_reader(STDIN)
-        self._rouse()
+        self._wake_reader()
         try:
             yield
         finally:
@@ -57,8 +59,8 @@ class Keyboard:
         while True:
             await self._is_free.wait()
             self._wake = loop.create_future()
-            with contextlib.suppress(PermissionError):  # a file, which is always ready
-                loop.add_reader(STDIN, self._rouse)
+            with contextlib.suppress(PermissionError):  # a regular file cannot be polled
+                loop.add_reader(STDIN, self._wake_reader)
                 try:
                     await self._wake
                 finally:
@@ -74,6 +76,6 @@ class Keyboard:
                 except OSError:  # the terminal has gone
                     return b""
 
-    def _rouse(self) -> None:
+    def _wake_reader(self) -> None:
         if self._wake is not None and not self._wake.done():
             self._wake.set_result(None)

@@ -1,4 +1,4 @@
-"""How much memory is left, and the kernel's count of processes that it killed for memory."""
+"""Reads how much memory is left, and how many processes the kernel's OOM killer has ended."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-# By the controllers that /proc/self/cgroup names, for cgroup v2 and v1: the mount, the file with
-# the limit, and the count of memory that cannot be reclaimed.
+# The keys are the controllers in /proc/self/cgroup, for cgroup v2 and v1. Each value has the mount,
+# the file with the limit, and the key in memory.stat of the memory that cannot be reclaimed.
 _LAYOUTS = {
     "": ("sys/fs/cgroup", "memory.max", "anon"),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
@@ -15,7 +15,7 @@ _LAYOUTS = {
 
 
 def out_of_memory_kills() -> int:
-    """For the whole machine, cgroup limits included. Zero where the kernel does not say."""
+    """Count the machine's OOM kills, including those for cgroup limits; zero if unknown."""
     try:
         with open("/proc/vmstat") as counters:
             return next((int(row.split()[1]) for row in counters if row.startswith("oom_kill ")), 0)
@@ -24,14 +24,17 @@ def out_of_memory_kills() -> int:
 
 
 def available_bytes() -> int:
-    """On the machine, and within the limit of each cgroup that holds this process."""
+    """Return the memory that is left, on the machine and within each of this process's cgroups."""
     import psutil
 
     return min([psutil.virtual_memory().available, *room_in_cgroups(Path("/"))])
 
 
 def room_in_cgroups(root: Path) -> Iterator[int]:
-    """A container's limit is at the top of the hierarchy, and Slurm's at the job's own level."""
+    """Yield the bytes left under the limit of this process's cgroup, and of each ancestor.
+
+    All levels matter: a container's limit is at the top, and Slurm's is at the job's own level.
+    """
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""The launcher's limit on open files."""
+"""Raises the launcher's limit on open files to fit the number of ranks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ _AT_START = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 def allow(ranks: int, each: int) -> int:
-    """Raise it if need be, to twice the need if that is possible. Returns what it was."""
+    """Raise the soft limit to fit `each` files for each rank, twice over if possible.
+
+    Returns the soft limit that the process started with.
+    """
     soft, hard = _AT_START
     needed = ranks * each + 128
     if soft != resource.RLIM_INFINITY and soft < 2 * needed:

@@ -17,7 +17,7 @@ def is_trusted(user: int) -> bool:
 
 
 def owner(local: Endpoint, remote: Endpoint) -> int | None:
-    """The peer's user id; None if it has closed already, or cannot be identified."""
+    """Return the peer's user id, or None if it has closed already or cannot be identified."""
     wanted = (_normal(*remote), _normal(*local))
     return _from_kernel_tables(wanted) if sys.platform == "linux" else _from_processes(wanted)
 
@@ -47,7 +47,7 @@ def _normal(address: str | bytes, port: int) -> Endpoint:
 
 
 def _from_processes(wanted: tuple[Endpoint, Endpoint]) -> int | None:
-    """Without root, only this user's own processes can be seen."""
+    """Find the owner with psutil. Without root, that sees only this user's own processes."""
     import psutil
 
     for process in psutil.process_iter():

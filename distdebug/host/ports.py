@@ -1,4 +1,4 @@
-"""Ports on this machine: the editor's, and the one that rank 0's store will use."""
+"""Opens and reserves ports: for the editor, for ranks that join `serve`, and for torch's store."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PORTS_TO_TRY = 200
 
 
 def listen_for_editor(host: str, port: int | None) -> socket.socket:
-    """On the given port, else on the first free one from the default upward."""
+    """Listen on `port`, or if it is None, on the first free port from the default upward."""
     candidates = range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TO_TRY) if port is None else [port]
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for candidate in candidates:
@@ -41,7 +41,7 @@ def listen_for_editor(host: str, port: int | None) -> socket.socket:
 
 
 def listen_for_ranks(address: str | None) -> socket.socket:
-    """`address` is HOST, HOST:PORT or [IPV6]:PORT."""
+    """Listen for `distdebug join` on `address`, which is HOST, HOST:PORT or [IPV6]:PORT."""
     host, port = address or LOOPBACK, "0"
     if found := re.fullmatch(r"(\[.*\]|[^:]*):([^:]*)", host):
         host, port = found[1] or LOOPBACK, found[2]
@@ -51,18 +51,17 @@ def listen_for_ranks(address: str | None) -> socket.socket:
     host = host.strip("[]")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listening = socket.create_server((host, number), family=family, backlog=socket.SOMAXCONN)
+        return socket.create_server((host, number), family=family, backlog=socket.SOMAXCONN)
     except (OSError, UnicodeError, TypeError) as error:
         if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES):
             raise UsageError(f"port {number} cannot be had; give --address another") from None
         raise UsageError(
             f"cannot listen on {host[:80]!r}; give --address one of this machine's, or 0.0.0.0"
         ) from None
-    return listening
 
 
 def ways_to_reach(bound: str) -> list[str]:
-    """The addresses at which a listener may be found, the likeliest first."""
+    """Return the addresses at which a listener on `bound` may be reached, the likeliest first."""
     if not ipaddress.ip_address(bound).is_unspecified:
         return [bound]
     import psutil

@@ -1,4 +1,4 @@
-"""The source files that a job has imported: when one is saved, and whether that alters imports."""
+"""Watches the source files that a job has imported, for saves and for edits to their imports."""
 
 from __future__ import annotations
 
@@ -24,8 +24,10 @@ _POLL_MILLISECONDS = 1000  # a network file system sends no events for another m
 
 
 class Sources:
+    """The job's source files, each with its version, its imports and the variables that it sets."""
+
     def __init__(self) -> None:
-        self._versions: dict[str, list[int]] = {}  # as imported
+        self._versions: dict[str, list[int]] = {}  # by file: the version that was imported
         self._outlines: dict[str, tuple[set[bytes], list[bytes]] | None] = {}
         self._has_new_folder = asyncio.Event()
         self._folders: set[str] = set()
@@ -38,12 +40,17 @@ class Sources:
                 self._has_new_folder.set()
 
     def read_new(self) -> None:
+        """Record the outline of each new file, unless it has changed since it was imported."""
         for file in self._versions.keys() - self._outlines.keys():
             is_as_imported = file_version(file) == self._versions[file]
             self._outlines[file] = _outline(file) if is_as_imported else None
 
     def take_changes(self) -> str | None:
-        """Accept the files as they are. Returns one that lost an import or sets other variables."""
+        """Accept the files as they are now, and return one whose edit makes preloading stale.
+
+        That is a file that has dropped an import, sets other environment variables, or cannot be
+        compared with its earlier version.
+        """
         found = None
         for file in self._changed(with_deleted=True):
             self._versions[file] = file_version(file)
@@ -55,7 +62,7 @@ class Sources:
         return found
 
     async def saves(self) -> AsyncIterator[str]:
-        """Yields a file again and again, until `take_changes`."""
+        """Yield a changed file, and keep yielding it until `take_changes` accepts the change."""
         import watchfiles
 
         must_poll = None
@@ -95,6 +102,7 @@ class Sources:
 
 
 def _outline(file: str) -> tuple[set[bytes], list[bytes]] | None:
+    """Return a file's import statements, and its lines that change environment variables."""
     with contextlib.suppress(OSError), open(file, "rb") as source:
         text = source.read(_MAX_BYTES)
         return {line.strip() for line in _IMPORT.findall(text)}, _SETS_VARIABLE.findall(text)
@@ -102,7 +110,7 @@ def _outline(file: str) -> tuple[set[bytes], list[bytes]] | None:
 
 
 def _forget_bytecode(file: str) -> None:
-    """Python takes it for current if the size is the same, and the time to the second."""
+    """Delete a file's .pyc, which Python trusts if the size and the mtime in seconds are equal."""
     folder, name = os.path.split(file)
     prefix = os.environ.get("PYTHONPYCACHEPREFIX")
     cache = prefix + folder if prefix else os.path.join(folder, "__pycache__")

@@ -1,4 +1,4 @@
-"""The prompt in a process of its own, on a job that runs elsewhere."""
+"""Runs the prompt of `distdebug attach`, in a process of its own, on a job's control socket."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ _FLUSH_SECONDS = 5.0
 
 async def attach(connection: socket.socket) -> int:
     if not os.isatty(STDIN):
-        return await _converse(connection)
+        return await _run_prompt(connection)
     guardian = processes.guard(None)
     try:
-        await guardian.gone.wait()  # it has noted the terminal's modes by then
-        return await _converse(connection)
+        await guardian.gone.wait()  # by then the guardian has saved the terminal's modes
+        return await _run_prompt(connection)
     finally:
         await guardian.dismiss()
 
 
-async def _converse(connection: socket.socket) -> int:
+async def _run_prompt(connection: socket.socket) -> int:
     loop, keyboard, exit_code = asyncio.get_running_loop(), Keyboard(), 0
 
     def leave(number: int) -> None:

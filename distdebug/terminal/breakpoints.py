@@ -27,6 +27,8 @@ _DEFINED_AT = (
 
 @dataclass
 class Breakpoint:
+    """One breakpoint that the user has set at the prompt."""
+
     number: int
     path: str
     line: int
@@ -37,29 +39,29 @@ class Breakpoint:
     def __str__(self) -> str:
         kind = "temporary breakpoint" if self.is_temporary else "breakpoint"
         text = f"{kind} {self.number} at {short_place(self.path, self.line)}"
-        return (
-            text
-            + f", if {self.condition}" * bool(self.condition)
-            + " (disabled)" * (not self.is_enabled)
-        )
+        if self.condition:
+            text += f", if {self.condition}"
+        return text if self.is_enabled else f"{text} (disabled)"
 
 
 class Breakpoints:
+    """Owns the prompt's breakpoints, and keeps the launcher's copy of them up to date."""
+
     def __init__(self, view: View, show: Callable[[str], None]) -> None:
         self._view = view
         self._show = show
         self._numbers = itertools.count(1)
         self._points: dict[tuple[str, int], Breakpoint] = {}
-        self._passing: dict[str, list[int]] = {}  # lines where `until` stops
-        self._spent: set[str] = set()  # files whose temporary ones have been hit
-        self._texts: dict[str, list[str]] = {}  # the files as they were when lines were counted
+        self._passing: dict[str, list[int]] = {}  # by file: the lines where `until` stops
+        self._spent: set[str] = set()  # files with a temporary breakpoint that has been hit
+        self._texts: dict[str, list[str]] = {}  # each file's text, as our line numbers refer to it
 
     @property
     def any_enabled(self) -> bool:
         return any(point.is_enabled for point in self._points.values())
 
     async def follow_edits(self) -> None:
-        """For a new run: each breakpoint moves with its line, as in an editor."""
+        """Before a new run, move each breakpoint to where its line is now, as an editor does."""
         points, self._points, texts = self._points, {}, self._texts
         self._texts = {path: _lines(path) for path, _ in points}
         for point in points.values():
@@ -76,12 +78,16 @@ class Breakpoints:
         return self._points.get((os.path.realpath(path), line))
 
     def note_hit(self, point: Breakpoint) -> None:
-        """It stays in place until the next move, so that slower ranks stop there too."""
+        """Delete a temporary breakpoint that was hit.
+
+        The ranks keep it until the next move, so that slower ranks stop there too.
+        """
         if point.is_temporary:
             del self._points[point.path, point.line]
             self._spent.add(point.path)
 
     async def before_moving(self, path: str = "", passing: Iterable[int] = ()) -> None:
+        """Clear used temporary breakpoints from the ranks, and set `until`'s at lines `passing`."""
         files = self._spent | self._passing.keys()
         self._spent, self._passing = set(), {os.path.realpath(path): list(passing)} if path else {}
         for file in files | self._passing.keys():
@@ -109,7 +115,7 @@ class Breakpoints:
                 self._points = before
                 await self._place(path)
                 raise CommandError(_why_not(point, placed))
-            if placed.get("line", line) != line:  # a blank line or a comment
+            if placed.get("line", line) != line:  # debugpy moved it off a line with no code
                 del self._points[path, line]
                 if before.get((path, line)):
                     self._points[path, line] = before[path, line]
@@ -118,7 +124,8 @@ class Breakpoints:
                 await self._place(path)
             replaced = before.get((path, point.line))
             point.number = replaced.number if replaced else next(self._numbers)
-            self._show(str(point) + f", since line {line} has no code" * (point.line != line))
+            why_moved = f", since line {line} has no code" if point.line != line else ""
+            self._show(f"{point}{why_moved}")
 
     async def add_temporary(self, argument: str) -> None:
         await self.add(argument, is_temporary=True)
@@ -164,6 +171,7 @@ class Breakpoints:
         return [known[number] for number in numbers]
 
     async def _place(self, path: str) -> dict[int, Json]:
+        """Send a file's breakpoints to the launcher, and return its answer for each line."""
         wanted: dict[int, Json] = {
             point.line: {"line": point.line, "condition": point.condition or None}
             for point in self._points.values()
@@ -176,6 +184,7 @@ class Breakpoints:
         return dict(zip(wanted, answer["breakpoints"], strict=True))
 
     async def _find(self, place: str) -> list[tuple[str, int]]:
+        """Resolve [FILE:]LINE or [FILE:]FUNCTION to pairs of a path and a line."""
         if found := _LINE.fullmatch(place):
             path = await self._file(found[1])
             count = scopes.extent(scopes.read(path), "", 0)[1]
@@ -227,7 +236,7 @@ def _lines(path: str) -> list[str]:
 
 
 def _moved(line: int, old: list[str], new: list[str]) -> int:
-    """A line that was deleted gives way to the next."""
+    """Map a line number from the old text to the new. A deleted line maps to the next one."""
     for _, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
         if start < line <= end and new:
             return min(new_start + min(line - start, max(new_end - new_start, 1)), len(new))

@@ -9,9 +9,11 @@ from distdebug.model.python_text import is_python
 
 
 class Command(NamedTuple):
-    names: str  # the usual one first
+    """A command of the prompt: its names, its help, and the method that runs it."""
+
+    names: str  # separated by spaces, the usual one first
     arguments: str
-    action: str  # the part of the debugger that runs it, and the method
+    action: str  # PART.METHOD, which Prompt._run_command resolves
     text: str
 
     @property
@@ -21,12 +23,12 @@ class Command(NamedTuple):
 
 SECTIONS = {
     "Moving": [
-        Command("c cont continue", "", "moving.resume", "run all ranks; Ctrl-C pauses them"),
-        Command("n next", "", "moving.step_over", "run a line, on every rank that is on it"),
-        Command("s step", "", "moving.step_in", "step into a call"),
-        Command("r return", "", "moving.step_out", "run until this function returns"),
-        Command("until unt", "[LINE]", "moving.until", "run to a later line, or out of a loop"),
-        Command("restart run", "", "moving.restart", "run the script again, as it is saved now"),
+        Command("c cont continue", "", "control.resume", "run all ranks; Ctrl-C pauses them"),
+        Command("n next", "", "control.step_over", "run a line, on every rank that is on it"),
+        Command("s step", "", "control.step_in", "step into a call"),
+        Command("r return", "", "control.step_out", "run until this function returns"),
+        Command("until unt", "[LINE]", "control.until", "run to a later line, or out of a loop"),
+        Command("restart run", "", "control.restart", "run the script again, as it is saved now"),
         Command(
             "lockstep", "on|off", "launcher.lockstep", "step ranks together, or the focus alone"
         ),
@@ -45,28 +47,28 @@ SECTIONS = {
         Command("enable", "N ...", "breakpoints.enable", "turn them on again"),
     ],
     "Looking": [
-        Command("l list", "[. | LINE | FIRST, LAST]", "looking.list_source", "list source"),
-        Command("ll longlist", "", "looking.list_function", "list this function"),
-        Command("w where bt", "", "looking.where", "the addressed ranks' stacks, merged"),
-        Command("u up", "[N]", "looking.up", "go to the caller's frame"),
-        Command("d down", "[N]", "looking.down", "go back"),
-        Command("p", "EXPR", "looking.print", "its value on the addressed ranks, grouped"),
-        Command("pp", "EXPR", "looking.pretty_print", "the same, with pprint and torch's own text"),
-        Command("whatis", "EXPR", "looking.print_type", "its type"),
-        Command("locals", "", "looking.list_locals", "the variables of the focused frame"),
+        Command("l list", "[. | LINE | FIRST, LAST]", "inspect.list_source", "list source"),
+        Command("ll longlist", "", "inspect.list_function", "list this function"),
+        Command("w where bt", "", "inspect.where", "the addressed ranks' stacks, merged"),
+        Command("u up", "[N]", "inspect.up", "go to the caller's frame"),
+        Command("d down", "[N]", "inspect.down", "go back"),
+        Command("p", "EXPR", "inspect.print", "its value on the addressed ranks, grouped"),
+        Command("pp", "EXPR", "inspect.pretty_print", "the same, with pprint and torch's own text"),
+        Command("whatis", "EXPR", "inspect.print_type", "its type"),
+        Command("locals", "", "inspect.list_locals", "the variables of the focused frame"),
         Command(
-            "display", "[EXPR]", "looking.display", "show it at each stop where it has changed"
+            "display", "[EXPR]", "inspect.display", "show it at each stop where it has changed"
         ),
-        Command("undisplay", "[EXPR]", "looking.undisplay", "stop showing it, or all"),
+        Command("undisplay", "[EXPR]", "inspect.undisplay", "stop showing it, or all"),
         Command("libraries", "on|off", "prompt.libraries", "step and break in installed code too"),
     ],
     "Ranks": [
-        Command("rank", "[N]", "looking.choose_rank", "move the focus"),
+        Command("rank", "[N]", "inspect.choose_rank", "move the focus"),
         Command(
-            "ranks", "[SET]", "looking.choose_ranks", "choose who is addressed: 2, 0,3-5 or all"
+            "ranks", "[SET]", "inspect.choose_ranks", "choose who is addressed: 2, 0,3-5 or all"
         ),
-        Command("thread", "[N]", "looking.choose_thread", "list stopped threads, or focus one"),
-        Command("status", "", "looking.status", "what every rank is doing, and why the job waits"),
+        Command("thread", "[N]", "inspect.choose_thread", "list stopped threads, or focus one"),
+        Command("status", "", "inspect.status", "what every rank is doing, and why the job waits"),
         Command("compare", "EXPR", "launcher.compare", "whose values differ; takes a module too"),
         Command("layout", "EXPR", "launcher.layout", "draw which rank holds which part"),
         Command("gather", "EXPR", "launcher.gather", "the whole of a DTensor"),
@@ -80,9 +82,9 @@ SECTIONS = {
     ],
 }
 BY_NAME = {n: c for commands in SECTIONS.values() for c in commands for n in c.names.split()}
-STATEMENT = Command("!", "STATEMENT", "looking.execute", "")
+STATEMENT = Command("!", "STATEMENT", "inspect.execute", "")
 
-# pdb's commands that are missing here. These stay Python, since `args` is often a variable.
+# Hints for pdb's missing commands. Their names are tried as Python, as `args` is often a variable.
 INSTEAD_OF = {
     **dict.fromkeys(("a", "args"), "`locals` lists the frame's variables"),
     **dict.fromkeys(("j", "jump"), "an editor can jump, and `restart` runs the script again"),
@@ -99,6 +101,7 @@ _GOES_ON_AS_PYTHON = re.compile(r"[-+*/%@&|^<>!:]*=|[-+*/%@&|^<>,]+\s|(if|and|or
 
 
 def parse(line: str) -> tuple[Command, str]:
+    """Return the command and its argument. A line that is no command is a Python statement."""
     text = line.strip()
     if text.startswith("!"):
         return STATEMENT, text[1:].strip()
@@ -117,7 +120,7 @@ def help_on(name: str) -> str:
             return f"there is no command {name}; `h` lists them"
         command = BY_NAME[name]
         others = ", ".join(command.names.split()[1:])
-        return f"{command.usage}\n  {command.text}" + f"\n  also: {others}" * bool(others)
+        return f"{command.usage}\n  {command.text}" + (f"\n  also: {others}" if others else "")
     width = max(len(command.usage) for command in BY_NAME.values())
     lines = []
     for title, commands in SECTIONS.items():

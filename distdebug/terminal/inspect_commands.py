@@ -24,7 +24,9 @@ _NOTHING_TO_SAY = re.compile(r"ranks? [\d,-]+: (None|not stopped \(.*\))")
 _LOCAL_CHARACTERS = 160
 
 
-class Looking:
+class InspectCommands:
+    """Runs the commands that show the job's state, and owns the `display` expressions."""
+
     def __init__(
         self, view: View, breakpoints: Breakpoints, screen: Screen, show: Callable[[str], None]
     ) -> None:
@@ -35,6 +37,7 @@ class Looking:
         self._displays: dict[str, str] = {}
 
     async def tell_of_stops(self, threads: Iterable[int], with_source: bool) -> None:
+        """Print where these threads have stopped, with one line for each place and reason."""
         view = self._view
         await view.read_threads()
         threads = sorted(
@@ -51,17 +54,17 @@ class Looking:
             if stop.get("reason") == "exception":
                 reason = stop["text"]
             elif stop.get("reason") == "breakpoint" and point and point.is_enabled:
-                reason = f"breakpoint {point.number}" + ", now deleted" * point.is_temporary
-                hit += [point] * (point not in hit)
+                reason = f"breakpoint {point.number}{', now deleted' if point.is_temporary else ''}"
+                if point not in hit:
+                    hit.append(point)
             elif stop.get("hitBreakpointIds") or reason == "step":
                 reason = ""
             is_main = thread in view.main_threads.values()
             where = f"at {_place(stack[0])}" if stack else "outside your code"
             where += "" if is_main else f", on {view.names.get(thread, '').partition(': ')[2]}"
             reason = reason.replace("Waiting in", "waiting in")
-            groups.setdefault(where + f" ({reason})" * bool(reason), []).append(
-                view.rank_of(thread)
-            )
+            where += f" ({reason})" if reason else ""
+            groups.setdefault(where, []).append(view.rank_of(thread))
         for point in hit:
             self._breakpoints.note_hit(point)
         for number, (where, ranks) in enumerate(groups.items()):
@@ -98,7 +101,7 @@ class Looking:
         self._print_lines(frame, *scopes.extent(text, frame["name"], frame["line"]))
 
     def _print_lines(self, frame: Json, first: int, last: int) -> int:
-        """Returns how many lines the file has."""
+        """Print a range of the frame's source, and return how many lines the file has."""
         text = scopes.read(path_of(frame))
         lines = source.highlighted(text) if self._screen.answers_in_colour else source.plain(text)
         rows = []
@@ -189,7 +192,7 @@ class Looking:
     async def _show_focus(self) -> None:
         view = self._view
         name, stack = view.names[view.thread], await view.stack(view.thread)
-        name = re.sub(r", \S+:\d+\)$", ")", name)  # the place follows
+        name = re.sub(r", \S+:\d+\)$", ")", name)  # drop FILE:LINE, which is printed below
         if view.thread not in view.stops and not re.search(r"\((?!on \S+\)$)", name):
             name += " (running)"
         self._show(f"{name} is at {_place(await view.frame())}" if stack else name)
@@ -214,12 +217,13 @@ class Looking:
         if not found:
             raise CommandError(f"rank {self._view.rank_of(self._view.thread)} is running")
         listed = await call("variables", variablesReference=found[0]["variablesReference"])
-        # The others are debugpy's groups, such as `special variables`, and returned values.
+        # Skip debugpy's groups, such as `special variables`, and its rows for returned values.
         own = [row for row in listed["variables"] if row["name"].isidentifier()]
         rows = (f"{row['name']} = {_in_one_line(row['value'])}" for row in own)
         self._show("\n".join(rows) or "this frame has no variables")
 
     async def execute(self, code: str) -> None:
+        """Run Python on the addressed ranks. As in a REPL, a result of None is not printed."""
         answer = await self._view.evaluate_addressed(_required(code, "!"))
         lines, word = answer.split("\n"), code.split()[0]
         is_unknown = all(f"name {word!r} is not defined" in line for line in lines)

@@ -1,4 +1,4 @@
-"""The line that the user types on a terminal, with history and completion."""
+"""Reads commands from a terminal, with line editing, history and completion."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ from distdebug.terminal.view import View
 
 
 class LineEditor:
+    """Owns the prompt_toolkit session, and prints the job's output above the line being typed."""
+
     def __init__(self, view: View, screen: Screen, keyboard: Keyboard) -> None:
         self._view = view
         self._screen = screen
         self._keyboard = keyboard
         stream = screen.answer_stream
         file = open(stream, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
-        # A terminal's report of its cursor could arrive after the line, and be read by a rank.
+        # Cursor position reports are off: one could arrive after the line, and be read by a rank.
         output = Vt100_Output(file, lambda: _size(stream), os.environ.get("TERM"), enable_cpr=False)
         self._session: PromptSession[str] = PromptSession(
             history=_history(),
@@ -43,12 +45,12 @@ class LineEditor:
         )
 
     async def read(self) -> str | None:
-        """None for Ctrl-D."""
+        """Return the line that the user types, or None for Ctrl-D."""
         await self._screen.lend(self._write_above)
         try:
             with self._keyboard.taken():
                 while True:
-                    # Not KeyboardInterrupt, which would end the event loop if it ever escaped.
+                    # Ctrl-C raises _LineDropped: a stray KeyboardInterrupt would end the loop.
                     with contextlib.suppress(_LineDropped):
                         self._session.interrupt_exception = _LineDropped
                         return await self._session.prompt_async(
@@ -73,6 +75,7 @@ class LineEditor:
 
 
 def _suspending() -> KeyBindings:
+    """Bind Ctrl-Z, which the terminal does not turn into a signal while it is in raw mode."""
     keys = KeyBindings()
 
     @keys.add("c-z")
@@ -85,10 +88,12 @@ def _suspending() -> KeyBindings:
 
 
 class _LineDropped(Exception):
-    pass
+    """The user pressed Ctrl-C to discard the line being typed."""
 
 
 class _Names(Completer):
+    """Completes the names of commands, and Python names in the focused frame."""
+
     def __init__(self, view: View) -> None:
         self._view = view
 

@@ -1,4 +1,4 @@
-"""One visit to the prompt: connect, wait for a stop, and run commands until the user leaves."""
+"""Runs the prompt: connects, waits for a stop, and runs commands until the user leaves."""
 
 from __future__ import annotations
 
@@ -15,38 +15,40 @@ from distdebug.model.errors import UsageError
 from distdebug.model.printable import printable
 from distdebug.terminal import commands
 from distdebug.terminal.breakpoints import Breakpoints
-from distdebug.terminal.inspect_commands import Looking
-from distdebug.terminal.run_commands import Moving
+from distdebug.terminal.inspect_commands import InspectCommands
+from distdebug.terminal.run_commands import RunCommands
 from distdebug.terminal.view import View
 
 
 class Prompt:
+    """One session of the terminal debugger. It owns the DAP connection and the command loop."""
+
     def __init__(
         self, channel: Channel, screen: Screen, keyboard: Keyboard, owns_job: bool
     ) -> None:
-        """`owns_job` is for `run`, whose screen already shows the job's output."""
+        """`owns_job` is true under `run`, whose screen already shows the job's output."""
         self._screen = screen
         self._keyboard = keyboard
         self._owns_job = owns_job
-        self._connection = Client(channel, self._hear)
+        self._connection = Client(channel, self._handle_event)
         self._view = view = View(self._connection)
         self._breakpoints = Breakpoints(view, self._show)
-        self._looking = Looking(view, self._breakpoints, screen, self._show)
-        self._moving = Moving(
-            view, self._breakpoints, self._looking, self._show, not keyboard.is_terminal
+        self._inspect = InspectCommands(view, self._breakpoints, screen, self._show)
+        self._control = RunCommands(
+            view, self._breakpoints, self._inspect, self._show, not keyboard.is_terminal
         )
         self._is_initialized = asyncio.Event()
         self._is_over = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
-        self._farewell = "" if owns_job else "the job has closed the connection"
+        self._exit_message = "" if owns_job else "the job has closed the connection"
         self._is_leaving = False
         screen.answer_on_terminal(keyboard.is_terminal)
 
     async def run(self) -> None:
-        """Raises UsageError if the launcher refuses the connection."""
-        conversation = asyncio.create_task(self._converse())
-        tasks = [conversation, self._connection.reading, asyncio.create_task(self._is_over.wait())]
-        telling = asyncio.create_task(self._moving.tell_of_late_stops())
+        """Run until the user leaves or the job ends. Raises UsageError if the launcher refuses."""
+        command_loop = asyncio.create_task(self._command_loop())
+        tasks = [command_loop, self._connection.reading, asyncio.create_task(self._is_over.wait())]
+        telling = asyncio.create_task(self._control.tell_of_late_stops())
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -54,20 +56,20 @@ class Prompt:
                 task.cancel()
             await asyncio.wait(tasks)  # the terminal is restored by then
             self._connection.close()
-        if not conversation.cancelled():
-            conversation.result()
-        if self._farewell:
-            self._screen.say(self._farewell)
+        if not command_loop.cancelled():
+            command_loop.result()
+        if self._exit_message:
+            self._screen.say(self._exit_message)
 
     def interrupt(self) -> None:
-        """Ctrl-C, outside the line that is being typed."""
+        """Handle Ctrl-C outside the line editor: pause the job, or cancel the running command."""
         self._screen.note_echo()
-        if self._moving.is_waiting:
-            self._moving.pause()
+        if self._control.is_waiting:
+            self._control.pause()
         elif self._running is not None:
             self._running.cancel()
 
-    async def _converse(self) -> None:
+    async def _command_loop(self) -> None:
         try:
             await self._attach()
         except CommandError as error:
@@ -78,14 +80,14 @@ class Prompt:
 
             read = LineEditor(self._view, self._screen, self._keyboard).read
         with contextlib.suppress(CommandError):
-            await self._moving.first_stop()
+            await self._control.first_stop()
         last = ""
         while not self._is_leaving and (line := await read()) is not None:
             if not line.strip() and self._keyboard.is_terminal:
                 line = last
             if line.strip() and not line.lstrip().startswith("#"):
                 command, argument = commands.parse(line)
-                # Again, `l` goes on from where it ended.
+                # When Enter repeats `l`, the listing goes on from where it ended.
                 last = "l" if command is commands.BY_NAME["l"] else line
                 await self._run_command(command, argument)
         if not self._is_leaving:
@@ -106,9 +108,10 @@ class Prompt:
         await call("setExceptionBreakpoints", filters=["uncaught"])
         await call("configurationDone")
         if not self._owns_job and not any(rank["state"] == "paused" for rank in ranks):
-            self._moving.pause()
+            self._control.pause()
 
     async def _read_plainly(self) -> str | None:
+        """Read a command without line editing. Returns None at the end of input."""
         if self._keyboard.is_terminal:
             self._screen.ask(self._view.prompt)
         data = await self._keyboard.read()
@@ -145,9 +148,10 @@ class Prompt:
             running.result()
 
     async def _pass_on(self, command: commands.Command, name: str, argument: str) -> None:
+        """Have the launcher run one of its console commands, and print the answer."""
         if not argument:
             raise CommandError(f"write `{command.usage}`")
-        # In brackets, since the launcher takes `compare -x` for a subtraction.
+        # Add parentheses, since the launcher takes `compare -x` for a subtraction.
         is_expression = command.arguments == "EXPR" and argument[0] in "+-*"
         self._show(
             await self._view.evaluate(f"{name} " + (f"({argument})" if is_expression else argument))
@@ -172,11 +176,11 @@ class Prompt:
         await (self.kill if self._owns_job else self.detach)(argument)
 
     async def detach(self, argument: str) -> None:
-        self._farewell, self._is_leaving = "detached; the job runs on", True
+        self._exit_message, self._is_leaving = "detached; the job runs on", True
         await self._connection.call("disconnect", terminateDebuggee=False)
 
     async def kill(self, argument: str) -> None:
-        self._moving.is_waiting = True  # as ranks end, the focus passes on, which is no news
+        self._control.is_waiting = True  # do not report the focus moving on as the ranks end
         await self._connection.call("terminate")
         await self._is_over.wait()
 
@@ -185,22 +189,22 @@ class Prompt:
             await self._breakpoints.follow_edits()
         await self._connection.call("configurationDone")
 
-    def _hear(self, event: str, body: Json) -> None:
+    def _handle_event(self, event: str, body: Json) -> None:
         if event == "initialized":
             self._is_initialized.set()
         elif event == "output":
             self._show(body["output"].removesuffix("\n"))
         elif event == "exited" and not self._owns_job:
-            self._farewell = f"the job has ended, with exit code {body['exitCode']}"
+            self._exit_message = f"the job has ended, with exit code {body['exitCode']}"
         elif event == "distdebugTakenOver":
-            self._farewell = "an editor has attached, and takes over from this prompt"
+            self._exit_message = "an editor has attached, and takes over from this prompt"
         elif event == "terminated":
             self._is_over.set()
         elif event == "distdebugNewRun":
-            self._moving.hear(event, body)
-            self._following = asyncio.create_task(self._prepare_for_run())
+            self._control.handle_event(event, body)
+            self._preparing = asyncio.create_task(self._prepare_for_run())
         else:
-            self._moving.hear(event, body)
+            self._control.handle_event(event, body)
 
     def _show(self, text: str) -> None:
         self._screen.answer([printable(line.expandtabs()) for line in text.split("\n")])

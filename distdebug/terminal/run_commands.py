@@ -13,53 +13,55 @@ from distdebug.dap.framing import Json
 from distdebug.model.ranks import as_count
 from distdebug.terminal import scopes
 from distdebug.terminal.breakpoints import Breakpoints
-from distdebug.terminal.inspect_commands import Looking
+from distdebug.terminal.inspect_commands import InspectCommands
 from distdebug.terminal.view import View, path_of
 
 _PAUSE_SECONDS = 2.5
 _STRAGGLERS_SECONDS = 5.0
-# What debugpy noted as the function returned. Its key has the class's name in front, if any.
+# Reads the return value that debugpy saved. A method's key starts with the name of its class.
 _RETURNED = "[v for k, v in __pydevd_ret_val_dict.items() if k.split('.')[-1] == {!r}][-1]"
 
 
-class Moving:
+class RunCommands:
+    """Runs the commands that resume, step or restart the job, and tracks its stop events."""
+
     def __init__(
         self,
         view: View,
         breakpoints: Breakpoints,
-        looking: Looking,
+        inspect: InspectCommands,
         show: Callable[[str], None],
         is_scripted: bool,
     ) -> None:
         self._view = view
         self._breakpoints = breakpoints
-        self._looking = looking
+        self._inspect = inspect
         self._show = show
         self._is_scripted = is_scripted
         self._has_stopped = asyncio.Event()
         self._pause_wanted = asyncio.Event()
-        self._untold: list[int] = []
-        self._news = asyncio.Event()
+        self._unreported: list[int] = []  # threads whose stops have not been printed yet
+        self._new_stop = asyncio.Event()
         self._new_run = asyncio.Event()
-        self._is_idle = False  # under --watch, between runs
-        self._stops_itself = False  # by breakpoint(), or a crash
-        self.is_waiting = True  # for the job to stop, as at the start
+        self._is_idle = False  # the job is between runs, under --watch
+        self._stops_itself = False  # the first stop came from breakpoint() or a crash
+        self.is_waiting = True  # the prompt is waiting for the job to stop
 
-    def hear(self, event: str, body: Json) -> None:
+    def handle_event(self, event: str, body: Json) -> None:
         view = self._view
         if event == "continued" or (event == "thread" and body["reason"] == "exited"):
             view.stops.pop(body["threadId"], None)
         elif event == "stopped":
             thread = body["threadId"]
             takes_focus = not body.get("preserveFocusHint")
-            # While the user types, the focus moves only if there was nothing to look at.
+            # While the user types, the focus moves only if the focused thread is not stopped.
             if thread == view.thread or (
                 takes_focus and (self.is_waiting or view.thread not in view.stops)
             ):
                 view.focus(thread)
             view.stops[thread], view.is_restarting = body, False
-            self._untold.append(thread)
-            self._news.set()
+            self._unreported.append(thread)
+            self._new_stop.set()
             if takes_focus:
                 self._has_stopped.set()
         elif event == "distdebugHang" and (body["kind"] == "deadlock" or self._is_scripted):
@@ -78,15 +80,16 @@ class Moving:
             self._pause_wanted.set()
 
     async def tell_of_late_stops(self) -> None:
+        """Print the stops that arrive while the prompt is not waiting for one."""
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._new_stop.wait()
+            self._new_stop.clear()
             if not self.is_waiting:
                 with contextlib.suppress(CommandError):
-                    await self._tell(with_source=self._view.thread in self._untold)
+                    await self._tell(with_source=self._view.thread in self._unreported)
 
     async def first_stop(self) -> None:
-        await self._arrive(await self._until_stopped())
+        await self._finish_move(await self._until_stopped())
         reasons = {stop["reason"] for stop in self._view.stops.values()}
         self._stops_itself = not reasons <= {"entry", "pause"}
 
@@ -94,7 +97,7 @@ class Moving:
         await self._move("continue")
 
     async def restart(self, argument: str) -> None:
-        """With nothing to run to, it stops before the first line."""
+        """Run the script again. If nothing else would stop it, stop before its first line."""
         if argument:
             raise CommandError(
                 "the script's arguments cannot be changed here; quit, and run it again"
@@ -106,7 +109,7 @@ class Moving:
             await self._view.connection.call("restart", distdebugStopOnEntry=stops)
             await self._new_run.wait()
             self._pause_wanted.clear()
-            await self._arrive(await self._until_stopped())
+            await self._finish_move(await self._until_stopped())
         finally:
             self.is_waiting = False
 
@@ -114,7 +117,7 @@ class Moving:
         await self._move("stepIn")
 
     async def step_over(self, argument: str) -> None:
-        """From an outer frame, the inner ones return first."""
+        """Run a line. If an outer frame is selected, the inner frames return first."""
         await self._move(*["stepOut"] * self._view.depth, "next")
 
     async def step_out(self, argument: str) -> None:
@@ -142,7 +145,7 @@ class Moving:
         await self._move(*["stepOut"] * (self._view.depth + 1), is_prepared=True)
 
     async def _move(self, *commands: str, is_prepared: bool = False) -> bool:
-        """Returns whether the last step has ended as planned."""
+        """Send each DAP request and wait for its stop. Return whether every step ran to its end."""
         view = self._view
         if self._is_idle:
             raise CommandError("the run has ended; save a source file, or type `restart`")
@@ -153,24 +156,24 @@ class Moving:
             for command in commands:
                 self._has_stopped.clear()
                 self._pause_wanted.clear()
-                self._untold.clear()
+                self._unreported.clear()
                 thread = view.thread
                 stop = view.stops.get(thread)
                 await view.connection.call(command, threadId=thread)
-                if (
-                    view.stops.get(thread) is stop
-                ):  # DAP sends no `continued` for the one that is asked
+                # DAP sends no `continued` event for the thread that the request names.
+                if view.stops.get(thread) is stop:
                     view.stops.pop(thread, None)
                 has_stopped = await self._until_stopped()
                 as_planned = has_stopped and view.stops.get(thread, {}).get("reason") == "step"
                 if not as_planned:
                     break
-            await self._arrive(has_stopped)
+            await self._finish_move(has_stopped)
         finally:
             self.is_waiting = False
         return as_planned
 
     async def _until_stopped(self) -> bool:
+        """Wait for a stop, and return whether one came. A pause is awaited only briefly."""
         waits = [asyncio.create_task(e.wait()) for e in (self._has_stopped, self._pause_wanted)]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -182,24 +185,24 @@ class Moving:
                 wait.cancel()
         return self._has_stopped.is_set()
 
-    async def _arrive(self, has_stopped: bool) -> None:
+    async def _finish_move(self, has_stopped: bool) -> None:
         try:
             if self._is_scripted and not self._is_idle:
                 await self._wait_for_stragglers()
-            await self._view.read_threads()  # the stops that are shown together are in by then
-            if not has_stopped and not self._untold:
+            await self._view.read_threads()  # stops to show together arrive before this answer
+            if not has_stopped and not self._unreported:
                 self._show("no rank has paused yet; each will when its call returns. Try `status`")
         finally:
             self.is_waiting = False
         await self._tell(with_source=True)
 
     async def _tell(self, with_source: bool) -> None:
-        untold, self._untold = self._untold, []
-        if untold:
-            await self._looking.tell_of_stops(untold, with_source)
+        threads, self._unreported = self._unreported, []
+        if threads:
+            await self._inspect.tell_of_stops(threads, with_source)
 
     async def _wait_for_stragglers(self) -> None:
-        """A script cannot see that a rank is about to stop, and wait for it as a person would."""
+        """Wait for ranks that are about to stop. A person would, but piped commands cannot."""
         view, deadline = self._view, time.monotonic() + _STRAGGLERS_SECONDS
         while time.monotonic() < deadline:
             await view.read_threads()

@@ -25,7 +25,7 @@ def read(path: str) -> str:
 
 
 def extent(text: str, function: str, line: int) -> tuple[int, int]:
-    """The first and last line of the function that is running `line`, else of the file."""
+    """Return the first and last line of the function that runs `line`, or else of the file."""
     scope = _running(text, function, line)
     if isinstance(scope, ast.Module):
         return 1, text.removesuffix("\n").count("\n") + 1
@@ -33,7 +33,7 @@ def extent(text: str, function: str, line: int) -> tuple[int, int]:
 
 
 def statement_lines(text: str, function: str, line: int) -> list[int]:
-    """Of that function's own statements: not those of the functions that it defines."""
+    """Return the lines of the function's own statements, without those of nested definitions."""
     lines, nodes = set(), list(ast.iter_child_nodes(_running(text, function, line)))
     for node in nodes:
         if isinstance(node, ast.stmt):
@@ -44,7 +44,10 @@ def statement_lines(text: str, function: str, line: int) -> list[int]:
 
 
 def entry_lines(text: str, name: str = "", defined_at: int = 0) -> dict[str, int]:
-    """The first statement of each function with this name, or this first line, by its full name."""
+    """Find the functions that are called `name`, or whose definition starts at line `defined_at`.
+
+    Returns the line of each one's first statement, by its qualified name.
+    """
     found = {}
     for full_name, node in _definitions(_parse(text), ""):
         starts = {item.lineno for item in (node, *node.decorator_list)}
@@ -77,5 +80,5 @@ def _definitions(parent: ast.AST, prefix: str) -> Iterator[tuple[str, Definition
 def _parse(text: str) -> ast.Module:
     try:
         return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):  # edited since, or for a newer Python
+    except (SyntaxError, ValueError, RecursionError):  # edited since, or in a newer Python's syntax
         return ast.Module([], [])

@@ -1,4 +1,4 @@
-"""What the user is looking at: the focused thread and frame, and the ranks that are addressed."""
+"""Tracks the prompt's selection: the focused thread and frame, and the addressed ranks."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from distdebug.model.ranks import format_ranks, name_ranks
 
 
 class View:
+    """What the prompt knows of the job's threads and stops, and which the user has selected."""
+
     def __init__(self, connection: Client) -> None:
         self.connection = connection
         self.stops: dict[int, Json] = {}  # by thread: its `stopped` event
-        self.thread = 0
-        self.depth = 0
-        self.addressed: frozenset[int] = frozenset()
-        self.main_threads: dict[int, int] = {}
+        self.thread = 0  # the focused thread
+        self.depth = 0  # the selected frame, where 0 is the innermost
+        self.addressed: frozenset[int] = frozenset()  # the ranks that evaluate expressions
+        self.main_threads: dict[int, int] = {}  # by rank
         self.names: dict[int, str] = {}
-        self.listed_to: int | None = None
+        self.listed_to: int | None = None  # the last line that `l` has listed
         self.is_restarting = False
         self._is_stale = self._addresses_all = False
 
@@ -43,7 +45,7 @@ class View:
         self._is_stale = self._addresses_all = False
 
     def forget_ranks(self) -> None:
-        """A new run can have another number of them."""
+        """Mark the list of ranks as stale, since a new run can have a different world size."""
         if self.addressed == self.main_threads.keys():
             self._addresses_all = True
         self.thread = self.main_threads.get(self.rank_of(self.thread), 0)
@@ -54,7 +56,7 @@ class View:
         return int(found[1]) if found else 0
 
     def thread_of(self, rank: int) -> int:
-        """The focused thread if it is this rank's, else one that is stopped, else the main one."""
+        """Return a stopped thread of the rank, preferring the focused one, or else its main one."""
         main = self.main_threads[rank]
         stopped = [thread for thread in (self.thread, main, *self.stops) if thread in self.stops]
         return next((thread for thread in stopped if self.rank_of(thread) == rank), main)
@@ -65,7 +67,7 @@ class View:
     async def stack(self, thread: int) -> list[Json]:
         try:
             return list((await self.connection.call("stackTrace", threadId=thread))["stackFrames"])
-        except CommandError:  # it has just moved on, or ended
+        except CommandError:  # the thread has just resumed, or ended
             return []
 
     async def frame(self) -> Json:
@@ -75,7 +77,7 @@ class View:
         return stack[min(self.depth, len(stack) - 1)]
 
     async def evaluate(self, text: str, **options: object) -> str:
-        """In the selected frame. `text` can be any of the launcher's console commands."""
+        """Evaluate Python, or one of the launcher's console commands, in the selected frame."""
         stack = await self.stack(self.thread)
         frame = {"frameId": stack[min(self.depth, len(stack) - 1)]["id"]} if stack else {}
         arguments = {"expression": text, "context": "repl", **frame, **options}

@@ -1,4 +1,4 @@
-"""Takes a value apart into leaves with digests. It runs none of the value's own properties."""
+"""Splits a value into parts and digests each, for `compare`. It runs none of its properties."""
 
 from __future__ import annotations
 
@@ -23,15 +23,16 @@ _EXACT_REPRS = ("datetime", "decimal", "fractions", "pathlib", "uuid")
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _MAX_DEPTH = 12
-_ITEMS_APART = 1000  # a longer list of scalars is one leaf
+_ITEMS_APART = 1000  # a longer list of scalars is digested whole, and not item by item
 _TEXT_LENGTH = 60
 
 
 class TooLarge(Exception):
-    pass
+    """The value has more parts than the limit allows."""
 
 
 def is_definition(value: object) -> bool:
+    """Whether the value is a class, function, method or module, which is compared by name."""
     return issubclass(type(value), _NAMED)
 
 
@@ -44,7 +45,10 @@ def is_module(value: object) -> bool:
 
 
 class Walk:
-    """One value's leaves, and its tensors by path. Raises TooLarge or TooSlow past a limit."""
+    """One traversal of a value: a Leaf for each of its parts, and its tensors by path.
+
+    The constructor raises TooLarge past `max_leaves`, and numerics.TooSlow past `deadline`.
+    """
 
     def __init__(self, value: object, max_leaves: int, deadline: float) -> None:
         self.leaves: list[Leaf] = []
@@ -88,13 +92,13 @@ class Walk:
             own = self.leaves[-1]
             with examine.unobserved():
                 gradients = {"grad": examine.gradient(parameter)}
-            if "main_grad" in vars(parameter):  # where Megatron accumulates
+            if "main_grad" in vars(parameter):  # Megatron accumulates gradients there
                 gradients["main_grad"] = parameter.main_grad
             for attribute, gradient in gradients.items():
                 none = Leaf(f"{path}.{name}.{attribute}", "None", "None", role=GRADIENT)
                 if gradient is not None:
                     self._tensor(gradient, none.path, GRADIENT, parameter)
-                elif own.part and not own.mesh:  # an empty shard of FSDP1's never has one
+                elif own.part and not own.mesh:  # an empty FSDP1 shard never has a gradient
                     self._add(none._replace(form=own.form, part=own.part))
                 else:
                     self._add(none)
@@ -110,7 +114,7 @@ class Walk:
             try:
                 if found.data is not None:
                     leaf = self._with_digests(leaf, found)
-                elif found.device == "meta":  # its type and shape are all that there is
+                elif found.device == "meta":  # a meta tensor has only a dtype and a shape
                     leaf = leaf._replace(digest=leaf.text, unread="")
             except (RuntimeError, NotImplementedError) as error:
                 leaf = leaf._replace(unread=examine.cannot_read(error))
@@ -125,13 +129,14 @@ class Walk:
         indices = [numerics.digests(part, self._deadline) for part in found.indices or ()]
         whole = (found.dtype, found.local_shape, chunks, indices)
         leaf = leaf._replace(digest=numerics.digest(repr(whole).encode()))
-        if indices:  # positions among the stored values would mean nothing to the user
+        if indices:  # a position among a sparse tensor's stored values would mislead the user
             return leaf
         if found.data.numel() == 1:
             leaf = leaf._replace(text=f"{summary.values(found.data)} ({found.dtype})")
         return leaf._replace(shape=list(found.data.shape), chunks=chunks)
 
     def _whole(self, path: str, text: str, content: str | bytes) -> None:
+        """Add a part that is compared by the digest of `content`, and shown as `text`."""
         data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
         shown = text if len(text) <= _TEXT_LENGTH else text[:_TEXT_LENGTH] + "..."
         self._add(Leaf(path, shown, numerics.digest(data)))
@@ -145,6 +150,7 @@ class Walk:
 
 
 def _placed(leaf: Leaf, found: Examined) -> Leaf:
+    """Add the tensor's sharding to `leaf`, so that only replicas are compared with each other."""
     sharding = found.sharding
     if sharding is None:
         if found.sharded_by:
@@ -164,12 +170,12 @@ def _placed(leaf: Leaf, found: Examined) -> Leaf:
 
 
 def _content(value: Any) -> str | bytes | None:
-    """Text or bytes that hold all of a value that is not taken apart."""
+    """Return text or bytes that stand for the whole value, or None if it must be split up."""
     kind, home = type(value), str(type(value).__module__).partition(".")[0]
     if kind is int and value.bit_length() > 4096:
-        return hex(value)  # repr refuses
+        return hex(value)  # repr has a limit on the digits of an int
     if kind is float:
-        return repr(value + 0.0)
+        return repr(value + 0.0)  # the addition turns -0.0 into 0.0
     if kind in (*_SCALARS, range, slice, bytearray) or home in _EXACT_REPRS:
         return repr(value)
     if issubclass(kind, enum.Enum):
@@ -202,7 +208,7 @@ def _numpy_content(array: Any) -> str | bytes | None:
         return repr(array.item())
     found = [f"{array.dtype}{array.shape}"]
     for start in range(0, array.size, numerics.CHUNK_ELEMENTS):
-        chunk = array.flat[start : start + numerics.CHUNK_ELEMENTS]  # a copy
+        chunk = array.flat[start : start + numerics.CHUNK_ELEMENTS]  # `flat` makes a copy
         if array.dtype.kind in "fc":
             chunk += 0.0
             chunk[chunk != chunk] = float("nan")
@@ -211,6 +217,7 @@ def _numpy_content(array: Any) -> str | bytes | None:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]] | None:
+    """Return each item or attribute with its path suffix, or None if the value hides its state."""
     kind = type(value)
     if issubclass(kind, dict):
         return (
@@ -240,7 +247,7 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
 
 
 def _shows_all_state(kind: type) -> bool:
-    """A class written in C can hold more than its attributes."""
+    """Whether the class keeps all of its state in attributes. One written in C can hide some."""
     if kind is types.SimpleNamespace or kind.__module__ == "typing":
         return True
     is_python = kind.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE

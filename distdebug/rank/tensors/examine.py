@@ -1,4 +1,4 @@
-"""Finds what a tensor is, and the plain data inside it, if that is safe to read."""
+"""Reads a tensor's dtype, shape and sharding, and its local data if that is safe to read."""
 
 from __future__ import annotations
 
@@ -18,18 +18,20 @@ _READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 @dataclass
 class Examined:
+    """What is known about a tensor: its metadata, its sharding, and its data or why it has none."""
+
     kind: str  # the class, or empty for a plain tensor
     dtype: str
-    shape: list[int] | None  # the global one
+    shape: list[int] | None  # the global shape; None if the tensor is ragged
     device: str
     requires_grad: bool
     sharding: Sharding | None = None
-    sharded_by: str = ""
+    sharded_by: str = ""  # the framework that sharded it, if `sharding` is not known
     local_shape: list[int] | None = None
     data: Any = None  # a plain, detached tensor
     unread: str = ""  # why there is no data
     encoding: str = ""  # how the data is stored, if not as a dense block of values
-    indices: Any = None  # of a sparse tensor's values
+    indices: Any = None  # a sparse tensor's index tensors
 
     @property
     def type_and_shape(self) -> str:
@@ -55,7 +57,10 @@ def unobserved() -> Iterator[None]:
 
 
 def examine(tensor: Any, owner: Any = None, read: bool = True) -> Examined:
-    """Call inside `unobserved`. A plain gradient is sharded as its `owner` is."""
+    """Describe a tensor. Call this inside `unobserved`.
+
+    For a gradient, `owner` is its parameter, whose sharding a plain gradient shares.
+    """
     name = type(tensor).__name__
     found = Examined(
         kind="" if name == "Tensor" else name,
@@ -89,12 +94,12 @@ def cannot_read(error: Exception) -> str:
 
 
 def gradient(tensor: Any) -> Any:
-    """Reading `.grad` of any other tensor would print a warning."""
+    """Return `.grad`, or None for a tensor that keeps none, where reading it would warn."""
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
 class _Unread(Exception):
-    pass
+    """The tensor's data cannot be read safely. The message is the reason that the user sees."""
 
 
 def _shape(tensor: Any) -> list[int] | None:
@@ -129,26 +134,28 @@ def _data(tensor: Any, found: Examined) -> Any:
 
 
 def _is_wrapper(tensor: Any) -> bool:
+    """Whether the tensor is of a subclass with its own __torch_dispatch__."""
     core = loaded_torch()._C
     return bool(core._dispatch_keys(tensor).has(core.DispatchKey.Python))
 
 
 def _arrived(pending: Any) -> Any:
+    """Return the result inside an AsyncCollectiveTensor, or raise _Unread if it is pending."""
     if pending.completed:
         return pending.elem
     if not readiness.results_have_arrived(pending.elem.device):
         raise _Unread(f"{PENDING} (the result of a collective that may not have finished)")
-    # This returns at once. It is needed since gloo copies some results out only when asked.
+    # The wait returns at once. It is needed since gloo copies some results out only in a wait.
     try:
         loaded_torch().ops._c10d_functional.wait_tensor(pending.elem)
     except RuntimeError as error:
-        _hand_back(pending.elem, error)
+        _restore_failure(pending.elem, error)
         raise
     return pending.elem
 
 
-def _hand_back(result: Any, error: RuntimeError) -> None:
-    """The collective had failed, and the program must still learn that when it waits."""
+def _restore_failure(result: Any, error: RuntimeError) -> None:
+    """Register a failed Work again: our wait consumed an error that the program must still get."""
     distributed = loaded_torch()._C._distributed_c10d
 
     def fail(self: object, timeout: object = None) -> bool:
@@ -158,7 +165,7 @@ def _hand_back(result: Any, error: RuntimeError) -> None:
     distributed._register_work(result, _failed_works[-1])
 
 
-_failed_works: list[Any] = []  # C++ does not keep the Python half alive
+_failed_works: list[Any] = []  # C++ does not keep a Work's Python object alive
 
 
 def _sparse_values(tensor: Any, found: Examined) -> Any:
@@ -176,7 +183,7 @@ def _sparse_values(tensor: Any, found: Examined) -> Any:
 
 
 def is_freed(tensor: Any) -> bool:
-    """FSDP keeps a tensor's shape and frees its memory. Reading that can crash the process."""
+    """Whether the storage is freed, as FSDP does while it keeps the shape. A read could crash."""
     torch = loaded_torch()
     is_wrapper = _is_wrapper(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     is_dense = tensor.layout == torch.strided and not tensor.is_nested

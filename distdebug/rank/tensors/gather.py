@@ -1,4 +1,4 @@
-"""Puts a distributed tensor together on one rank, from parts that the launcher brings."""
+"""Puts a distributed tensor together on one rank, from parts that the launcher relays."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _COMBINATIONS = {"sum": "add", "avg": "add", "product": "mul", "max": "maximum",
 
 
 class Gather:
-    """Call its methods inside `tensors.unobserved`."""
+    """Collects one tensor's shards, and assembles them. Use it inside `examine.unobserved`."""
 
     def __init__(self, found: Examined | None) -> None:
         if found is None or found.sharding is None:
@@ -45,7 +45,7 @@ class Gather:
         self._chunks: dict[int, list[Any]] = {}
 
     def holders(self) -> list[list[int]]:
-        """For each part that is needed, the ranks that hold a replica of it."""
+        """Return, for each part that is needed, the ranks that hold a replica of it."""
         found: dict[object, list[int]] = {}
         for rank in self._sharding.ranks:
             if all(region := self._sharding.region(rank)):
@@ -81,10 +81,11 @@ class Gather:
 
 
 def _power(reduction: str) -> float | None:
+    """Return p for a "p-norm" reduction, and None for any other."""
     return float(reduction.removesuffix("-norm")) if reduction.endswith("-norm") else None
 
 
 def _slices(runs: Runs) -> list[tuple[slice, slice]]:
-    """Each run's place in the whole, and in the part."""
+    """Return two slices for each range of indices: into the whole tensor, and into the shard."""
     starts = itertools.accumulate((stop - start for start, stop in runs), initial=0)
     return [(slice(a, b), slice(at, at + b - a)) for (a, b), at in zip(runs, starts, strict=False)]

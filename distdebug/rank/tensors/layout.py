@@ -49,7 +49,7 @@ def _holders(sharding: Sharding, ranks: list[int]) -> str:
 
 
 def _grids(sharding: Sharding, filled: dict[Region, list[int]]) -> list[str]:
-    """The last two dimensions that are cut, once for each slice of any others."""
+    """Draw a grid of the last two sharded dimensions, once for each slice of any others."""
     dims = range(len(sharding.shape))
     cuts = [sorted({run for region in filled for run in region[dim]}) for dim in dims]
     cut = [dim for dim in dims if len(cuts[dim]) > 1]

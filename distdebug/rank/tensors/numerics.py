@@ -1,4 +1,4 @@
-"""Statistics, digests and differences of plain tensors, a chunk at a time and on the CPU."""
+"""Computes statistics, digests and differences of plain tensors, a chunk at a time on the CPU."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ CHUNK_ELEMENTS = 1 << 19
 
 
 class TooSlow(Exception):
-    pass
+    """The deadline passed before the whole value was read."""
 
 
 class Statistics(NamedTuple):
-    """The first three are of the finite values, and None if there is none."""
+    """A tensor's counts of NaN and Inf, and the range and mean of its finite values, if any."""
 
     min: float | None
     max: float | None
@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
 
 
 def views(data: Any) -> Iterator[Any]:
-    """Pieces that cover the tensor in row-major order. They depend on its shape alone."""
+    """Yield views that cover the tensor in row-major order. The cuts depend on its shape alone."""
     if data.numel() <= CHUNK_ELEMENTS:
         yield data
     elif rows := CHUNK_ELEMENTS // (data.numel() // len(data)):
@@ -48,7 +48,7 @@ def _rows(data: Any, start: int, stop: int) -> Any:
 
 
 def plain(view: Any) -> Any:
-    """The values as a dense tensor on the CPU, in a type that every operation supports."""
+    """Return the values as a dense CPU tensor, in a dtype that every operation supports."""
     torch = loaded_torch()
     values = _on_cpu(view.dequantize() if view.is_quantized else view)
     values = values.resolve_conj().resolve_neg()
@@ -73,7 +73,7 @@ def chunks(data: Any, deadline: float, widen: bool = True) -> Iterator[Any]:
 
 
 def statistics(data: Any, deadline: float) -> Statistics:
-    """Complex values count by their magnitude."""
+    """Compute a tensor's Statistics. Complex values count by their magnitude."""
     lows, highs, count, mean, nan, inf = [], [], 0, 0.0, 0, 0
     for chunk in chunks(data, deadline) if data.numel() else ():
         values = chunk.abs() if chunk.is_complex() else chunk
@@ -95,7 +95,7 @@ def statistics(data: Any, deadline: float) -> Statistics:
 
 
 def digests(data: Any, deadline: float) -> list[str]:
-    """One a chunk. Every NaN counts as the same, and so do 0.0 and -0.0."""
+    """Return a digest for each chunk. All NaNs count as equal, and so do 0.0 and -0.0."""
     found = []
     is_exact = not (data.is_floating_point() or data.is_complex() or data.is_quantized)
     for chunk in chunks(data, deadline, widen=not is_exact):
@@ -125,28 +125,29 @@ def from_bytes(content: bytes, dtype: Any) -> Any:
 
 
 class Spread:
-    """The largest difference between any two ranks' versions of a flat chunk."""
+    """Finds the largest difference between any two ranks' versions of a flat chunk."""
 
     def __init__(self, rank: int, chunk: Any) -> None:
         owners = loaded_torch().full_like(chunk, rank, dtype=loaded_torch().int32)
-        self._ends = [(chunk, owners), (chunk, owners)]  # each element's lowest, and highest
+        # Each element's lowest value so far and its highest, with the ranks that hold them.
+        self._ends = [(chunk, owners), (chunk, owners)]
 
     def add(self, rank: int, chunk: Any) -> tuple[float, int, dict[int, complex]]:
-        """How far this version is from an earlier one: the gap, where, and both values."""
+        """Return this version's largest gap from any earlier one, its index, and both values."""
         found = []
         for side, (end, owners) in enumerate(self._ends):
             common = loaded_torch().promote_types(chunk.dtype, end.dtype)
             new, old = chunk.to(common), end.to(common)
             gap, at = _largest_difference(new, old)
             found.append((gap, at, {rank: new[at].item(), int(owners[at]): old[at].item()}))
-            if not new.is_complex():  # these have no order, so the first version is the measure
+            if not new.is_complex():  # complex values have no order, so the first version stays
                 beyond = new > old if side else new < old
                 self._ends[side] = (new.where(beyond, old), owners.masked_fill(beyond, rank))
         return max(found, key=lambda candidate: candidate[0])
 
 
 def _largest_difference(mine: Any, theirs: Any) -> tuple[float, int]:
-    """With its position. A NaN against a number is infinitely far."""
+    """Return the largest difference and its index. A NaN is infinitely far from any number."""
     if mine.is_floating_point() or mine.is_complex():
         wide = loaded_torch().complex128 if mine.is_complex() else loaded_torch().float64
         gaps = (mine.to(wide) - theirs.to(wide)).abs().nan_to_num(math.inf, math.inf)

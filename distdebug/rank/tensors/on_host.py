@@ -15,11 +15,14 @@ MAX_BYTES = 256 << 20
 
 
 class CannotCopy(RuntimeError):
-    pass
+    """The operation cannot be done through a copy on the CPU. The message says why."""
 
 
 def copy(tensor: Any) -> Any:
-    """With no kernel: `.cpu()` launches one for a tensor with gaps, so the gaps are copied too."""
+    """Copy a GPU tensor to the CPU without launching a kernel.
+
+    `.cpu()` launches one for a non-contiguous tensor, so the gaps between elements are copied too.
+    """
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     span = sum((size - 1) * stride for size, stride in steps) + 1 if tensor.numel() else 0
     if span * tensor.element_size() > MAX_BYTES:
@@ -28,16 +31,16 @@ def copy(tensor: Any) -> Any:
 
 
 def launches_no_kernel(operator: Any) -> bool:
-    """True of an operator that only allocates, or changes how memory is seen."""
+    """Whether the operator only allocates memory, or changes a view of it."""
     name = operator._schema.name.partition("::")[2]
     changes_view = loaded_torch().Tag.inplace_view in operator.tags
     return bool(operator.is_view or changes_view or name.startswith(("empty", "new_empty", "set_")))
 
 
 def run(operator: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
-    """Call one of torch's own operators. `device` is where its results belong."""
+    """Run a torch operator on CPU copies of its arguments, and move its results to `device`."""
     torch = loaded_torch()
-    originals: dict[int, Any] = {}  # by the id of its copy
+    originals: dict[int, Any] = {}  # GPU tensors, by the id of their CPU copies
 
     def to_host(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.is_cuda:

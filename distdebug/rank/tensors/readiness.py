@@ -1,4 +1,4 @@
-"""Whether a tensor can be read at once, or only when other ranks have moved."""
+"""Tells whether a tensor can be read at once, or whether a read would wait for other ranks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _here = threading.local()
 
 
 def begin_grace() -> None:
-    """For a thread that has just stopped, or has been asked a new question."""
+    """Restart this thread's grace period, in which `soon` waits, at a stop or an evaluation."""
     _here.grace_began = time.monotonic()
     _here.kernel_could_block = None
 
@@ -30,7 +30,7 @@ def stream_is_busy(device: Any) -> bool:
     if device.type not in ("cuda", "xpu"):
         return False
     gpu = getattr(loaded_torch(), device.type)
-    # Even a question to the stream would spoil the capture of a graph.
+    # Even querying the stream would invalidate the capture of a CUDA graph.
     if getattr(gpu, "is_current_stream_capturing", bool)():
         return True
     return not soon(gpu.current_stream(device).query)
@@ -42,7 +42,10 @@ def device_is_busy() -> bool:
 
 
 def kernel_could_block() -> bool:
-    """CUDA loads a kernel at its first launch, and may then wait for every stream of the GPU."""
+    """Whether launching a kernel could mean waiting for another rank.
+
+    CUDA loads a kernel at its first launch, and may then wait for every stream of the GPU.
+    """
     if getattr(_here, "kernel_could_block", None) is None:
         _here.kernel_could_block = not soon(lambda: not _unfinished_on_gpu())
     return bool(_here.kernel_could_block)
@@ -70,7 +73,11 @@ def group_is_quiet(group: str) -> bool:
 
 
 def _unfinished_on_gpu() -> list[Record]:
-    """A recorder learns of a completion late. What an idle stream has waited for is done."""
+    """Return the communications that are still running on the GPU.
+
+    The flight recorder learns of a completion late, so if the current stream is idle, the
+    operations that it has waited for count as done.
+    """
     found = [
         nccl_calls.placed(r) for r in flight_recorder.unfinished_on_gpu() if not r.is_connecting
     ]
@@ -81,11 +88,12 @@ def _unfinished_on_gpu() -> list[Record]:
 
 
 def _lag() -> float:
+    """Return the extra seconds to allow for a backend that reports completions late."""
     return nccl2.LAG_SECONDS if any(each.is_nccl2 for each in groups.gpu_backends()) else 0.0
 
 
 def soon(condition: Callable[[], bool], lag: float = 0.0) -> bool:
-    """Whether the condition holds now, or by the end of this thread's grace."""
+    """Whether the condition holds now, or by the end of this thread's grace period plus `lag`."""
     while not condition():
         if time.monotonic() >= getattr(_here, "grace_began", 0) + _GRACE_SECONDS + lag:
             return False

@@ -1,4 +1,4 @@
-"""How torch and other frameworks mark a tensor as distributed."""
+"""Reads the marks by which torch and other frameworks record how a tensor is sharded."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from distdebug.model.sharding import Placement, Sharding
 from distdebug.rank.core import identity
 from distdebug.rank.core.patching import loaded_torch
 
-# Attributes that say "this is a shard", and not which.
+# Attributes that mark a tensor as a shard without saying which one, and their frameworks.
 _MARKS = {
     "shard_fn": "ColossalAI",
     "is_moe_tensor": "ColossalAI",
@@ -27,18 +27,18 @@ def has_mark(tensor: Any) -> bool:
 
 
 def sharded_by(tensor: Any) -> str:
-    """The framework that has sharded a plain tensor without saying how."""
+    """Name the framework that has sharded a plain tensor without saying how, or return ""."""
     marks = vars(tensor)
     if whole := marks.get("_unpadded_unsharded_size"):  # FSDP1's flat parameter
         return "FSDP" if tensor.numel() < whole.numel() else ""
-    if marks.get("_fsdp_flattened") and tensor.dim() == 1:  # gathered, it has its own shape again
+    if marks.get("_fsdp_flattened") and tensor.dim() == 1:  # when gathered, it is no longer flat
         return "FSDP"
     found = (name for mark, name in _MARKS.items() if marks.get(mark, False) is not False)
     return next(found, "")
 
 
 def fsdp_shards(module: Any) -> dict[int, str]:
-    """For FSDP1's parameters, by id: which shard this rank has, or "" if it has the whole."""
+    """Map the id of each FSDP1 parameter to this rank's shard, or to "" if it has the whole."""
     found = {}
     for wrapper in module.modules():
         handle: Any = vars(wrapper).get("_handle")
@@ -59,7 +59,7 @@ def sharding_of(tensor: Any) -> Sharding | None:
 def _of_dtensor(spec: Any) -> Sharding:
     shape, mesh = tuple(spec.shape), spec.mesh.mesh
     placements = tuple(_placement(placement, len(shape)) for placement in spec.placements)
-    # torch 2.10 gives a strided shard an order too, which says the same thing again.
+    # torch 2.10 also sets shard_order for a strided shard, which only repeats its split factor.
     is_strided = any(placement.split_factor > 1 for placement in placements)
     order = () if is_strided else getattr(spec, "shard_order", None) or ()
     return Sharding(
@@ -102,7 +102,7 @@ def _of_colossalai(layout: Any) -> Sharding:
 def _colossalai_ranks(mesh: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     if mesh.logical_mesh_id is not None:
         return tuple(mesh.logical_mesh_id.flatten().tolist())
-    # A mesh that is made from process groups knows only the lines through this rank.
+    # A mesh that is made from process groups knows only this rank's group along each axis.
     rank, groups = identity.rank(), mesh._process_group_dict[identity.rank()]
     ranks = [rank]
     for axis in range(len(shape)):

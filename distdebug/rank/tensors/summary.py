@@ -1,4 +1,4 @@
-"""A tensor in one line."""
+"""Describes a tensor for the user: in one line, or with a drawing of its sharding."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from distdebug.rank.tensors.examine import Examined
 from distdebug.rank.tensors.layout import draw
 
 SMALL_ELEMENTS = 12
-# Figures are always shown for the first size, never for more than the second, and in between
-# until a listing has used up its time.
+# Statistics are always shown up to _CHEAP_ELEMENTS, and never above _COSTLY_ELEMENTS. In between,
+# they are shown until a listing of variables has taken _LISTING_SECONDS.
 _CHEAP_ELEMENTS = 1 << 14
 _COSTLY_ELEMENTS = 1 << 22
 _LISTING_SECONDS = 0.1
 
 
 class _Allowance:
-    """The debugger does not say where a listing starts, so a lull stands for that."""
+    """The time that one listing of variables may spend on statistics.
+
+    The debugger does not say when a listing starts, so a pause between calls stands for that.
+    """
 
     def __init__(self) -> None:
         self._started = self._last_used = -math.inf
@@ -45,7 +48,7 @@ def one_line(tensor: Any) -> str:
         content = ", ".join(filter(None, [found.encoding, _content(found)]))
     held = _held(found)
     line = f"{_heading(found)}; {held}: {content}" if held else f"{_heading(found)}: {content}"
-    return line + ", requires_grad" * found.requires_grad
+    return f"{line}, requires_grad" if found.requires_grad else line
 
 
 def layout(tensor: Any) -> str:
@@ -68,7 +71,7 @@ def layout(tensor: Any) -> str:
 
 
 def is_irregular(found: Examined) -> bool:
-    """from_local lets a program build a DTensor from shards that torch would not have cut."""
+    """Whether the local shard's shape contradicts the placements, as DTensor.from_local allows."""
     sharding = found.sharding
     if sharding is None or sharding.rank not in sharding.ranks:
         return False
@@ -101,6 +104,7 @@ def _heading(found: Examined) -> str:
 
 
 def _held(found: Examined) -> str:
+    """Say which part of a distributed tensor this rank holds, or return "" for a plain one."""
     sharding = found.sharding
     if sharding is None:
         return f"this rank's shard ({found.sharded_by})" if found.sharded_by else ""
