@@ -1,9 +1,10 @@
-"""Two asyncio helpers: background tasks that end together, and a wait for the first of several."""
+"""Helpers for the launcher's event loop: background tasks, waits, and reports of our own bugs."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 
@@ -16,12 +17,28 @@ class Tasks:
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        task.add_done_callback(self._forget)
         return task
 
     def cancel(self) -> None:
         for task in list(self._running):
             task.cancel()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled():
+            with reporting_bugs("running a background task"):
+                task.result()
+
+
+@contextlib.contextmanager
+def reporting_bugs(doing: str, then: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Pass an exception to the loop's handler, which reports an internal error, and call `then`."""
+    try:
+        yield
+    except Exception as error:
+        asyncio.get_running_loop().call_exception_handler({"message": doing, "exception": error})
+        then()
 
 
 async def first_of(

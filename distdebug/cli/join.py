@@ -25,7 +25,7 @@ def join(command: tuple[str, ...], job_file: str, is_module: bool) -> None:
     from distdebug.cli.spec import check_script
     from distdebug.model.errors import UsageError
     from distdebug.model.paths import BOOT_FILE
-    from distdebug.model.wire import JOIN_VARIABLE
+    from distdebug.model.rank_setup import JOIN_VARIABLE
 
     if not command:
         raise UsageError(f"name the script to run: distdebug join --job-file {job_file} train.py")

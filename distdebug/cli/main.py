@@ -16,6 +16,7 @@ from distdebug.cli.join import join
 from distdebug.cli.run import run
 from distdebug.cli.serve import serve
 from distdebug.cli.status import status
+from distdebug.model import debug_log
 from distdebug.model.errors import UsageError
 from distdebug.model.printable import printable
 
@@ -35,6 +36,9 @@ def main() -> None:
         if os.name == "nt":
             raise UsageError("native Windows is not supported; run distdebug inside WSL")
         _fill_standard_descriptors()
+        if sys.argv[1:2] != ["join"]:  # a rank reports to `serve`, which may be on another machine
+            debug_log.open_if_asked()
+            debug_log.log.info("distdebug %s on Python %s", distdebug.__version__, sys.version)
         sys.exit(commands.main(sys.argv[1:] or ["--help"], "distdebug", standalone_mode=False))
     except click.ClickException as error:
         context = getattr(error, "ctx", None)

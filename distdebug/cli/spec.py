@@ -100,9 +100,7 @@ def build_served_spec(values: dict[str, Any]) -> JobSpec:
     # Once `serve` has exited, only the script's own timeouts can end a hang.
     is_only_watched = not (values["debug_rank"] or values["terminal"] or values["post_mortem"])
     values["keep_timeouts"] |= values["exit_on_hang"] and is_only_watched
-    return JobSpec(
-        "", "", False, (), size, str(uuid.uuid4()), is_served=True, **_debugging(values, size)
-    )
+    return JobSpec("", "", False, (), size, str(uuid.uuid4()), **_debugging(values, size))
 
 
 def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:

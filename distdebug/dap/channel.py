@@ -7,17 +7,21 @@ import itertools
 from typing import Any
 
 from distdebug.dap.framing import Decoder, Json, encode
+from distdebug.model import debug_log
 
 _CONGESTED_BYTES = 8 * 1024 * 1024
 
 
 class Channel:
+    """Owns one DAP connection: its framing and its sequence numbers."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.name = "a DAP peer"  # for the debug log
         self._reader = reader
         self._writer = writer
         self._decoder = Decoder()
         self._sequence = itertools.count(1)
-        self.abilities: Json = {}  # an editor's, from its `initialize`
+        self.abilities: Json = {}  # the arguments of a client's `initialize` request
 
     @property
     def congested(self) -> bool:
@@ -36,6 +40,7 @@ class Channel:
             if not data:
                 return None
             self._decoder.feed(data)
+        debug_log.message(f"from {self.name}", message)
         return message
 
     def request(self, command: str, arguments: Json) -> int:
@@ -72,6 +77,7 @@ class Channel:
     def _send(self, **fields: Any) -> int:
         number = next(self._sequence)
         if not self._writer.is_closing():
+            debug_log.message(f"to {self.name}", {"seq": number, **fields})
             self._writer.write(encode({"seq": number, **fields}))
         return number
 

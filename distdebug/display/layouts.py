@@ -6,13 +6,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from distdebug.model.ranks import PARENT
+from distdebug.model.process_id import ProcessId
 
-Source = tuple[int | None, int]  # the rank, or None for distdebug itself; the stream
+Author = ProcessId | str  # a process of the job, or one of the two labels below
+Source = tuple[Author, int]  # the number is the stream
 Write = Callable[[int, str], None]
 
-ANSWER = -1  # in place of a rank: the prompt's lines, which have no label
+OURS = "distdebug: "
+ANSWER = ""  # the prompt's lines have no label
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
+_PARENTS_COLOUR = 95
 _STYLE = r"\x1b\[[0-9;:]*m"
 _CONTROL = re.compile(
     rf"(?P<style>{_STYLE})|(?P<byte>[\udc80-\udcff])"
@@ -20,12 +23,12 @@ _CONTROL = re.compile(
 )
 
 
-def label(rank: int | None) -> str:
-    if rank == ANSWER:
-        return ""
-    if rank == PARENT:
-        return "[parent] "
-    return "distdebug: " if rank is None else f"[rank {rank}] "
+def _colour_of(process: ProcessId) -> int:
+    return _PARENTS_COLOUR if process.rank is None else _COLOURS[process.rank % len(_COLOURS)]
+
+
+def label(author: Author) -> str:
+    return author if isinstance(author, str) else f"[{author.label}] "
 
 
 @dataclass
@@ -36,7 +39,7 @@ class _Partial:
 
 
 class PlainLayout:
-    """Nothing written can be taken back, so an unfinished line is held for a while first."""
+    """For a file or a pipe, where nothing can be redrawn: unfinished lines are held for a while."""
 
     def __init__(self, write: Write) -> None:
         self._write = write
@@ -80,7 +83,7 @@ class PlainLayout:
 
 
 class TerminalLayout:
-    """Finished lines scroll; each unfinished one, a progress bar or a prompt, has a row below."""
+    """For a terminal: finished lines scroll, and each unfinished one has a row below them."""
 
     def __init__(self, write: Write, colour: bool, height: Callable[[], int]) -> None:
         self._write = write
@@ -107,9 +110,9 @@ class TerminalLayout:
         self._drawn = len(rows)
         self._write(source[1], text)
 
-    def forget_rows(self, rank: int | None) -> None:
-        """The terminal has echoed something after them, so they can no longer be redrawn."""
-        self._live = {source: rows for source, rows in self._live.items() if source[0] != rank}
+    def forget_rows(self, author: Author) -> None:
+        """Stop redrawing unfinished rows, since the terminal has echoed something after them."""
+        self._live = {source: rows for source, rows in self._live.items() if source[0] != author}
         self._drawn = 0
 
     def tick(self, patience: int) -> None:
@@ -122,7 +125,7 @@ class TerminalLayout:
         text = _CONTROL.sub(self._replace_control, line)
         if not self._colour or source[0] == ANSWER:
             return label(source[0]) + text
-        style = 1 if source[0] is None else _COLOURS[source[0] % len(_COLOURS)]
+        style = 1 if isinstance(source[0], str) else _colour_of(source[0])
         reset = "\x1b[0m" if "\x1b" in text else ""
         return f"\x1b[{style}m{label(source[0])[:-1]}\x1b[0m {text}{reset}"
 

@@ -7,7 +7,7 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from distdebug.display.layouts import ANSWER, PlainLayout, TerminalLayout, Write
+from distdebug.display.layouts import ANSWER, OURS, Author, PlainLayout, TerminalLayout, Write
 from distdebug.display.writer import Writer
 from distdebug.model.streams import STDERR, STDIN, STDOUT
 
@@ -16,6 +16,8 @@ _PATIENCE_TICKS = 3
 
 
 class Screen:
+    """Owns standard output and error, and the copy of them that an editor's console gets."""
+
     def __init__(
         self,
         on_pressure: Callable[[bool], None],
@@ -46,17 +48,17 @@ class Screen:
         self._mirror = PlainLayout(write) if write else None
         self._mirrors_ranks = with_ranks
 
-    def show(self, rank: int, stream: int, lines: list[str], unfinished: list[str]) -> None:
-        self._layouts[stream].show((rank, stream), lines, unfinished)
+    def show(self, author: Author, stream: int, lines: list[str], unfinished: list[str]) -> None:
+        self._layouts[stream].show((author, stream), lines, unfinished)
         if self._mirror and self._mirrors_ranks:
-            self._mirror.show((rank, stream), lines, unfinished)
+            self._mirror.show((author, stream), lines, unfinished)
 
-    def say(self, text: str, rank: int | None = None, mirrored: bool = True) -> None:
-        """Our own line, or with a rank, a part of a report that quotes it."""
+    def say(self, text: str, author: Author = OURS, mirrored: bool = True) -> None:
+        """Print a line of our own, or with an author, a part of a report that quotes a rank."""
         self.show_unfinished()
         for layout in (self._layouts[STDERR], self._mirror if mirrored else None):
             if layout:
-                layout.show((rank, STDERR), text.splitlines(), [])
+                layout.show((author, STDERR), text.splitlines(), [])
 
     def answer_on_terminal(self, is_wanted: bool) -> None:
         """The prompt must be seen even when the job's output goes to a file or a filter."""
@@ -82,7 +84,7 @@ class Screen:
         self._layouts[self.answer_stream].show((ANSWER, self.answer_stream), lines, [])
 
     def ask(self, prompt: str) -> None:
-        """For a terminal that cannot edit a line."""
+        """Print the prompt, on a terminal that cannot edit a line."""
         self._layouts[self.answer_stream].close_line()
         self._writer.write(self.answer_stream, prompt)
 
@@ -98,14 +100,14 @@ class Screen:
         self._borrower = None
         self._hide_unfinished(False)
 
-    def note_echo(self, rank: int | None = None) -> bool:
-        """The terminal has echoed a line that `rank` asked for, or else Ctrl-C.
+    def note_echo(self, reader: Author = OURS) -> bool:
+        """Note that the terminal has echoed a line that a rank was reading, or else Ctrl-C.
 
         Returns whether the rank's unfinished line is on that terminal.
         """
         for layout in self._terminal_layouts():
-            layout.forget_rows(rank)
-        if rank is None:
+            layout.forget_rows(reader)
+        if reader == OURS:
             self._write(self.answer_stream, "\n")
         return isinstance(self._layouts[STDOUT], TerminalLayout)
 

@@ -14,8 +14,8 @@ from distdebug.doctor.findings import FAILED, OK, WARNING, Finding
 from distdebug.host import gpus, jobs, ports
 from distdebug.model.addresses import LOOPBACK
 from distdebug.model.errors import UsageError
+from distdebug.model.rank_setup import BREAKPOINT_HOOK
 from distdebug.model.spec import DEFAULT_PORT
-from distdebug.model.wire import BREAKPOINT_HOOK
 
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_SHARED_BYTES = 1 << 30

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Call(NamedTuple):
@@ -25,8 +25,3 @@ class Call(NamedTuple):
         if self.sends:
             details.append(f"sends {list(self.sends)}, receives {list(self.receives)}")
         return f"{self.name}({', '.join(filter(None, details))})"
-
-    @classmethod
-    def from_wire(cls, fields: list[Any]) -> Call:
-        parts: list[Any] = [tuple(f) if isinstance(f, list) else f for f in fields]
-        return cls(*parts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 # What gloo, the store and NCCL say when the other side has gone.
 _LOST_PEER = re.compile(
@@ -29,11 +29,6 @@ class Crash(NamedTuple):
     # An older error, which was being handled then: the true cause, or a StopIteration.
     handling: str | None = None
     at: str = ""  # " (raised at train.py:41)", for the oldest error
-
-    @classmethod
-    def from_wire(cls, fields: list[Any]) -> Crash:
-        crash = cls(*fields)
-        return crash._replace(peers=None if crash.peers is None else tuple(crash.peers))
 
 
 def is_lost_peer(type_name: str, text: str) -> bool:

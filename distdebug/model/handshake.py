@@ -14,9 +14,9 @@ from __future__ import annotations
 import hashlib
 import hmac
 import socket
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_LINE_BYTES = 4096
 SERVE, RANK = "serve", "rank"
 PROBE, FAULTS, DEBUGGER = "probe", "faults", "debugger"
@@ -34,12 +34,6 @@ class RankInfo(NamedTuple):
     thread: str  # the name of the thread that does the rank's work
     restarts_left: int
     is_worker: bool  # it lives in a framework's process, whose normal end is to be killed
-
-    @classmethod
-    def from_wire(cls, fields: Any) -> RankInfo | None:
-        kinds = [int, int, int, str, int, str, int, bool]
-        is_sound = isinstance(fields, list) and list(map(type, fields)) == kinds
-        return cls(*fields) if is_sound else None
 
 
 def proof(secret: str, prover: str, ranks_nonce: object, serves_nonce: object) -> str:

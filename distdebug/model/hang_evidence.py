@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distdebug.model import counters
 from distdebug.model.snapshot import Frame, Operation
@@ -46,11 +46,6 @@ class Record(NamedTuple):
         numbering = (self.counter, self.number) if self.on_gpu else ()
         return Operation(self.name, group, peers, *numbering)
 
-    @classmethod
-    def from_wire(cls, fields: list[Any]) -> Record:
-        record = cls(*fields)
-        return record._replace(started_at=Frame(*fields[-1]) if fields[-1] else None)
-
 
 class HangEvidence(NamedTuple):
     stack: Sequence[Frame] = ()  # the main thread's, innermost first
@@ -71,16 +66,6 @@ class HangEvidence(NamedTuple):
     # takes one for its wait if a peer has not started it.
     last_calls: Sequence[Record] = ()
     is_partial: bool = False  # the rank does not answer, so `issued` holds only lower bounds
-
-    @classmethod
-    def from_wire(cls, fields: list[Any]) -> HangEvidence:
-        survey: Any = cls(*fields)
-        return cls(*fields)._replace(
-            stack=[Frame(*frame) for frame in survey.stack],
-            waits=list(map(Record.from_wire, survey.waits)),
-            records=list(map(Record.from_wire, survey.records)),
-            last_calls=list(map(Record.from_wire, survey.last_calls)),
-        )
 
 
 def users_frame(stack: Sequence[Frame]) -> Frame | None:

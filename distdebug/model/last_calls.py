@@ -12,6 +12,7 @@ import os
 import struct
 from typing import NamedTuple
 
+from distdebug.model import decoding
 from distdebug.model.hang_evidence import Record
 from distdebug.model.snapshot import Frame
 
@@ -37,7 +38,7 @@ def decode(content: bytes) -> LastCalls:
     for start in range(0, len(content), SLOT_BYTES):
         try:
             text = _text(content[start + RECORD_OFFSET : start + SLOT_BYTES])
-            record = Record.from_wire(json.loads(text))
+            record = decoding.decode(Record, json.loads(text))
         except ValueError:  # the first unused slot, or one that is being written
             break
         (found.issued[record.counter],) = COUNT.unpack_from(content, start)

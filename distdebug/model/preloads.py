@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Preload(NamedTuple):
@@ -13,7 +13,7 @@ class Preload(NamedTuple):
     file: str
     env: dict[str, str | None]  # what the script had changed; None for a variable that it removed
     path: list[str]
-    argv: list[str]
+    argv: list[Any]  # a script can put anything there
 
     @property
     def package(self) -> str:

@@ -9,7 +9,6 @@ from distdebug.model.errors import UsageError
 
 MAX_RANKS = 256
 EVERY_RANK = frozenset(range(MAX_RANKS))
-PARENT = -2  # in place of a rank: a script's first process, while its children are the ranks
 
 Shared = TypeVar("Shared", bound=Hashable)
 

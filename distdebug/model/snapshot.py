@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distdebug.model.failure import Crash
 
@@ -36,11 +36,6 @@ class Operation(NamedTuple):
         """False for a wait on a store: anyone may yet set the key."""
         return bool(self.group or self.peers)
 
-    @classmethod
-    def from_wire(cls, fields: list[Any]) -> Operation:
-        operation = cls(*fields)
-        return operation._replace(peers=operation.peers and tuple(operation.peers))
-
 
 class Snapshot(NamedTuple):
     stack: tuple[Frame, ...] = ()  # the main thread's, innermost first
@@ -60,19 +55,6 @@ class Snapshot(NamedTuple):
         """The user's own line, such as `train.py:41`."""
         frames = [frame for frame in self.stack if not frame.library] or self.stack
         return short_place(frames[0].file, frames[0].line) if frames else ""
-
-    @classmethod
-    def from_wire(cls, fields: list[Any]) -> Snapshot:
-        raw: Any = cls(*fields)
-        return cls(*fields)._replace(
-            stack=tuple(Frame(*frame) for frame in raw.stack),
-            blocked_in=raw.blocked_in and Operation.from_wire(raw.blocked_in),
-            other_waits=tuple(map(Operation.from_wire, raw.other_waits)),
-            entered=tuple(raw.entered),
-            handling=raw.handling and Crash.from_wire(raw.handling),
-            gpu_queue=tuple(map(Operation.from_wire, raw.gpu_queue)),
-            last_calls=tuple(map(Operation.from_wire, raw.last_calls)),
-        )
 
 
 class RendezvousArgs(NamedTuple):

@@ -45,7 +45,6 @@ class JobSpec:
     master_port: int | None = None
     rdzv_id: str | None = None
     role: str = "default"
-    is_served: bool = False  # another launcher starts the ranks
 
 
 @dataclass(frozen=True)

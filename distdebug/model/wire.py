@@ -1,92 +1,66 @@
 """The private channels' format: one JSON object a line, each with a `kind`.
 
-A message with an `id` is a question, and gets a `reply` with that id.
+A record from model/messages is sent as its class's name and its `fields`. A line with an `id` is a
+question, and its answer has that number as `reply_to`. The handshake of `serve` and the control
+socket must work across versions, so they use the same lines with plain keys instead.
 """
 
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any, Protocol
 
-Message = dict[str, Any]
+from distdebug.model.decoding import Malformed, decode
+
+Json = dict[str, Any]
+Message = tuple[Any, ...]
 
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
-CHANNEL_VARIABLE = "_DISTDEBUG_CHANNEL"
-FORK_VARIABLE = "_DISTDEBUG_FORK"
-JOIN_VARIABLE = "_DISTDEBUG_JOIN"
-# Makes a rank dump its stack. Its default action is none, so it cannot end one that is exiting.
-STACK_SIGNAL = "SIGURG"
-BREAKPOINT_HOOK = "distdebug.rank.debugger.stops.breakpoint_hook"
-# From a rank's debugpy: this thread of autograd's is stopping, and works for that caller.
+# A DAP event from a rank's debugpy: this thread of autograd's is stopping, and works for that one.
 BACKWARD_THREAD_EVENT = "distdebugBackwardThread"
-# Who has started a rank: distdebug, the script, or another launcher.
-LAUNCHED, SPAWNED, JOINED = "launched", "spawned", "joined"
 
 
-class RankSetup(NamedTuple):
-    """The first message to a rank."""
+class Reply(Protocol):
+    """Answers one question. It does nothing if the message that came was no question."""
 
-    rank: int
-    world_size: int
-    fault_fd: int
-    job_folder: str | None
-    lift_timeouts: bool
-    loopback_only: bool
-    eager: bool
-    post_mortem: bool
-    relays_input: bool
-    check_collectives: bool
-    emulates_gpus: bool
-    shared_gpus: int  # how many the device numbers wrap round; 0 if they do not
-    shares_ray: bool
-    is_spare: bool
-    watches_sources: bool
-    origin: str = LAUNCHED
-
-
-# What a rank's messages must hold, where the launcher keeps it for later.
-_FIELDS: dict[str, dict[str, type]] = {
-    "ballot": {"id": int, "number": int, "call": list},
-    "collective": {"id": int, "call": list, "place": str, "number": list, "blocks": bool},
-    "destroying": {"code": int, "is_fatal": bool},
-    "dismissing": {"id": int, "pid": int},
-    "ended": {"code": int},
-    "enlist": {"id": int, "rank": int, "world_size": int},
-    "errand": {"id": int, "number": int},
-    "hold": {"id": int, "reason": str, "failure": bool},
-    "input": {"id": int},
-    "joining": {"id": int, "claim": list},
-    "last_calls": {"path": str},
-    "library": {"step": list},
-    "linger": {"id": int},
-    "notice": {"text": str},
-    "ready": {"id": int, "pid": int},
-    "reaped": {"id": int, "pid": int, "code": int},
-    "reply": {"id": int},
-    "source": {"file": str, "version": list},
-    "spare": {"id": int},
-}
-
-
-def check_fields(message: Message) -> None:
-    for name, kind in _FIELDS.get(message["kind"], {}).items():
-        if type(message.get(name)) is not kind:
-            raise ValueError(f"its {name} is no {kind.__name__}")
+    def __call__(self, answer: Message | None = None, /) -> None: ...
 
 
 class WireError(Exception):
-    pass
+    """The stream is not in this format, so nothing more can be read from it."""
 
 
 def encode(kind: str, **fields: Any) -> bytes:
     return json.dumps({"kind": kind, **fields}).encode() + b"\n"
 
 
+def pack(message: Message | None, **numbers: Any) -> bytes:
+    """`numbers` is `id` for a question, or `reply_to` for an answer, which can be None."""
+    return encode(type(message).__name__, fields=message, **numbers)
+
+
+def unpack(line: Json, expected: Collection[type[Any]]) -> Any:
+    """The record in a line. Raises Malformed unless it is a sound one of an expected kind."""
+    for kind in expected:
+        if kind.__name__ == line["kind"]:
+            return decode(kind, line.get("fields"))
+    raise Malformed("no such message is expected here")
+
+
+def kinds_in(module: ModuleType) -> list[type[Any]]:
+    """The records that a module of model/messages defines."""
+    return [k for k in vars(module).values() if getattr(k, "__module__", "") == module.__name__]
+
+
 class Decoder:
+    """Splits a stream of bytes into lines of JSON."""
+
     def __init__(self) -> None:
         self._partial = b""
 
-    def feed(self, data: bytes) -> list[Message]:
+    def feed(self, data: bytes) -> list[Json]:
         *lines, self._partial = (self._partial + data).split(b"\n")
         if len(self._partial) > MAX_MESSAGE_BYTES:
             raise WireError(f"a message is over {MAX_MESSAGE_BYTES} bytes")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
+from distdebug.model.process_id import ProcessId
 from distdebug.mux.stepping.effects import RUN_TO_COMMUNICATION, STEP_INTO_TARGET, Move, ThreadKey
 from distdebug.mux.target.link import RankLink
 
@@ -13,7 +14,7 @@ _numbers = itertools.count()  # ranks outlive sessions, and remember what was ca
 
 
 class Mover:
-    def __init__(self, links: Mapping[int, RankLink]) -> None:
+    def __init__(self, links: Mapping[ProcessId, RankLink]) -> None:
         self._links = links
         self._top_frames: dict[ThreadKey, int | None] = {}  # of threads that are still in a stop
         self._pause_when_running: set[ThreadKey] = set()
@@ -31,7 +32,7 @@ class Mover:
 
     def move(self, move: Move) -> None:
         thread, command = move.thread, move.command
-        link = self._links[thread.rank]
+        link = self._links[thread.process]
         arguments = {"threadId": link.id_of(thread)}
         self._pause_when_running.discard(thread)
         self._cancel_advance(thread)
@@ -56,6 +57,6 @@ class Mover:
             self._cancel_advance(thread)
 
     def _cancel_advance(self, thread: ThreadKey) -> None:
-        number, link = self._advancing.pop(thread, None), self._links.get(thread.rank)
+        number, link = self._advancing.pop(thread, None), self._links.get(thread.process)
         if number is not None and link is not None:
             link.request("evaluate", {"expression": f"{_ADVANCE}.cancel({number})"})

@@ -12,6 +12,7 @@ from distdebug.aio import Tasks
 from distdebug.dap.channel import Channel
 from distdebug.dap.framing import Json
 from distdebug.model.failure import is_lost_peer
+from distdebug.model.process_id import ProcessId
 from distdebug.model.ranks import name_ranks
 from distdebug.model.snapshot import Snapshot, short_place
 from distdebug.mux.moves import Mover
@@ -50,7 +51,7 @@ class RunControl:
         self,
         editor: Channel,
         job: Watched,
-        links: Mapping[int, RankLink],
+        links: Mapping[ProcessId, RankLink],
         stepping: SteppingRules,
         threads: Threads,
         inspection: Inspection,
@@ -103,10 +104,10 @@ class RunControl:
             for body in list(link.stops.values()):
                 key = link.key_of(body["threadId"])
                 if key not in self._stepping.stops and key not in self._locating:
-                    self.hear(link, "stopped", {**body, "hitBreakpointIds": []})
+                    self.handle_event(link, "stopped", {**body, "hitBreakpointIds": []})
 
-    def rank_joined(self, rank: int) -> None:
-        self._apply(self._stepping.joined(rank))
+    def rank_added(self, rank: int) -> None:
+        self._apply(self._stepping.rank_added(rank))
         self.rename(rank)
 
     def rank_left(self, rank: int, passes_focus: bool) -> None:
@@ -118,10 +119,10 @@ class RunControl:
     def rename(self, rank: int) -> None:
         # DAP has no event for this, but editors fetch the names again when a thread starts.
         self._editor.event(
-            "thread", reason="started", threadId=self._threads.id_of(ThreadKey(rank))
+            "thread", reason="started", threadId=self._threads.id_of(ThreadKey.main(rank))
         )
 
-    def hear(self, link: RankLink, event: str, body: Json) -> None:
+    def handle_event(self, link: RankLink, event: str, body: Json) -> None:
         key = link.key_of(body["threadId"])
         if event == "stopped":
             self._locating[key] = body
@@ -159,7 +160,7 @@ class RunControl:
 
     async def _locate(self, link: RankLink, key: ThreadKey, body: Json) -> None:
         place = top_frame = None
-        hits = self._breakpoints.ids_of(key.rank, body.get("hitBreakpointIds") or [])
+        hits = self._breakpoints.ids_of(key.process, body.get("hitBreakpointIds") or [])
         with contextlib.suppress(Refusal):
             arguments = {"threadId": body["threadId"], "levels": 1}
             found = await link.call("stackTrace", arguments, _PLACE_DEADLINE_SECONDS)
@@ -167,7 +168,7 @@ class RunControl:
                 place, top_frame = (frame["source"]["path"], frame["line"]), frame["id"]
                 if "hitBreakpointIds" not in body:
                     hits = self._breakpoints.ids_at(body["reason"], frame)
-        if self._locating.get(key) is not body or self._links.get(key.rank) is not link:
+        if self._locating.get(key) is not body or self._links.get(key.process) is not link:
             return
         del self._locating[key]
         self._mover.stopped(key, top_frame)

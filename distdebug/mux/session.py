@@ -11,16 +11,20 @@ import functools
 from collections.abc import Awaitable, Callable, Set
 from typing import Protocol
 
-from distdebug.aio import Tasks
+from distdebug.aio import Tasks, reporting_bugs
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
+from distdebug.model.decoding import Malformed
+from distdebug.model.messages.answers import FrameContents
+from distdebug.model.messages.to_rank import ReadFrame
+from distdebug.model.process_id import ProcessId
+from distdebug.model.wire import Message, Reply
 from distdebug.mux import run_control
-from distdebug.mux.client import columns
+from distdebug.mux.client import columns, requests
 from distdebug.mux.client.output import ConsoleOutput
 from distdebug.mux.client.settings import for_ranks, is_same_job, named_for_ranks
 from distdebug.mux.console.across_ranks import AcrossRanks
 from distdebug.mux.console.blocked_frames import BlockedFrames
-from distdebug.mux.console.collective_guard import Answer
 from distdebug.mux.console.commands import ConsoleCommands
 from distdebug.mux.console.compare import Comparer
 from distdebug.mux.console.frame_calls import FrameCalls
@@ -32,13 +36,14 @@ from distdebug.mux.target.link import DEADLINE_SECONDS, RankLink, Refusal
 from distdebug.mux.target.threads import Threads
 
 _FAREWELL_SECONDS = 1.0
+_INTERNAL_ERROR = "distdebug: internal error; the job's own output says how to report it"
 
 
 class DebuggedJob(run_control.Watched, Protocol):
-    async def editor_attached(self, session: Session) -> None:
+    async def client_attached(self, session: Session) -> None:
         """Hand the session its ranks. Returns when they are there, or too late to wait for."""
 
-    def editor_configured(self) -> None: ...
+    def client_configured(self) -> None: ...
 
     def debug(self, ranks: Set[int]) -> None: ...
 
@@ -46,7 +51,9 @@ class DebuggedJob(run_control.Watched, Protocol):
 
     def will_debug(self, rank: int) -> bool: ...
 
-    def peek(self, rank: int, question: Json) -> asyncio.Future[Json]: ...
+    def read_frame(
+        self, rank: int, question: ReadFrame
+    ) -> asyncio.Future[FrameContents | None]: ...
 
     def is_ending(self) -> bool: ...
 
@@ -67,8 +74,8 @@ class Session:
         self.shares_screen = False  # with the launcher, which shows what the ranks print
         self._editor = editor
         self._job = job
-        self.printing = ConsoleOutput(editor)
-        self._links: dict[int, RankLink] = {}
+        self.output = ConsoleOutput(editor)
+        self._links: dict[ProcessId, RankLink] = {}
         self._tasks = Tasks()
         self._watching: asyncio.Task[None] | None = None
         self._request: Json = {}  # the arguments of attach or launch
@@ -93,16 +100,18 @@ class Session:
         self._inspection = inspection.Inspection(
             self._links, self._threads, self._stepping, world_size
         )
-        self._errands = FrameCalls(self._links, self._stepping)
-        comparing = Comparer(self._errands, self._inspection, world_size)
+        self._frame_calls = FrameCalls(self._links, self._stepping)
+        comparer = Comparer(self._frame_calls, self._inspection, world_size)
         across = AcrossRanks(
             self._inspection,
-            comparing,
+            comparer,
             self._stepping,
             world_size,
             self._refresh_variables,
         )
-        peeking = BlockedFrames(self._inspection, across, self._threads, self._stepping, job.peek)
+        blocked = BlockedFrames(
+            self._inspection, across, self._threads, self._stepping, job.read_frame
+        )
         self._control = run_control.RunControl(
             editor,
             job,
@@ -112,21 +121,21 @@ class Session:
             self._inspection,
             self._breakpoints,
             self._tasks,
-            self.printing.say,
+            self.output.say,
             across.rank_stopped,
         )
         console = ConsoleCommands(
             self._links,
             self._inspection,
-            self._errands,
-            comparing,
-            peeking,
+            self._frame_calls,
+            comparer,
+            blocked,
             self._threads,
             self._stepping,
             world_size,
             job.debug,
             job.status,
-            self.printing.say,
+            self.output.say,
         )
         self._handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
             "configurationDone": self._configuration_done,
@@ -140,8 +149,8 @@ class Session:
             "evaluate": console.evaluate,
             "distdebugStatus": lambda _: job.status(),
             "distdebugSettings": self._change_settings,
-            "scopes": peeking.scopes,
-            "variables": peeking.variables,
+            "scopes": blocked.scopes,
+            "variables": blocked.variables,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},
             **{
                 c: functools.partial(self._inspection.by_reference, c)
@@ -154,9 +163,9 @@ class Session:
             self._editor.event("invalidated", areas=["variables"])
 
     def begin_run(self, world_size: int) -> None:
-        for rank in list(self._links):
-            self.remove(rank, "ending")
-        self._errands.close()
+        for process in list(self._links):
+            self.remove(process, "ending")
+        self._frame_calls.close()
         settings, stepping = self._inspection.settings, self._stepping
         self._assemble(world_size)
         self._inspection.settings = settings
@@ -182,11 +191,11 @@ class Session:
             while message is not None and self._dispatch(message):
                 message = await self._editor.receive()
         except FramingError as error:
-            self.printing.say(f"closing this connection: {error}")
+            self.output.say(f"closing this connection: {error}")
         finally:
             self._closed.set()
             self._tasks.cancel()
-            self._errands.close()
+            self._frame_calls.close()
             if self.ends_job:
                 self._job.terminate()
             else:
@@ -205,10 +214,10 @@ class Session:
         self._editor.close()
         return self._stepping.focus
 
-    def tell_of_hang(self, kind: str) -> None:
+    def notify_of_hang(self, kind: str) -> None:
         self._editor.event("distdebugHang", kind=kind)
 
-    def tell_of_idleness(self) -> None:
+    def notify_of_idleness(self) -> None:
         self._editor.event("distdebugIdle")
 
     async def finish(self, exit_code: int) -> None:
@@ -220,20 +229,21 @@ class Session:
 
     async def add(self, link: RankLink) -> None:
         """Bring a rank into the session. Returns once it holds every breakpoint."""
-        if link.rank in self._links or self._closed.is_set():
+        if link.process in self._links or self._closed.is_set():
             return
-        self._links[link.rank] = link
+        self._links[link.process] = link
         replies = [
-            link.begin(self._inspection.settings, self._hear),
+            link.begin(self._inspection.settings, self._handle_event),
             *self._breakpoints.place_all(link),
         ]
-        self._control.rank_joined(link.rank)
+        self._control.rank_added(link.rank)
         await asyncio.wait(replies, timeout=DEADLINE_SECONDS)
-        if self._links.get(link.rank) is link:
+        if self._links.get(link.process) is link:
             self.prepared.add(link.rank)
 
-    def remove(self, rank: int, how: str) -> None:
-        self._links.pop(rank, None)
+    def remove(self, process: ProcessId, how: str) -> None:
+        self._links.pop(process, None)
+        rank = ThreadKey(process).rank
         self._threads.rank_ended(rank, how)
         if self.attached:
             self._control.rank_left(rank, passes_focus=not self._job.is_ending())
@@ -244,18 +254,18 @@ class Session:
         if self._watching is not None:
             self._control.rename(rank)
 
-    def answer_rank(self, rank: int, question: Json, reply: Answer) -> None:
-        self._errands.answer_rank(rank, question, reply)
+    def handle_question(self, rank: int, question: Message, reply: Reply) -> None:
+        self._frame_calls.handle_question(rank, question, reply)
 
-    def _hear(self, link: RankLink, event: str, body: Json) -> None:
+    def _handle_event(self, link: RankLink, event: str, body: Json) -> None:
         if event in ("stopped", "continued", "thread"):
-            self._control.hear(link, event, body)
+            self._control.handle_event(link, event, body)
         elif event == "breakpoint":
-            self._breakpoints.changed(link.rank, body["breakpoint"])
+            self._breakpoints.changed(link.process, body["breakpoint"])
         elif event == "output" and body.get("category") != "telemetry":
             if self.shares_screen and body.get("category") in ("stdout", "stderr"):
                 return
-            self.printing.from_debugger(link.rank, body.get("category", "console"), body["output"])
+            self.output.from_debugger(link.rank, body.get("category", "console"), body["output"])
 
     def _dispatch(self, request: Json) -> bool:
         """Returns whether the session goes on."""
@@ -271,28 +281,33 @@ class Session:
         return True
 
     async def _answer(self, request: Json, arguments: Json) -> None:
-        command = request["command"]
-        try:
-            if command in run_control.COMMANDS:
-                self._control.handle(request, arguments)
-            elif command == "terminate":
-                self._editor.respond(request)
-                self.ends_job = True
-                self._job.terminate()
-            elif command == "restart":
-                self._restart(request, arguments)
-            elif command in ("attach", "launch"):
-                self._attach(request, arguments)
-            elif command in self._handlers:
-                self._editor.respond(request, await self._handle(command, arguments))
-            else:
-                raise Refusal(f"distdebug does not support the request {command!r}")
-        except Refusal as error:
-            self._editor.refuse(request, str(error))
-        except StaleId:
-            self._editor.refuse(request, "that rank has moved on since")
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            self._editor.refuse(request, f"the {command} request is malformed: {error!r}")
+        command, refuse = request["command"], functools.partial(self._editor.refuse, request)
+        with reporting_bugs(f"answering {command}", then=lambda: refuse(_INTERNAL_ERROR)):
+            try:
+                requests.check(command, arguments)
+                await self._carry_out(command, request, arguments)
+            except Refusal as error:
+                refuse(str(error))
+            except StaleId:
+                refuse("that rank has moved on since")
+            except Malformed as error:
+                refuse(f"the {command} request is malformed: {error}")
+
+    async def _carry_out(self, command: str, request: Json, arguments: Json) -> None:
+        if command in run_control.COMMANDS:
+            self._control.handle(request, arguments)
+        elif command == "terminate":
+            self._editor.respond(request)
+            self.ends_job = True
+            self._job.terminate()
+        elif command == "restart":
+            self._restart(request, arguments)
+        elif command in ("attach", "launch"):
+            self._attach(request, arguments)
+        elif command in self._handlers:
+            self._editor.respond(request, await self._handle(command, arguments))
+        else:
+            raise Refusal(f"distdebug does not support the request {command!r}")
 
     async def _handle(self, command: str, arguments: Json) -> Json:
         handler = self._handlers[command]
@@ -311,7 +326,7 @@ class Session:
         self._tasks.start(self._begin())
 
     async def _begin(self) -> None:
-        await self._job.editor_attached(self)
+        await self._job.client_attached(self)
         self._editor.event("initialized")
         self._watching = self._tasks.start(self._control.watch())
 
@@ -336,7 +351,7 @@ class Session:
         if self._inherited is not None:
             self._control.adopt_stops(self._inherited)
             self._inherited = None
-        self._job.editor_configured()
+        self._job.client_configured()
         return {}
 
     async def _change_settings(self, arguments: Json) -> Json:

@@ -1,17 +1,16 @@
-"""A rank's life: hear from the launcher, prepare, run the script, say how it ended."""
+"""A rank's life: connect to the launcher, prepare, run the script, say how it ended."""
 
 from __future__ import annotations
 
-import atexit
+import functools
 import os
 import signal
 import socket
 import sys
 import time
 
-from distdebug.model.wire import CHANNEL_VARIABLE, FORK_VARIABLE, JOIN_VARIABLE, Message
-from distdebug.rank.agent import children, shutdown, startup, stdin
-from distdebug.rank.c10d import last_calls, rendezvous
+from distdebug.model.rank_setup import CHANNEL_VARIABLE, FORK_VARIABLE, JOIN_VARIABLE
+from distdebug.rank.agent import children, shutdown, startup
 from distdebug.rank.core import channel
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import preloading, program
@@ -23,17 +22,17 @@ def main(argv: list[str], installed: bool) -> None:
 
         argv = forking.become_rank(int(forker))
         preloading.note_forked()
-    go: Message = {}  # stays so for a command line from --dry-run, started by hand
+    stops_on_entry = False  # a command line from --dry-run that is started by hand has no launcher
     if descriptor := os.environ.pop(CHANNEL_VARIABLE, None):
-        go = _follow_launcher(int(descriptor), installed)
+        stops_on_entry = _follow_launcher(int(descriptor), installed)
     try:
         if job_file := os.environ.pop(JOIN_VARIABLE, None):
             from distdebug.rank.agent import served
 
-            go = served.join_as_command(job_file)
+            stops_on_entry = served.join_as_command(job_file)
         preloading.check_as_script_imports()
         code, namespace = program.load(argv)
-        debugger.script_begins(bool(go.get("stop_on_entry")))
+        debugger.script_begins(stops_on_entry)
         exec(code, namespace)
     except BaseException as error:
         try:
@@ -46,32 +45,21 @@ def main(argv: list[str], installed: bool) -> None:
     raise exit_request
 
 
-def _follow_launcher(descriptor: int, installed: bool) -> Message:
+def _follow_launcher(descriptor: int, installed: bool) -> bool:
+    """Returns whether the script is to stop on entry."""
     os.set_inheritable(descriptor, False)
-    setup = channel.connect(socket.socket(fileno=descriptor))
-    if setup is None:
+    on_loss = functools.partial(_die_with, os.getppid())
+    if (setup := startup.become_rank(socket.socket(fileno=descriptor), None, on_loss)) is None:
         raise SystemExit(1)  # the launcher has gone
-    startup.report_faults_to(setup.fault_fd)
     if not installed and setup.job_folder:
-        # Spawned workers import the script again.
-        sys.path.append(os.path.join(setup.job_folder, "path"))
-    if setup.relays_input:
-        stdin.relay()
-    shutdown.silence_reported_errors()
-    atexit.register(shutdown.let_gloo_settle)  # first in, so these run last
-    atexit.register(channel.stop_answering)
-    atexit.register(rendezvous.linger_as_host)
-    last_calls.folder = setup.job_folder
-    startup.adapt(setup)
+        sys.path.append(os.path.join(setup.job_folder, "path"))  # for children that import us
     children.expect_children(setup)
-
-    guardian = os.getppid()
-    channel.serve(startup.answer, lambda: _die_with(guardian))
     if setup.is_spare:
         preloading.wait_as_spare()
-    if not (go := startup.pass_gate()):
+    stops_on_entry = startup.wait_to_begin()
+    if not channel.is_open():
         raise SystemExit(1)
-    return go
+    return stops_on_entry
 
 
 def _die_with(guardian: int) -> None:

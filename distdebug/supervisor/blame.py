@@ -47,7 +47,9 @@ class Ending:
 
 @dataclass(frozen=True)
 class Failure:
-    rank: int
+    """The first cause of a failed run, as the last lines report it."""
+
+    rank: int | None  # None for the parent of ranks that the script has started
     headline: str
     exit_code: int
     traceback: str = ""

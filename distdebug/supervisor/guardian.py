@@ -15,9 +15,10 @@ import socket
 import subprocess
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from distdebug.model import wire
+from distdebug.model.messages import guardian as messages
 from distdebug.supervisor import process_tree, spawning, terminal_modes
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Guardian:
+    """Owns the ranks' processes, and all that they start."""
+
     def __init__(self, launcher: socket.socket) -> None:
         self._launcher: socket.socket | None = launcher
         self._decoder = wire.Decoder()
@@ -40,7 +43,7 @@ class Guardian:
         self._adopts_orphans = _adopt_orphans()
         self._run_id: str | None = None
         self._folder: str | None = None
-        self._entrusted: wire.Message | None = None
+        self._to_remove: messages.RemoveIfKilled | None = None
         self._kill_at: float | None = None
         self._others_at = 0.0  # when the ranks' descendants get SIGTERM
         self._released = False
@@ -70,7 +73,7 @@ class Guardian:
                 self._end(signal.SIGTERM, GRACE_SECONDS)
                 process_tree.end_all(self._members, lambda: self._kill_at or 0.0)
                 self._reap()
-            self._tell("empty")
+            self._tell(messages.Empty())
             while self._launcher is not None and not self._dismissed:
                 self._listen(None)
             if not self._dismissed:
@@ -83,9 +86,9 @@ class Guardian:
 
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-        if self._entrusted and file_version(self._entrusted["file"]) == self._entrusted["version"]:
+        if self._to_remove and file_version(self._to_remove.file) == self._to_remove.version:
             with contextlib.suppress(OSError):
-                os.unlink(self._entrusted["file"])
+                os.unlink(self._to_remove.file)
 
     def _listen(self, timeout: float | None) -> None:
         ready = [key.fileobj for key, _ in self._selector.select(timeout)]
@@ -102,28 +105,32 @@ class Guardian:
             self._launcher = None
             terminal_modes.restore(self._terminal_modes)
             self._end(signal.SIGTERM, GRACE_SECONDS)
-        for message in self._decoder.feed(data):
-            if message["kind"] == "start":
+        for line in self._decoder.feed(data):
+            self._handle(wire.unpack(line, wire.kinds_in(messages)))
+
+    def _handle(self, message: wire.Message) -> None:
+        match message:
+            case messages.Start():
                 self._start(message)
-            elif message["kind"] == "end":
-                self._end(message["signal"], message["grace"])
-            elif message["kind"] == "pass_on":
+            case messages.End(number, grace):
+                self._end(number, grace)
+            case messages.PassOn(number):
                 for pid in self._ranks:
                     with contextlib.suppress(OSError):
-                        os.killpg(pid, message["signal"])
-            elif message["kind"] == "entrust":
-                self._entrusted = message
-            elif message["kind"] == "release":
+                        os.killpg(pid, number)
+            case messages.RemoveIfKilled():
+                self._to_remove = message
+            case messages.Release():
                 self._released = True
-            elif message["kind"] == "dismiss":
+            case messages.Dismiss():
                 self._dismissed = True
                 self._end(signal.SIGKILL, 0)  # nothing is left, unless the launcher has a fault
 
-    def _start(self, order: wire.Message) -> None:
-        self._run_id, self._folder = order["run_id"], order["folder"]
-        self._world_size = len(order["ranks"])
+    def _start(self, order: messages.Start) -> None:
+        self._run_id, self._folder = order.run_id, order.folder
+        self._world_size = len(order.ranks)
         try:
-            if order["fork"]:
+            if order.fork:
                 self._forker = spawning.Forker(order)
                 self._started.append(self._forker.process)
                 return
@@ -131,7 +138,7 @@ class Guardian:
                 self._started.append(process)
                 self._ranks[process.pid] = rank
         except (OSError, ValueError) as error:
-            self._fail(f"cannot start {order['ranks'][0]['argv'][0]}: {error}")
+            self._fail(f"cannot start {order.ranks[0].argv[0]}: {error}")
 
     def _end(self, number: int, grace: float) -> None:
         deadline = time.monotonic() + grace
@@ -164,9 +171,7 @@ class Guardian:
             if self._forker is not None and pid == self._forker.process.pid:
                 self._adopt_forked(self._forker)
             if pid in self._ranks:
-                self._tell(
-                    "exited", rank=self._ranks.pop(pid), code=os.waitstatus_to_exitcode(status)
-                )
+                self._tell(messages.Exited(self._ranks.pop(pid), os.waitstatus_to_exitcode(status)))
 
     def _adopt_forked(self, forker: spawning.Forker) -> None:
         self._forker, self._ranks = None, forker.ranks()
@@ -174,13 +179,13 @@ class Guardian:
             self._fail("the process that forks the ranks has died; try without --fork")
 
     def _fail(self, reason: str) -> None:
-        self._tell("failed", reason=reason)
+        self._tell(messages.Failed(reason))
         self._end(signal.SIGKILL, 0)
 
-    def _tell(self, kind: str, **fields: Any) -> None:
+    def _tell(self, message: wire.Message) -> None:
         if self._launcher is not None:
             with contextlib.suppress(OSError):
-                self._launcher.sendall(wire.encode(kind, **fields))
+                self._launcher.sendall(wire.pack(message))
 
 
 def _adopt_orphans() -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Set
 from typing import BinaryIO
 
 from distdebug.model.errors import UsageError
-from distdebug.model.ranks import PARENT
+from distdebug.model.process_id import ProcessId
 from distdebug.model.streams import STDERR, STDOUT
 from distdebug.supervisor.faults import FATAL
 from distdebug.supervisor.lines import LineAssembler
@@ -23,17 +23,17 @@ _MAX_FAULT_BYTES = 1 << 20
 _CHUNK = 1 << 16
 _PIPE_CHUNKS = 32  # more than a pipe holds; a child that writes on cannot keep us here
 
-# rank, stream, finished lines, unfinished rows
-Show = Callable[[int, int, list[str], list[str]], None]
+# The writer, its stream, its finished lines, and its unfinished rows.
+Show = Callable[[ProcessId, int, list[str], list[str]], None]
 
 
-def open_logs(folder: str, world_size: int) -> list[BinaryIO]:
-    return [_open_log(folder, rank) for rank in range(world_size)]
+def open_logs(folder: str, world_size: int) -> dict[ProcessId, BinaryIO]:
+    return {rank: _open_log(folder, rank) for rank in map(ProcessId.of_rank, range(world_size))}
 
 
-def _open_log(folder: str, rank: int) -> BinaryIO:
+def _open_log(folder: str, process: ProcessId) -> BinaryIO:
     """Earlier runs' logs are kept: a new run is added after a heading."""
-    name = "parent.log" if rank == PARENT else f"rank{rank}.log"
+    name = process.label.replace(" ", "") + ".log"
     try:
         os.makedirs(folder, exist_ok=True)
         log = open(os.path.join(folder, name), "ab", buffering=0)  # noqa: SIM115
@@ -47,43 +47,49 @@ def _open_log(folder: str, rank: int) -> BinaryIO:
 
 
 class Output:
+    """Owns one run's pipes and log files: each process's output, errors and faulthandler dumps."""
+
     def __init__(
-        self, logs: list[BinaryIO], shown: Set[int] | None, show: Show, say: Callable[[str], None]
+        self,
+        logs: dict[ProcessId, BinaryIO],
+        shown: Set[int] | None,
+        show: Show,
+        say: Callable[[str], None],
     ) -> None:
-        self._logs = dict(enumerate(logs))
+        self._logs = logs
         self._shown = shown
         self._show = show
         self._say = say
-        self._pipes: dict[int, tuple[int, int, LineAssembler]] = {}
-        self._fault_pipes: dict[int, int] = {}
-        self._crashes: dict[int, str] = {}
-        self._last_errors: dict[int, deque[str]] = {}
+        self._pipes: dict[int, tuple[ProcessId, int, LineAssembler]] = {}
+        self._fault_pipes: dict[ProcessId, int] = {}
+        self._crashes: dict[ProcessId, str] = {}
+        self._last_errors: dict[ProcessId, deque[str]] = {}
         self._is_reading = True
         self._loop = asyncio.get_running_loop()
 
-    def add(self, rank: int, stdout: int, stderr: int, faults: int) -> None:
-        self.add_faults(rank, faults)
+    def add(self, process: ProcessId, stdout: int, stderr: int, faults: int) -> None:
+        self.add_faults(process, faults)
         for descriptor, stream in ((stdout, STDOUT), (stderr, STDERR)):
             os.set_blocking(descriptor, False)
-            self._pipes[descriptor] = (rank, stream, LineAssembler())
+            self._pipes[descriptor] = (process, stream, LineAssembler())
             if self._is_reading:
                 self._loop.add_reader(descriptor, self._read, descriptor)
 
-    def add_faults(self, rank: int, descriptor: int) -> None:
+    def add_faults(self, process: ProcessId, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
-        if rank in self._fault_pipes:
-            os.close(self._fault_pipes[rank])
-        self._fault_pipes[rank], self._crashes[rank] = descriptor, ""
+        if process in self._fault_pipes:
+            os.close(self._fault_pipes[process])
+        self._fault_pipes[process], self._crashes[process] = descriptor, ""
 
-    def add_log(self, rank: int, folder: str) -> None:
+    def add_log(self, process: ProcessId, folder: str) -> None:
         try:
-            if rank not in self._logs:
-                self._logs[rank] = _open_log(folder, rank)
+            if process not in self._logs:
+                self._logs[process] = _open_log(folder, process)
         except UsageError as error:
             self._say(f"warning: {error}")
 
-    def relabel(self, old: int, new: int) -> None:
-        """The first pipes with that label: a script's own process was there before its ranks."""
+    def relabel(self, old: ProcessId, new: ProcessId) -> None:
+        """Rename the script's first process. Its pipes are the oldest two with the old label."""
         self.drain()
         for descriptor in [d for d, pipe in self._pipes.items() if pipe[0] == old][:2]:
             _, stream, assembler = self._pipes[descriptor]
@@ -93,7 +99,7 @@ class Output:
             self.add_faults(new, self._fault_pipes.pop(old))
 
     def set_reading(self, reading: bool) -> None:
-        """Behind a slow reader the ranks wait, as under python, and memory stays flat."""
+        """While our own reader is slow we stop reading, so the ranks wait as under python."""
         self._is_reading = reading
         for descriptor in self._pipes:
             if reading:
@@ -108,10 +114,10 @@ class Output:
                 if not self._read(descriptor):
                     break
 
-    def drop_unfinished(self, rank: int) -> None:
-        """The rank's question has been answered on the terminal, where it stays."""
+    def drop_unfinished(self, process: ProcessId) -> None:
+        """Forget a prompt that the user has answered: the terminal already shows it."""
         for owner, _, assembler in self._pipes.values():
-            if owner == rank:
+            if owner == process:
                 assembler.finish()
 
     def finish(self) -> None:
@@ -120,7 +126,7 @@ class Output:
             self._close(descriptor)
 
     def close_logs(self) -> None:
-        """Once the run's report is written."""
+        """Call this after the run's report, which still reads the dumps and writes to the logs."""
         while self._logs:
             self._logs.popitem()[1].close()
         while self._fault_pipes:
@@ -129,49 +135,49 @@ class Output:
     def hand_over(self) -> None:
         """Leave a reader on each pipe that kept children hold, or their next print would fail."""
         self.drain()
-        for descriptor, (rank, _, _) in list(self._pipes.items()):
+        for descriptor, (process, _, _) in list(self._pipes.items()):
             os.set_blocking(descriptor, True)
             with contextlib.suppress(OSError):
                 subprocess.Popen(
                     ["cat"],
                     stdin=descriptor,
-                    stdout=self._logs.get(rank, subprocess.DEVNULL),
+                    stdout=self._logs.get(process, subprocess.DEVNULL),
                     stderr=subprocess.DEVNULL,
                     start_new_session=True,
                 )
             self._close(descriptor)
 
-    def read_stack(self, rank: int) -> str:
-        """What faulthandler has written since the last call, short of a crash."""
+    def read_stack(self, process: ProcessId) -> str:
+        """What faulthandler has written since the last call, apart from a crash's dump."""
         dump = ""
         with contextlib.suppress(OSError, KeyError):
-            dump = os.read(self._fault_pipes[rank], _MAX_FAULT_BYTES).decode(errors="replace")
-        stack, *crash = ("", dump) if self._crashes.get(rank) else dump.partition(FATAL)
-        self._crashes[rank] = self._crashes.get(rank, "") + "".join(crash)
+            dump = os.read(self._fault_pipes[process], _MAX_FAULT_BYTES).decode(errors="replace")
+        stack, *crash = ("", dump) if self._crashes.get(process) else dump.partition(FATAL)
+        self._crashes[process] = self._crashes.get(process, "") + "".join(crash)
         return stack
 
-    def crash_of(self, rank: int) -> str:
-        """As of the last `read_stack`."""
-        return self._crashes.get(rank, "")
+    def crash_of(self, process: ProcessId) -> str:
+        """The dump of a fatal signal, as far as `read_stack` has read it."""
+        return self._crashes.get(process, "")
 
-    def fault_dump(self, rank: int) -> str:
-        self.read_stack(rank)
-        self.log(rank, self._crashes[rank].encode())
-        return self._crashes[rank]
+    def fault_dump(self, process: ProcessId) -> str:
+        self.read_stack(process)
+        self.log(process, self._crashes[process].encode())
+        return self._crashes[process]
 
-    def last_errors(self, rank: int) -> list[str]:
+    def last_errors(self, process: ProcessId) -> list[str]:
         """The last lines of a rank's standard error."""
-        return list(self._last_errors.get(rank, ()))
+        return list(self._last_errors.get(process, ()))
 
-    def hidden_errors(self, rank: int) -> list[str]:
-        return [] if self._is_shown(rank) else self.last_errors(rank)[-_TAIL_LINES:]
+    def hidden_errors(self, process: ProcessId) -> list[str]:
+        return [] if self._is_shown(process) else self.last_errors(process)[-_TAIL_LINES:]
 
-    def log(self, rank: int, data: bytes) -> None:
-        if log := self._logs.get(rank):
+    def log(self, process: ProcessId, data: bytes) -> None:
+        if log := self._logs.get(process):
             try:
                 log.write(data)
             except OSError as error:
-                del self._logs[rank]
+                del self._logs[process]
                 self._say(f"cannot write {log.name} ({error.strerror}); the job goes on without it")
 
     def _read(self, descriptor: int) -> bool:
@@ -182,22 +188,26 @@ class Output:
         if not data:
             self._close(descriptor)
             return False
-        rank, stream, assembler = self._pipes[descriptor]
-        self.log(rank, data)
-        self._pass_on(rank, stream, assembler.feed(data), assembler.unfinished)
+        process, stream, assembler = self._pipes[descriptor]
+        self.log(process, data)
+        self._pass_on(process, stream, assembler.feed(data), assembler.unfinished)
         return True
 
     def _close(self, descriptor: int) -> None:
-        rank, stream, assembler = self._pipes.pop(descriptor)
+        process, stream, assembler = self._pipes.pop(descriptor)
         self._loop.remove_reader(descriptor)
         os.close(descriptor)
-        self._pass_on(rank, stream, assembler.finish(), [])
+        self._pass_on(process, stream, assembler.finish(), [])
 
-    def _pass_on(self, rank: int, stream: int, lines: list[str], unfinished: list[str]) -> None:
-        if self._is_shown(rank):
-            self._show(rank, stream, lines, unfinished)
+    def _pass_on(
+        self, process: ProcessId, stream: int, lines: list[str], unfinished: list[str]
+    ) -> None:
+        if self._is_shown(process):
+            self._show(process, stream, lines, unfinished)
         if stream == STDERR:
-            self._last_errors.setdefault(rank, deque(maxlen=_KEPT_LINES)).extend(lines)
+            self._last_errors.setdefault(process, deque(maxlen=_KEPT_LINES)).extend(lines)
 
-    def _is_shown(self, rank: int) -> bool:
-        return self._shown is None or rank in self._shown or (rank == PARENT and 0 in self._shown)
+    def _is_shown(self, process: ProcessId) -> bool:
+        return (
+            self._shown is None or (process.rank or 0) in self._shown
+        )  # a parent goes with rank 0

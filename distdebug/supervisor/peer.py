@@ -1,69 +1,72 @@
-"""The launcher's end of a socket: to the guardian, or to one rank's probe."""
+"""The launcher's end of a private channel: to the guardian, or to one rank."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import socket
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
-from distdebug.model import wire
+from distdebug.aio import reporting_bugs
+from distdebug.model import debug_log, wire
+from distdebug.model.decoding import Malformed
+from distdebug.model.messages.from_rank import Notice
+from distdebug.model.wire import Json, Message, Reply
+
+T = TypeVar("T", bound=Message)
 
 
 class Peer:
-    """Never blocks, so a stopped process on the other end holds up no one."""
+    """Owns one socket. It never blocks, so a stopped process on the other end holds up no one."""
 
-    def __init__(
-        self,
-        connection: socket.socket,
-        handle: Callable[[wire.Message], None],
-        on_close: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._on_close = on_close
+    def __init__(self, connection: socket.socket, name: str, kinds: Collection[type]) -> None:
+        """`kinds` are the messages that the other end may send. Set `handle` to receive them."""
+        self.name = name
+        self.handle: Callable[[Any, Reply], None] = lambda message, reply: reply()
+        self.on_close: Callable[[], None] = lambda: None
+        self.closed = asyncio.Event()
+        self.was_cut = False  # whether the network ended the connection, and not the other end
         self._connection = connection
-        self._handle = handle
+        self._kinds = kinds
         self._decoder = wire.Decoder()
         self._unsent = b""
         self._ids = itertools.count()
-        self._questions: dict[int, asyncio.Future[wire.Message]] = {}
+        self._questions: dict[int, tuple[type, asyncio.Future[Any]]] = {}
         self._loop = asyncio.get_running_loop()
-        self.closed = asyncio.Event()
-        self.was_cut = False  # by the network, and not by the other side
         connection.setblocking(False)
         self._loop.add_reader(connection, self.read_available)
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: Message | None, **numbers: Any) -> None:
         if not self.closed.is_set():
-            self._unsent += wire.encode(kind, **fields)
+            debug_log.message(f"to {self.name}", message)
+            self._unsent += wire.pack(message, **numbers)
             self._write()
 
-    def reply(self, question: wire.Message, **fields: Any) -> None:
-        self.send("reply", id=question["id"], **fields)
-
-    def ask(self, kind: str, **fields: Any) -> asyncio.Future[wire.Message]:
-        """The reply is empty if the socket closes first. The caller sets the deadline."""
-        reply: asyncio.Future[wire.Message] = self._loop.create_future()
+    def ask(self, question: Message, kind: type[T]) -> asyncio.Future[T | None]:
+        """The answer is None if it is empty, or the socket closes. The caller sets the deadline."""
+        answer: asyncio.Future[T | None] = self._loop.create_future()
         if self.closed.is_set():
-            reply.set_result({})
+            answer.set_result(None)
         else:
             number = next(self._ids)
-            self._questions[number] = reply
-            self.send(kind, id=number, **fields)
-        return reply
+            self._questions[number] = (kind, answer)
+            self.send(question, id=number)
+        return answer
 
     def read_available(self) -> None:
         while not self.closed.is_set():
             try:
                 data = self._connection.recv(1 << 18)
-                messages = self._decoder.feed(data)
+                lines = self._decoder.feed(data)
             except BlockingIOError:
                 return
             except (OSError, wire.WireError) as error:
                 self._note(error)
-                data, messages = b"", []
-            for message in messages:
-                self._dispatch(message)
+                data, lines = b"", []
+            for line in lines:
+                self._receive(line)
             if not data:
                 self.close()
 
@@ -75,31 +78,42 @@ class Peer:
         self._loop.remove_writer(self._connection)
         self._connection.close()
         while self._questions:
-            self._questions.popitem()[1].set_result({})
-        self._on_close()
+            self._questions.popitem()[1][1].set_result(None)
+        self.on_close()
 
-    def _dispatch(self, message: wire.Message) -> None:
+    def _receive(self, line: Json) -> None:
+        def reply(answer: Message | None = None, /) -> None:
+            if "id" in line:
+                self.send(answer, reply_to=line["id"])
+
+        number = line.get("reply_to")
+        question = self._questions.pop(number, None) if type(number) is int else None
+        message = None
         try:
-            wire.check_fields(message)
-            if message["kind"] != "reply":
-                self._handle(message)
-            elif reply := self._questions.pop(message["id"], None):
-                reply.set_result(message)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            text = f"warning: a rank's {message['kind'][:40]} message is ignored: {error!r}"
-            self._handle({"kind": "notice", "text": text, "topic": "malformed"})
+            if question is None or line.get("fields") is not None:
+                message = wire.unpack(line, question[:1] if question else self._kinds)
+        except Malformed as error:
+            text = f"warning: a rank's {line['kind'][:40]} message is ignored: {error}"
+            self.handle(Notice(text, topic="malformed"), reply)
+            reply()
+        debug_log.message(f"from {self.name}", message)
+        if question is not None:
+            question[1].set_result(message)
+        elif message is not None:
+            # An empty answer keeps a bug in the handler from leaving the rank to wait for ever.
+            with reporting_bugs(f"handling {line['kind']} from {self.name}", then=reply):
+                self.handle(message, reply)
 
     def _note(self, error: Exception) -> None:
         self.was_cut |= not isinstance(error, (ConnectionResetError, BrokenPipeError))
 
     def _write(self) -> None:
         try:
-            self._unsent = self._unsent[self._connection.send(self._unsent) :]
-        except BlockingIOError:
-            pass
+            with contextlib.suppress(BlockingIOError):
+                self._unsent = self._unsent[self._connection.send(self._unsent) :]
         except OSError as error:
             self._note(error)
-            self._unsent = b""  # the reader will see the end, after the last words
+            self._unsent = b""  # the reader still gets the last messages, and then sees the end
         if self._unsent:
             self._loop.add_writer(self._connection, self._write)
         else:

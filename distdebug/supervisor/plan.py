@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from distdebug.model.addresses import LOOPBACK, LOOPBACK_INTERFACE
 from distdebug.model.limits import NCCL_WITHOUT_TIMEOUTS
 from distdebug.model.paths import BOOT_FILE
+from distdebug.model.rank_setup import BREAKPOINT_HOOK, RankSetup
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import BREAKPOINT_HOOK, RankSetup
 from distdebug.supervisor.process_tree import MARKER
 
 # Left by an outer launcher. TORCHELASTIC_USE_AGENT_STORE would leave the store with no host.

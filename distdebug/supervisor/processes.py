@@ -1,4 +1,4 @@
-"""Starts the ranks through the guardian, hears of their exits, and ends them."""
+"""Starts the ranks through the guardian, learns of their exits, and ends them."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from signal import SIGKILL
 
 from distdebug.model import wire
+from distdebug.model.messages import guardian as messages
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.preloads import file_version
+from distdebug.model.rank_setup import CHANNEL_VARIABLE
 from distdebug.supervisor import process_tree
 from distdebug.supervisor.guardian import GRACE_SECONDS
 from distdebug.supervisor.peer import Peer
@@ -42,17 +44,13 @@ class RankEnds:
 
 
 class Processes:
-    def __init__(
-        self,
-        run_id: str,
-        grace: float,
-        on_exit: Callable[[int, int], None],
-        on_error: Callable[[str], None],
-    ) -> None:
+    """Owns one guardian, and through it the processes of one run."""
+
+    def __init__(self, run_id: str, grace: float) -> None:
         self._run_id = run_id
         self._grace = grace
-        self._on_exit = on_exit
-        self._on_error = on_error
+        self.on_exit: Callable[[int, int], None] = lambda rank, code: None
+        self.on_error: Callable[[str], None] = lambda reason: None
         self.gone = asyncio.Event()  # nothing of the run is left, or the guardian was killed
         self._is_empty = False
 
@@ -73,13 +71,9 @@ class Processes:
             descriptors = [out[1], err[1], faults[1], rank_probe]
             passed += descriptors
             ends.append(RankEnds(out[0], err[0], faults[0], probe, faults[1]))
+            env = {**plan.env, CHANNEL_VARIABLE: str(rank_probe)}
             orders.append(
-                {
-                    "argv": plan.argv,
-                    "env": {**plan.env, wire.CHANNEL_VARIABLE: str(rank_probe)},
-                    "descriptors": descriptors,
-                    "reads_stdin": plan.rank == stdin_rank,
-                }
+                messages.RankCommand(plan.argv, env, descriptors, plan.rank == stdin_rank)
             )
         ours, theirs = socket.socketpair()
         path = [os.path.dirname(PACKAGE_FOLDER), *filter(os.path.isabs, sys.path)]
@@ -93,16 +87,10 @@ class Processes:
         theirs.close()
         for descriptor in passed:
             os.close(descriptor)
-        self._guardian = Peer(ours, self._hear, on_close=self.gone.set)
-        self._guardian.send(
-            "start",
-            run_id=self._run_id,
-            folder=folder,
-            env=without_stale(os.environ),
-            open_files=open_files,
-            ranks=orders,
-            fork=fork,
-        )
+        self._guardian = Peer(ours, "the guardian", wire.kinds_in(messages))
+        self._guardian.handle, self._guardian.on_close = self._handle, self.gone.set
+        shared = without_stale(os.environ)
+        self._guardian.send(messages.Start(self._run_id, folder, shared, open_files, orders, fork))
         return ends
 
     def leftovers(self) -> list[str]:
@@ -112,18 +100,18 @@ class Processes:
 
     def signal(self, number: int) -> None:
         """Send a signal to the ranks; after the grace period, kill all that is left."""
-        self._guardian.send("end", signal=number, grace=0 if number == SIGKILL else self._grace)
+        self._guardian.send(messages.End(number, 0 if number == SIGKILL else self._grace))
 
     def pass_on(self, number: int) -> None:
         """Send a signal to each rank's process group, and do no more."""
-        self._guardian.send("pass_on", signal=number)
+        self._guardian.send(messages.PassOn(number))
 
-    def entrust(self, file: str) -> None:
+    def remove_if_killed(self, file: str) -> None:
         """Have this file removed too if the launcher is killed, unless it is replaced by then."""
-        self._guardian.send("entrust", file=file, version=file_version(file))
+        self._guardian.send(messages.RemoveIfKilled(file, file_version(file)))
 
     def release(self) -> None:
-        self._guardian.send("release")
+        self._guardian.send(messages.Release())
 
     async def wait(self) -> list[str]:
         """Wait for the guardian after `signal` or `release`. Returns what could not be ended."""
@@ -145,25 +133,26 @@ class Processes:
 
     async def dismiss(self) -> None:
         """Let the guardian exit."""
-        self._guardian.send("dismiss")
+        self._guardian.send(messages.Dismiss())
         try:
             await asyncio.wait_for(self._guardian.closed.wait(), _GUARDIAN_DEADLINE_SECONDS)
         except asyncio.TimeoutError:
             self._process.kill()
         self._process.wait()
 
-    def _hear(self, message: wire.Message) -> None:
-        if message["kind"] == "exited":
-            self._on_exit(message["rank"], message["code"])
-        elif message["kind"] == "failed":
-            self._on_error(message["reason"])
-        elif message["kind"] == "empty":
-            self._is_empty = True
-            self.gone.set()
+    def _handle(self, message: wire.Message, reply: wire.Reply) -> None:
+        match message:
+            case messages.Exited(rank, code):
+                self.on_exit(rank, code)
+            case messages.Failed(reason):
+                self.on_error(reason)
+            case messages.Empty():
+                self._is_empty = True
+                self.gone.set()
 
 
 def guard(folder: str | None) -> Processes:
     """A guardian with no ranks. If we are killed, it restores the terminal and removes `folder`."""
-    processes = Processes(str(uuid.uuid4()), GRACE_SECONDS, lambda *_: None, lambda _: None)
+    processes = Processes(str(uuid.uuid4()), GRACE_SECONDS)
     processes.start([], 0, folder, [], 0)
     return processes

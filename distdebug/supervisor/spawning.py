@@ -9,37 +9,40 @@ import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 
-from distdebug.model import wire
+from distdebug.model.messages.guardian import Start
+from distdebug.model.rank_setup import FORK_VARIABLE
 
 
-def start_each(order: wire.Message) -> Iterator[subprocess.Popen[bytes]]:
+def start_each(order: Start) -> Iterator[subprocess.Popen[bytes]]:
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for plan in order["ranks"]:
-        stdout, stderr, *passed = plan["descriptors"]
+    for plan in order.ranks:
+        stdout, stderr, *passed = plan.descriptors
         yield subprocess.Popen(
-            plan["argv"],
-            env={**order["env"], **plan["env"]},
-            stdin=None if plan["reads_stdin"] else subprocess.DEVNULL,
+            plan.argv,
+            env={**order.env, **plan.env},
+            stdin=None if plan.reads_stdin else subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
             pass_fds=passed,
             start_new_session=True,
             preexec_fn=lambda: resource.setrlimit(
-                resource.RLIMIT_NOFILE, (order["open_files"], hard_limit)
+                resource.RLIMIT_NOFILE, (order.open_files, hard_limit)
             ),
         )
-        _close(plan["descriptors"])
+        _close(plan.descriptors)
 
 
 class Forker:
-    def __init__(self, order: wire.Message) -> None:
-        plans = order["ranks"]
-        shared = dict(set.intersection(*(set(plan["env"].items()) for plan in plans)))
-        passed = [descriptor for plan in plans for descriptor in plan["descriptors"]]
+    """Owns the process that imports torch once and forks the ranks, under --fork."""
+
+    def __init__(self, order: Start) -> None:
+        plans = order.ranks
+        shared = dict(set.intersection(*(set(plan.env.items()) for plan in plans)))
+        passed = [descriptor for plan in plans for descriptor in plan.descriptors]
         self._socket, theirs = socket.socketpair()
         self.process = subprocess.Popen(
-            plans[0]["argv"],
-            env={**order["env"], **shared, wire.FORK_VARIABLE: str(theirs.fileno())},
+            plans[0].argv,
+            env={**order.env, **shared, FORK_VARIABLE: str(theirs.fileno())},
             stdout=passed[0],
             stderr=passed[1],
             pass_fds=[theirs.fileno(), *passed],
@@ -47,12 +50,12 @@ class Forker:
         )
         theirs.close()
         _close(passed)
-        own = [{**p, "env": dict(p["env"].items() - shared.items())} for p in plans]
-        task = {"ranks": own, "modules": order["fork"], "open_files": order["open_files"]}
+        own = [{**p._asdict(), "env": dict(p.env.items() - shared.items())} for p in plans]
+        task = {"ranks": own, "modules": order.fork, "open_files": order.open_files}
         self._socket.sendall(json.dumps(task).encode() + b"\n")
 
     def ranks(self) -> dict[int, int]:
-        """By pid. Call it once the forker has exited; no rank is the guardian's child till then."""
+        """The ranks by pid. Call it once the forker has exited, which makes them our children."""
         self._socket.setblocking(False)
         try:
             with self._socket, self._socket.makefile("rb") as lines:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+
+from distdebug.model.messages.answers import Usage
 
 
 def is_suspended(pid: int) -> bool:
@@ -15,18 +16,17 @@ def is_suspended(pid: int) -> bool:
     return False
 
 
-def read(pid: int) -> tuple[float, float, int] | None:
-    """The time, the process's CPU time, and its resident bytes."""
+def read(pid: int) -> Usage | None:
     import psutil
 
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         times = process.cpu_times()
-        return time.monotonic(), times.user + times.system, process.memory_info().rss
+        return Usage(time.monotonic(), times.user + times.system, process.memory_info().rss)
     return None
 
 
-def percent(before: Sequence[float], after: Sequence[float]) -> float | None:
-    """Of one core, between two readings."""
-    passed = after[0] - before[0]
-    return round(100 * (after[1] - before[1]) / passed) if passed > 0 else None
+def percent(before: Usage, after: Usage) -> float | None:
+    """The share of one core that a process has used between two readings."""
+    passed = after.clock - before.clock
+    return round(100 * (after.cpu_seconds - before.cpu_seconds) / passed) if passed > 0 else None

@@ -10,6 +10,7 @@ from distdebug.dap import framing
 from distdebug.display.layouts import PlainLayout
 from distdebug.model import wire
 from distdebug.model.errors import UsageError
+from distdebug.model.process_id import ProcessId
 from distdebug.model.ranks import format_ranks, parse_ranks
 from distdebug.mux.target import rank_names
 from distdebug.rank.agent import slurm
@@ -95,10 +96,11 @@ def test_an_endless_line_is_broken():
 def test_a_partial_line_that_another_rank_interrupts_is_repeated_whole():
     written = []
     layout = PlainLayout(lambda stream, text: written.append(text))
-    layout.show((0, 1), [], ["load"])
+    first, second = map(ProcessId.of_rank, range(2))
+    layout.show((first, 1), [], ["load"])
     layout.tick(patience=0)
-    layout.show((1, 1), ["other"], [])
-    layout.show((0, 1), ["loaded"], [])
+    layout.show((second, 1), ["other"], [])
+    layout.show((first, 1), ["loaded"], [])
     assert "".join(written) == "[rank 0] load\n[rank 1] other\n[rank 0] loaded\n"
 
 

@@ -4,6 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from distdebug.model.process_id import ProcessId
 from distdebug.model.snapshot import Operation, Snapshot
 from distdebug.mux.stepping import rules as stepping
 from distdebug.mux.stepping.effects import (
@@ -69,7 +70,7 @@ class AnyOrder(RuleBasedStateMachine):
     def join(self, rank):
         if rank not in self.alive | self.dead:
             self.alive.add(rank)
-            self.apply(self.rules_under_test.joined(rank))
+            self.apply(self.rules_under_test.rank_added(rank))
 
     @rule(
         thread=threads,
@@ -130,7 +131,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.now += seconds
         snapshots = {
             rank: IN_BARRIER
-            if rank in blocked and ThreadKey(rank) not in self.paused
+            if rank in blocked and ThreadKey.main(rank) not in self.paused
             else Snapshot()
             for rank in set(range(WORLD)) - self.dead
         }
@@ -159,9 +160,9 @@ TestAnyOrder = AnyOrder.TestCase
 def stopped_at(*lines):
     rules = stepping.SteppingRules(len(lines))
     for rank in range(len(lines)):
-        rules.joined(rank)
+        rules.rank_added(rank)
     for rank, line in enumerate(lines):
-        rules.stopped(ThreadKey(rank), at(line, "breakpoint"), 0)
+        rules.stopped(ThreadKey.main(rank), at(line, "breakpoint"), 0)
     return rules
 
 
@@ -174,7 +175,7 @@ def shown(effects):
 
 
 def test_only_ranks_on_the_same_line_step():
-    assert moves(stopped_at(1, 2, 1).step(ThreadKey(2), "stepIn", False, 1)) == [
+    assert moves(stopped_at(1, 2, 1).step(ThreadKey.main(2), "stepIn", False, 1)) == [
         (2, "stepIn"),
         (0, "stepIn"),
     ]
@@ -182,17 +183,21 @@ def test_only_ranks_on_the_same_line_step():
 
 def test_a_rank_that_just_left_the_collective_is_not_advanced():
     rules = stopped_at(1, 1, 1)
-    rules.step(ThreadKey(0), "next", False, 1)
+    rules.step(ThreadKey.main(0), "next", False, 1)
     for rank in (1, 2):
-        rules.stopped(ThreadKey(rank), at(2), 1)
+        rules.stopped(ThreadKey.main(rank), at(2), 1)
     assert rules.observe({0: IN_BARRIER, 1: Snapshot(), 2: Snapshot()}, 1.1) == []
-    assert shown(rules.stopped(ThreadKey(0), at(2), 1.2)) == [(0, True), (1, False), (2, False)]
+    assert shown(rules.stopped(ThreadKey.main(0), at(2), 1.2)) == [
+        (0, True),
+        (1, False),
+        (2, False),
+    ]
 
 
 def test_a_breakpoint_that_only_a_needed_rank_hit_takes_the_focus():
     rules = stopped_at(1, 1, 1)
-    rules.step(ThreadKey(0), "next", False, 1)
-    rules.stopped(ThreadKey(2), at(9, "breakpoint"), 1)
+    rules.step(ThreadKey.main(0), "next", False, 1)
+    rules.stopped(ThreadKey.main(2), at(9, "breakpoint"), 1)
     effects = rules.observe({0: IN_BARRIER, 1: IN_BARRIER, 2: Snapshot()}, 2)
     assert (moves(effects), shown(effects)) == ([], [(2, True)])
     assert effects[0] == Say(
@@ -203,40 +208,40 @@ def test_a_breakpoint_that_only_a_needed_rank_hit_takes_the_focus():
 def test_an_advanced_rank_passes_breakpoints_and_says_so():
     rules = stopped_at(1, 2, 2)
     snapshots = {0: IN_BARRIER, 1: Snapshot(), 2: Snapshot(entered=("0",))}
-    rules.step(ThreadKey(0), "next", False, 1)
+    rules.step(ThreadKey.main(0), "next", False, 1)
     assert moves(rules.observe(snapshots, 1)) == [(1, RUN_TO_COMMUNICATION)]
-    rules.stopped(ThreadKey(1), at(3, "breakpoint"), 1)
+    rules.stopped(ThreadKey.main(1), at(3, "breakpoint"), 1)
     assert rules.observe(snapshots, 1) == [
         Say("rank 1 passed a breakpoint at train.py:3 on the way"),
-        Move(ThreadKey(1), RUN_TO_COMMUNICATION),
+        Move(ThreadKey.main(1), RUN_TO_COMMUNICATION),
     ]
 
 
 def test_a_wait_that_cannot_be_named_is_still_explained():
     rules = stopped_at(1, 2)
-    rules.step(ThreadKey(0), "next", False, 1)
+    rules.step(ThreadKey.main(0), "next", False, 1)
     (said,) = rules.observe({0: Snapshot(), 1: Snapshot()}, 9)
     assert said.text.endswith("held until you continue: rank 1")
 
 
 def test_a_held_thread_of_the_same_rank_is_named():
     rules = stopped_at(1)
-    rules.stopped(ThreadKey(0, 7), at(5, "breakpoint"), 0)
-    rules.step(ThreadKey(0), "next", False, 1)
+    rules.stopped(ThreadKey(ProcessId.of_rank(0), 7), at(5, "breakpoint"), 0)
+    rules.step(ThreadKey.main(0), "next", False, 1)
     (said,) = rules.observe({0: Snapshot()}, 9)
     assert said.text.endswith("held until you continue: another of its threads")
 
 
 def test_a_background_threads_wait_advances_no_one():
     rules = stopped_at(1, 2)
-    rules.step(ThreadKey(0), "next", False, 1)
+    rules.step(ThreadKey.main(0), "next", False, 1)
     listening = Snapshot(other_waits=(Operation("recv", "", (1,)),))
     assert rules.observe({0: listening, 1: Snapshot()}, 2) == []
 
 
 def test_a_true_deadlock_is_not_put_down_to_the_debugger():
     rules = stopped_at(1, 1)
-    rules.step(ThreadKey(0), "next", False, 1)
+    rules.step(ThreadKey.main(0), "next", False, 1)
     snapshots = {rank: Snapshot(blocked_in=Operation("recv", "", (1 - rank,))) for rank in (0, 1)}
     assert rules.observe(snapshots, 9) == [
         Say("rank 0 waits in recv for rank 1, not for the debugger")
@@ -245,8 +250,8 @@ def test_a_true_deadlock_is_not_put_down_to_the_debugger():
 
 def test_an_advanced_rank_that_was_not_needed_after_all_is_paused():
     rules = stopped_at(1, 2, 2)
-    rules.step(ThreadKey(0), "next", False, 1)
+    rules.step(ThreadKey.main(0), "next", False, 1)
     rules.observe({0: IN_BARRIER, 1: Snapshot(), 2: Snapshot()}, 1)
-    rules.stopped(ThreadKey(1), at(3), 2)
-    assert moves(rules.stopped(ThreadKey(0), at(3), 2)) == []
+    rules.stopped(ThreadKey.main(1), at(3), 2)
+    assert moves(rules.stopped(ThreadKey.main(0), at(3), 2)) == []
     assert moves(rules.tick(3)) == [(2, "pause")]

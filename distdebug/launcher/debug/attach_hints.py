@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Set
 
 from distdebug.launcher.debug.editor_port import EditorPort
 from distdebug.launcher.debug.prompt_host import PromptHost
 from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
+from distdebug.model.ranks import name_ranks
 
-_OPEN_PORT = "the editor port"  # a topic, so that it is told of once
+_OPEN_PORT = "the editor port"  # the topic of the lines that announce it, so that one is shown
 
 
 class AttachHints:
-    def __init__(self, port: EditorPort, prompting: PromptHost, voice: Reporter) -> None:
+    """Owns the lines that tell the user how to attach, and what is being debugged."""
+
+    def __init__(self, port: EditorPort, prompt_host: PromptHost, reporter: Reporter) -> None:
         self._port = port
-        self._prompting = prompting
-        self._voice = voice
+        self._prompt_host = prompt_host
+        self._reporter = reporter
         self.has_said_waiting = False
 
     def at_start(self, in_terminal: bool, ranks_wait: bool) -> None:
@@ -25,28 +29,44 @@ class AttachHints:
         elif self._port.reserved is not None and ranks_wait:
             self.say_waiting()
         elif self._port.reserved is not None:
-            self._voice.say_once(f"a debugger can attach on {self._port.open()}", _OPEN_PORT)
+            self._reporter.say_once(f"a debugger can attach on {self._port.open()}", _OPEN_PORT)
 
     def for_held_rank(self, rank: int) -> None:
-        if self._prompting.is_open or self._prompting.has_user:
+        if self._prompt_host.is_open or self._prompt_host.has_user:
             self._open_prompt()
             return
         try:
             self.say_waiting()
         except UsageError as error:
-            self._voice.screen.say(
+            self._reporter.screen.say(
                 f"{error}; rank {rank} waits for `distdebug attach --listen --port PORT`"
             )
 
     def say_waiting(self) -> None:
         if not self.has_said_waiting:
-            offer = " or press Enter to debug here" * self._prompting.offer()
-            self._voice.screen.say(f"waiting for a debugger on {self._port.open()} ...{offer}")
+            offer = " or press Enter to debug here" if self._prompt_host.offer() else ""
+            self._reporter.screen.say(f"waiting for a debugger on {self._port.open()} ...{offer}")
             self.has_said_waiting = True
 
+    def say_debugging(self, wanted: Set[int], world_size: int, has_own_prompt: bool) -> None:
+        chosen = {rank for rank in wanted if rank < world_size}
+        text = f"debugging {name_ranks(chosen)} of {world_size}"
+        if not chosen:
+            text = f"debugging {name_ranks(wanted)}, once the script starts its ranks"
+        if has_own_prompt and len(chosen) < world_size:
+            text += "; `debug all` adds the rest"
+        self._reporter.screen.say(f"{text}; `h` lists the commands" if has_own_prompt else text)
+
+    def say_detached(self, was_prompt: bool) -> None:
+        self._reporter.screen.say(
+            "the prompt in the other terminal has detached; the job runs on"
+            if was_prompt
+            else f"the debugger detached; the job runs on, and listens on {self._port.open()}"
+        )
+
     def _open_prompt(self) -> None:
-        self._prompting.open()
-        if self._port.reserved is not None or not self._prompting.is_scripted:
+        self._prompt_host.open()
+        if self._port.reserved is not None or not self._prompt_host.is_scripted:
             with contextlib.suppress(UsageError):
                 text = f"a debugger can attach on {self._port.open()}, in place of this prompt"
-                self._voice.say_once(text, _OPEN_PORT)
+                self._reporter.say_once(text, _OPEN_PORT)

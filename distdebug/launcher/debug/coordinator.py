@@ -1,268 +1,267 @@
-"""Who is debugged and by whom: joins an editor or a prompt to each run's links and gate."""
+"""distdebug's own debugging: gives the attached client each run's ranks, and then releases them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from collections.abc import Set
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from distdebug.aio import Tasks
-from distdebug.dap.channel import Channel, is_request
-from distdebug.dap.framing import FramingError, Json
+from distdebug.dap.channel import Channel
+from distdebug.dap.framing import Json
 from distdebug.launcher.debug.attach_hints import AttachHints
+from distdebug.launcher.debug.clients import (
+    ATTACHED_PROMPT,
+    EDITOR,
+    OWN_PROMPT,
+    ClientKind,
+    Clients,
+)
 from distdebug.launcher.debug.editor_port import EditorPort
 from distdebug.launcher.debug.holds import Holds
+from distdebug.launcher.debug.interface import ControlledJob, Debugging
 from distdebug.launcher.debug.links import Links
 from distdebug.launcher.debug.prompt_host import MakePrompt, PromptHost
-from distdebug.launcher.ranks.probes import Probes
+from distdebug.launcher.ranks import probes
+from distdebug.launcher.ranks.ownership import Ownership
+from distdebug.launcher.ranks.table import Debugger, Process, ProcessTable
 from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
-from distdebug.model.handshake import RankInfo
 from distdebug.model.limits import ABSENT_RANK_SECONDS
+from distdebug.model.messages.answers import FrameContents, Proceed
+from distdebug.model.messages.from_rank import DebuggerFailed, DebuggerStarted, Hold, Ready
+from distdebug.model.messages.to_rank import ReadFrame
 from distdebug.model.ranks import EVERY_RANK, name_ranks
 from distdebug.model.snapshot import Snapshot
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import Message
-from distdebug.mux.client.capabilities import answer_initialize
-from distdebug.mux.target.link import RankLink, Refusal
+from distdebug.model.wire import Reply
+from distdebug.mux.stepping.effects import ThreadKey
+from distdebug.mux.target.link import Refusal
+from distdebug.supervisor.guardian import GRACE_SECONDS
 
 if TYPE_CHECKING:
     from distdebug.mux.session import Session
 
-EDITOR, OWN_PROMPT, OTHER_PROMPT = "editor", "own prompt", "other prompt"
-_GREETING_SECONDS = 30.0
 _RANKS_START_SECONDS = 30.0
 
 
-class Controlled(Protocol):
-    def terminate(self) -> None: ...
+class DebugCoordinator(Debugging):
+    """Owns the choice of ranks to debug, which like the session outlives a run.
 
-    def restart(self) -> None:
-        """Raises UsageError if the job cannot be rerun."""
+    The job sees it as `Debugging`, and the session as its `DebuggedJob`.
+    """
 
-    async def status(self) -> Json: ...
+    grace_seconds = GRACE_SECONDS
 
-    def is_ending(self) -> bool:
-        """Whether this run is, since the job is over or is to be rerun."""
-
-
-class DebugCoordinator:
     def __init__(
-        self, spec: JobSpec, voice: Reporter, job: Controlled, make_prompt: MakePrompt | None
+        self,
+        spec: JobSpec,
+        reporter: Reporter,
+        job: ControlledJob,
+        ownership: Ownership,
+        make_prompt: MakePrompt | None,
+        owner: tuple[Channel, Json] | None,
     ) -> None:
-        self._screen = voice.screen
-        self._say_once = voice.say_once
+        """`owner` is an editor that has started the job itself, with its launch request."""
+        self._spec = spec
+        self._screen = reporter.screen
+        self._say_once = reporter.say_once
         self._job = job
+        self._ownership = ownership
+        self._owner = owner
         self._tasks = Tasks()
-        self.port = EditorPort(spec, self._greet_editor, voice.say_once)
-        self.prompting = PromptHost(
-            make_prompt,
-            voice.screen,
-            lambda channel: self._greet_editor(channel, OWN_PROMPT),
-            spec.terminal,
+        clients = self._clients = Clients(reporter.screen, self._open_session, self._client_left)
+        self._port = EditorPort(spec, lambda c: clients.greet(c, EDITOR), reporter.say_once)
+        self._prompt_host = PromptHost(
+            make_prompt, reporter.screen, lambda c: clients.greet(c, OWN_PROMPT), spec.terminal
         )
-        self._inviting = AttachHints(self.port, self.prompting, voice)
-        self._client = OWN_PROMPT
-        self._stops_on_entry = spec.stop_on_entry
-        self._skips_holds = False  # once a script of commands has ended, nobody will come
-        self.session: Session | None = None
+        self._hints = AttachHints(self._port, self._prompt_host, reporter)
         self._wanted = set(spec.debug_ranks)
-        self._awaits_first_editor = bool(spec.debug_ranks and spec.wait)
+        self._stops_on_entry = spec.stop_on_entry
+        self._awaits_first_client = bool(spec.debug_ranks and spec.wait)
+        self._skips_holds = False  # set once a script of commands has ended: nobody will come
         self._is_closed = False
-        self._spare_link: RankLink | None = None
         self._ranks_changed = asyncio.Event()
 
-    def begin_run(self, spec: JobSpec, probes: Probes) -> None:
-        """The session, its breakpoints and the choice of ranks carry over from the last run."""
-        self._spec = spec
-        self._probes = probes
-        self._links = Links(self._link_is_ready, self._link_is_lost, self._say_once, spec.is_served)
-        self._gate = Holds(probes, self._links, not (self._awaits_first_editor or self.has_editor))
-        if self.session is not None:
-            self.session.begin_run(spec.world_size)
-
-    def end_run(self) -> None:
-        self._links.close()
-
-    def note_guest(self, guest: RankInfo) -> None:
-        if not self._links.guests:
-            asyncio.get_running_loop().call_later(
-                ABSENT_RANK_SECONDS, self._give_up_on_absent, self._gate
-            )
-        self._links.forget(guest.rank)  # a worker can take the place of one that has gone
-        self._links.guests[guest.rank] = guest
-        if self.session is not None:
-            self.session.note_arrival(guest.rank)
-
-    def _give_up_on_absent(self, gate: Holds) -> None:
-        gate.waits_for_absent = False
-        absent = self._chosen - self._probes.peers.keys()
-        if gate is self._gate and absent and gate.waiting:
-            self._screen.say(f"the ranks that have joined no longer wait for {name_ranks(absent)}")
-            self._release()
-
-    async def greet_rank(self, channel: Channel) -> None:
-        await self._links.greet(channel)
-
-    def set_aside(self, rank: int) -> None:
-        """This process outlives the run, and may be a rank of a later one."""
-        self._spare_link = self._links.set_aside(rank)
-
-    def take_back(self, rank: int) -> None:
-        self._gate.running.add(rank)
-        if self._spare_link is not None:
-            self._links.take_back(rank, self._spare_link)
+    @property
+    def session(self) -> Session | None:
+        return self._clients.session
 
     @property
-    def _chosen(self) -> set[int]:
-        """Of the ranks that are to be debugged, those that this run has."""
-        return {rank for rank in self._wanted if rank < self._spec.world_size}
+    def prompt_host(self) -> PromptHost:
+        return self._prompt_host
+
+    @property
+    def has_client(self) -> bool:
+        return self._clients.attached is not None
 
     @property
     def stopped_ranks(self) -> set[int]:
-        stopped = self.session.stopped_ranks if self.session else set()
-        return stopped | self._gate.held
+        return self._holds.held | (self.session.stopped_ranks if self.session else set())
 
     @property
     def held_ranks(self) -> dict[int, str]:
-        """Those that wait for the user, each with what to say if it is not at a stop."""
         is_ready = self.session is not None and self.session.configured
         reason = "waiting for the other ranks" if is_ready else "waiting for a debugger"
-        return dict.fromkeys(self.stopped_ranks, "") | dict.fromkeys(self._gate.waiting, reason)
-
-    @property
-    def has_editor(self) -> bool:
-        return self.session is not None and self.session.attached
-
-    @property
-    def _holds_editor(self) -> bool:
-        """A prompt gives way to an editor, and so does a client that has only said hello."""
-        return self.has_editor and self._client == EDITOR
-
-    @property
-    def scripts_have_begun(self) -> bool:
-        return len(self._gate.running) == self._spec.world_size
-
-    def announce(self) -> None:
-        self._inviting.at_start(self._spec.terminal, ranks_wait=not self._gate.is_open)
-
-    def listen_for_all(self, port: int | None) -> str:
-        """`attach --listen`."""
-        address = self.port.open(port)
-        self._screen.say(f"a debugger can attach on {address}")
-        return address
-
-    def serve_owner(self, editor: Channel, launch: Json) -> None:
-        self._tasks.start(self._serve_editor(editor, EDITOR, launch))
-
-    def tell_of_hang(self, kind: str) -> None:
-        """A prompt that waits for a stop would wait for ever."""
-        if self.session is not None and self._client != EDITOR:
-            self.session.tell_of_hang(kind)
-
-    def sum_up_hang(self, headline: str) -> None:
-        """The report's stacks push its first line out of an editor's small console."""
-        if self.session is not None and self._holds_editor:
-            self.session.printing.say(f"in short, {headline}. Press Pause to look inside")
-
-    def tell_of_idleness(self) -> None:
-        if self.session is not None and self._client != EDITOR:
-            self.session.tell_of_idleness()
+        return dict.fromkeys(self.stopped_ranks, "") | dict.fromkeys(self._holds.waiting, reason)
 
     def will_debug(self, rank: int) -> bool:
         return rank in self._wanted
 
-    def check_is_free(self) -> None:
-        if self.session is not None or self.prompting.is_open:
-            holder = "an editor" if self._client == EDITOR else "a prompt in another terminal"
-            raise UsageError(f"{holder} is already attached to this job; leave that one first")
+    # The job's life
 
-    async def serve_prompt(self, channel: Channel) -> None:
-        """For `attach`."""
-        await self._greet_editor(channel, OTHER_PROMPT)
+    def reserve_port(self, cleanup: contextlib.AsyncExitStack) -> None:
+        if self._owner is None:
+            self._port.reserve(cleanup)
 
-    async def _serve_editor(self, editor: Channel, client: str, launch: Json | None = None) -> None:
-        """With a `launch` request, the editor started the job, and the job ends with it."""
-        from distdebug.mux.session import Session  # slow to import, and ranks need not wait for it
+    def announce(self) -> None:
+        if self._owner is not None:
+            self._tasks.start(self._clients.serve(self._owner[0], EDITOR, self._owner[1]))
+        self._hints.at_start(self._spec.terminal, ranks_wait=not self._holds.may_begin)
 
-        focus = self.session.hand_over() if self.session is not None else None
-        session = self.session = Session(editor, self, self._spec.world_size, focus)
-        self._client, session.shares_screen = client, client == OWN_PROMPT
-        self.prompting.withdraw_offer()
-        for rank, how in self._links.lost.items():
-            session.remove(rank, how)
-        try:
-            await session.serve(launch, ends_job=launch is not None)
-        finally:
-            if not session.is_handed_over:
-                self.session, self._inviting.has_said_waiting = None, False
-                self._screen.mirror(None)
-        if (
-            self._is_closed
-            or session.is_handed_over
-            or session.ends_job
-            or len(self._links.lost) == self._spec.world_size
-        ):
-            return
-        if not self._awaits_first_editor:  # a rerun waits only for an editor that is there
-            self._gate.is_open = True
-            self._release()
-        for link in self._links.ready.values() if focus is not None else ():
-            link.end()  # it may have left before it took them on
-        if client == OWN_PROMPT and self.prompting.is_scripted:
-            self._skips_holds = True
-            self._release()
-        elif self._gate.held or not self._gate.is_open:
-            self._inviting.say_waiting()
-        elif session.attached and client == EDITOR:
-            self._screen.say(
-                f"the debugger detached; the job runs on, and listens on {self.port.open()}"
-            )
-        elif session.attached and client == OTHER_PROMPT:
-            self._screen.say("the prompt in the other terminal has detached; the job runs on")
+    def begin_run(self, table: ProcessTable) -> None:
+        self._table = table
+        self._holds = Holds(table, may_begin=not (self._awaits_first_client or self.has_client))
+        self._absence_timer: asyncio.TimerHandle | None = None
+        needs_port = self._ownership.needs_debugger_port
+        self.links = Links(table, needs_port, self._add_link, self._remove_link, self._say_once)
+        if self.session is not None:
+            self.session.begin_run(table.world_size)
+
+    def end_run(self) -> None:
+        self.links.close()
 
     async def close(self, exit_code: int) -> None:
         self._is_closed = True
-        self.port.close()
+        self._port.close()
         if self.session is not None:
             await self.session.finish(exit_code)
         self.end_run()
 
-    # What the ranks say
+    # Processes
 
-    def hear(self, rank: int, message: Message) -> None:
-        kind = message["kind"]
-        if message.get("failure"):
-            self._gate.note_failure(rank)
-        if kind == "debugger_started":
-            self._links.started(rank)
-        elif kind == "debugger_failed":
-            self._screen.say(f"rank {rank} cannot be debugged, and runs on: {message['reason']}")
-            self._links.lose(rank, "cannot be debugged")
-        elif kind == "hold" and self._skips_holds and self.session is None:
-            self._hold(rank, message)
-        elif (kind == "hold" or rank in self._wanted) and rank not in self._links.ordered:
-            # Started on the asking thread, debugpy needs no way into a thread that is running.
-            self._wanted.add(rank)
-            self._probes.peers[rank].reply(message, debug=self._links.order(rank))
-        elif kind == "ready":
-            self._gate.arrive(rank, message)
-        elif kind == "hold":
-            self._hold(rank, message)
+    def process_added(self, process: Process) -> None:
+        if process.info is not None:  # unlike the guardian's ranks, such ranks come one by one
+            self._absence_timer = self._absence_timer or asyncio.get_running_loop().call_later(
+                ABSENT_RANK_SECONDS, self._give_up_on_absent, self._holds
+            )
+            if self.session is not None:
+                self.session.note_arrival(process.rank)
+        elif (link := process.debugger.ready_link) is not None:
+            link.process, link.local_rank = process.id, process.rank
+            self.links.use_if_ready(process)
+
+    def process_set_aside(self, process: Process) -> None:
+        if (link := process.debugger.ready_link) is not None:
+            link.end()  # the link stays open, with no breakpoints
+        else:
+            process.debugger = Debugger()
+
+    def process_ended(self, process: Process, how: str) -> None:
+        self._holds.forget(process)
+        self.links.make_unavailable(process, how)
+
+    def handle_ready(self, process: Process, message: Ready, reply: Reply) -> None:
+        process.at_entry = reply
+        if process.rank in self._wanted and not process.debugger.is_ordered:
+            self._holds.start_debugger(process, self.links.order)
         self._release()
 
-    def rank_exited(self, rank: int, how: str) -> None:
-        self._gate.forget(rank)
-        self._links.lose(rank, how)
+    def handle_hold(self, process: Process, message: Hold, reply: Reply) -> None:
+        rank = process.rank
+        if message.is_failure:
+            self._holds.note_failure(process)
+        if not (process.debugger.is_ordered or (self._skips_holds and self.session is None)):
+            # Started on the asking thread, debugpy needs no way into a thread that is running.
+            self._wanted.add(rank)
+            reply(Proceed(start_debugger=self.links.order(process)))
+        else:
+            self._holds.hold(process, message.is_failure, reply)
+            if self._skips_holds and not self.has_client:
+                self._say_once(
+                    f"rank {rank} {message.reason}, and goes on: the commands have ended"
+                )
+            elif not self.has_client:
+                self._screen.say(f"rank {rank} {message.reason}")
+                self._hints.for_held_rank(rank)
+        self._release()
+
+    def handle_started(self, process: Process, message: DebuggerStarted, reply: Reply) -> None:
+        process.debugger.has_started = True
+        self.links.use_if_ready(process)
+        self._release()
+
+    def handle_failed(self, process: Process, message: DebuggerFailed, reply: Reply) -> None:
+        self._screen.say(f"rank {process.rank} cannot be debugged, and runs on: {message.reason}")
+        self.links.make_unavailable(process, "cannot be debugged")
+
+    # Clients
+
+    def listen_for_all(self, port: int | None) -> str:
+        address = self._port.open(port)
+        self._screen.say(f"a debugger can attach on {address}")
+        return address
+
+    def check_is_free(self) -> None:
+        if self.session is not None or self._prompt_host.is_open:
+            holder = self._clients.kind.name
+            raise UsageError(f"{holder} is already attached to this job; leave that one first")
+
+    async def serve_prompt(self, channel: Channel) -> None:
+        await self._clients.greet(channel, ATTACHED_PROMPT)
+
+    def report_hang(self, headline: str) -> None:
+        """Repeat the first line, which the report's stacks push out of an editor's console."""
+        if (session := self._clients.attached) and not self._clients.kind.is_prompt:
+            session.output.say(f"in short, {headline}. Press Pause to look inside")
+
+    def notify_of_hang(self, kind: str) -> None:
+        if self.session is not None and self._clients.kind.is_prompt:
+            self.session.notify_of_hang(kind)
+
+    def notify_of_idleness(self) -> None:
+        if self.session is not None and self._clients.kind.is_prompt:
+            self.session.notify_of_idleness()
+
+    def _open_session(self, client: Channel, focus: ThreadKey | None) -> Session:
+        from distdebug.mux.session import Session  # slow to import, and ranks need not wait for it
+
+        session = Session(client, self, self._table.world_size, focus)
+        self._prompt_host.withdraw_offer()
+        for process in self._table:
+            if process.debugger.unavailable:
+                session.remove(process.id, process.debugger.unavailable)
+        return session
+
+    def _client_left(self, session: Session, kind: ClientKind, had_taken_over: bool) -> None:
+        self._hints.has_said_waiting = False
+        unavailable = self._table.ranks(lambda process: process.debugger.unavailable)
+        if self._is_closed or len(unavailable) == self._table.world_size:
+            return
+        if not self._awaits_first_client:  # a rerun waits only for a client that is still there
+            self._holds.may_begin = True
+            self._release()
+        for process in self._table if had_taken_over else ():
+            if (link := process.debugger.ready_link) is not None:
+                link.end()  # the client may have left before these links were added to its session
+        if kind.shares_screen and self._prompt_host.is_scripted:
+            self._skips_holds = True
+            self._release()
+        elif self._holds.held or not self._holds.may_begin:
+            self._hints.say_waiting()
+        elif session.attached and not kind.shares_screen:
+            self._hints.say_detached(kind.is_prompt)
 
     # What the session asks
 
     async def snapshots(self, is_urgent: bool) -> dict[int, Snapshot]:
-        return await self._probes.snapshots(is_urgent)
+        return await probes.snapshots(self._table, is_urgent)
 
-    def peek(self, rank: int, question: Message) -> asyncio.Future[Message]:
-        return self._probes.peers[rank].ask("peek", **question)
+    def read_frame(self, rank: int, question: ReadFrame) -> asyncio.Future[FrameContents | None]:
+        if (process := self._table.of_rank(rank)) is None:
+            raise Refusal("it has ended")
+        return process.peer.ask(question, FrameContents)
 
     async def status(self) -> Json:
         return await self._job.status()
@@ -271,8 +270,8 @@ class DebugCoordinator:
         return self._job.is_ending()
 
     def host_of(self, rank: int) -> str | None:
-        guest = self._links.guests.get(rank)
-        return guest.host if guest else "" if rank in self._probes.peers else None
+        process = self._table.of_rank(rank)
+        return process.host if process else None
 
     def terminate(self) -> None:
         self._job.terminate()
@@ -285,102 +284,86 @@ class DebugCoordinator:
         self._stops_on_entry = stops_on_entry or self._spec.stop_on_entry
 
     def report_stop(self, text: str) -> None:
-        if self._client != OWN_PROMPT:
+        if not self._clients.kind.shares_screen:
             self._screen.say(text, mirrored=False)
         if self.session is not None:
-            self._gate.note_stops(self.session.stopped_ranks)
+            self._holds.note_stops(self.session.stopped_ranks)
             self._release()
 
     def debug(self, ranks: Set[int]) -> None:
         self._wanted |= ranks
-        for rank in sorted(ranks - self._links.ordered - self._links.lost.keys()):
-            self._gate.start_debugger(rank)
+        for process in self._table:
+            debugger = process.debugger
+            if process.rank in ranks and not (debugger.is_ordered or debugger.unavailable):
+                self._holds.start_debugger(process, self.links.order)
 
-    async def editor_attached(self, session: Session) -> None:
-        self._screen.mirror(
-            None if session.shares_screen else session.printing.mirror, session.wants_rank_output
-        )
-        self._stops_on_entry |= self._client != EDITOR and not self._gate.is_open
+    async def client_attached(self, session: Session) -> None:
+        kind = self._clients.kind
+        mirror = None if kind.shares_screen else session.output.mirror
+        self._screen.mirror(mirror, session.wants_rank_output)
+        self._stops_on_entry |= kind.is_prompt and not self._holds.may_begin
         if not self._wanted and not session.ends_job:
             self.debug(EVERY_RANK)
-        for link in self._links.ready.values():
-            self._tasks.start(self._add(session, link))
+        for process in self._table:
+            self.links.use_if_ready(process)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._until_prepared(session), _RANKS_START_SECONDS)
         if self._wanted:
-            text = f"debugging {name_ranks(self._chosen)} of {self._spec.world_size}"
-            if not self._chosen:
-                text = f"debugging {name_ranks(self._wanted)}, once the script starts its ranks"
-            if session.shares_screen:
-                text += "; `debug all` adds the rest" * (len(self._chosen) < self._spec.world_size)
-                text += "; `h` lists the commands"
-            self._screen.say(text)
-            if self._client == EDITOR:
-                session.printing.say("type `help distdebug` here for the console's commands")
+            self._hints.say_debugging(self._wanted, self._table.world_size, kind.shares_screen)
+            if not kind.is_prompt:
+                session.output.say("type `help distdebug` here for the console's commands")
 
-    def editor_configured(self) -> None:
+    def client_configured(self) -> None:
         self._release()
 
-    # Connections
+    # Releasing ranks
 
-    async def _greet_editor(self, editor: Channel, client: str = EDITOR) -> None:
-        """A connection is an editor only once it has sent `initialize`, so probes harm nothing."""
-        try:
-            request = await asyncio.wait_for(editor.receive(), _GREETING_SECONDS)
-        except (FramingError, asyncio.TimeoutError):
-            return
-        if request is None or not is_request(request):
-            return
-        if request["command"] != "initialize":
-            editor.refuse(request, "send initialize first")
-        elif self.session is not None and (client != EDITOR or self._holds_editor):
-            reason = "another editor is already attached to this job; detach that one first"
-            editor.refuse(request, reason, show_user=True)
-        elif answer_initialize(editor, request):
-            await self._serve_editor(editor, client)
+    @property
+    def _chosen(self) -> set[int]:
+        """The ranks that are to be debugged, of those that this run has."""
+        return {rank for rank in self._wanted if rank < self._table.world_size}
 
-    def _link_is_ready(self, link: RankLink) -> None:
-        if self.session is not None and self.session.attached:
-            self._tasks.start(self._add(self.session, link))
+    def _add_link(self, process: Process) -> None:
+        async def add(session: Session, table: ProcessTable) -> None:
+            if (link := process.debugger.ready_link) is not None and table is self._table:
+                await session.add(link)
+            self._release()
 
-    def _link_is_lost(self, rank: int, how: str) -> None:
+        if (session := self._clients.attached) is not None:
+            self._tasks.start(add(session, self._table))
+
+    def _remove_link(self, process: Process) -> None:
         if self.session is not None:
-            self.session.remove(rank, how)
-        self._release()
-
-    async def _add(self, session: Session, link: RankLink) -> None:
-        if self._links.ready.get(link.rank) is link:
-            await session.add(link)
+            self.session.remove(process.id, process.debugger.unavailable)
         self._release()
 
     async def _until_prepared(self, session: Session) -> None:
-        while (self._wanted & {*self._probes.peers}) - session.prepared - self._links.lost.keys():
+        while (
+            self._wanted
+            & self._table.ranks(lambda p: not p.debugger.unavailable) - session.prepared
+        ):
             self._ranks_changed.clear()
             await self._ranks_changed.wait()
 
-    # Ranks that wait
-
-    def _hold(self, rank: int, message: Message) -> None:
-        self._gate.hold(rank, message)
-        if self.session is not None and self.session.attached:
-            return
-        if self._skips_holds:
-            self._say_once(f"rank {rank} {message['reason']}, and goes on: the commands have ended")
-            return
-        self._screen.say(f"rank {rank} {message['reason']}")
-        self._inviting.for_held_rank(rank)
+    def _give_up_on_absent(self, holds: Holds) -> None:
+        holds.waits_for_absent = False
+        if (
+            holds is self._holds
+            and holds.waiting
+            and (absent := self._chosen & self._table.absent())
+        ):
+            self._screen.say(f"the ranks that have joined no longer wait for {name_ranks(absent)}")
+            self._release()
 
     def _release(self) -> None:
+        """Answer every rank that need wait no longer. Call it after anything that could matter."""
         self._ranks_changed.set()
-        session = self.session
+        session, holds = self.session, self._holds
         prepared = session.prepared if session is not None and session.configured else None
-        unprepared = (
-            self._chosen - self._links.lost.keys() - prepared if prepared is not None else set()
-        )
-        awaited = unprepared if self._gate.waits_for_absent else unprepared & {*self._probes.peers}
-        if prepared is not None and not awaited:
-            self._gate.is_open, self._awaits_first_editor = True, False
-        has_let_in = self._gate.let_in(self._stops_on_entry, unprepared)
-        if has_let_in and self.scripts_have_begun and self._chosen:
+        has_begun = holds.release(self._chosen, prepared, self._stops_on_entry)
+        if prepared is not None and holds.may_begin:
+            self._awaits_first_client = False
+        if has_begun and self._table.have_all_begun and self._chosen:
             self._stops_on_entry = self._spec.stop_on_entry
-        self._gate.end_holds(prepared, self._skips_holds)
+        if self._skips_holds and prepared is None:
+            holds.skip()

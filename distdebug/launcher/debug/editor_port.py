@@ -14,6 +14,8 @@ from distdebug.model.spec import DEFAULT_PORT, JobSpec
 
 
 class EditorPort:
+    """Owns the job's editor port, from its reservation to its listener."""
+
     def __init__(
         self,
         spec: JobSpec,
@@ -27,7 +29,7 @@ class EditorPort:
         self.reserved: socket.socket | None = None
 
     def reserve(self, cleanup: contextlib.AsyncExitStack) -> None:
-        """Before any rank starts, so that a taken --port starts nothing."""
+        """Call this before any rank starts, so that a --port that is in use starts nothing."""
         spec = self._spec
         if spec.port is not None or (spec.debug_ranks and not spec.terminal):
             self.reserved = cleanup.enter_context(
@@ -35,7 +37,7 @@ class EditorPort:
             )
 
     def open(self, port: int | None = None) -> str:
-        """Returns the address. Raises UsageError if there is no such port to be had."""
+        """Returns the address. Raises UsageError if the port cannot be opened."""
         if self._listener is None:
             wanted = self._spec.port if port is None else port
             listening = self.reserved or ports.listen_for_editor(self._spec.debug_host, wanted)

@@ -1,77 +1,102 @@
-"""One run's ranks that wait for the launcher's word: before their first line, or at a stop."""
+"""Keeps ranks waiting until a debugger is ready for them: before their first line, or at a stop."""
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Callable, Set
+from typing import NamedTuple
 
-from distdebug.launcher.debug.links import Links
-from distdebug.launcher.ranks.probes import Probes
-from distdebug.model.wire import Message
+from distdebug.launcher.ranks.table import Process, ProcessTable
+from distdebug.model.messages.answers import Proceed
+from distdebug.model.messages.to_rank import StartDebugger
+from distdebug.model.wire import Reply
+
+
+class _Hold(NamedTuple):
+    process: Process
+    is_failure: bool
+    reply: Reply
 
 
 class Holds:
-    def __init__(self, probes: Probes, links: Links, is_open: bool) -> None:
-        self.is_open = is_open
-        self.waits_for_absent = True  # for ranks that have not joined
-        self.running: set[int] = set()
-        self._probes = probes
-        self._links = links
-        self._arrived: dict[int, Message] = {}
-        self._holds: list[tuple[int, Message]] = []
-        self._first_failure: int | None = None
+    """Owns the unanswered Ready and Hold questions of one run, and decides when to answer them."""
+
+    def __init__(self, table: ProcessTable, may_begin: bool) -> None:
+        self.may_begin = may_begin  # False while the scripts wait for a client's breakpoints
+        self.waits_for_absent = True  # whether they also wait for ranks that have not connected
+        self._table = table
+        self._holds: list[_Hold] = []
+        self._first_failure: Process | None = None
         self._first_failure_is_shown = False
 
     @property
     def held(self) -> set[int]:
-        """Those that have asked to stop, and have no debugger to stop in yet."""
-        return {rank for rank, _ in self._holds}
+        """The ranks that have asked to stop, and have no debugger to stop in yet."""
+        return {hold.process.rank for hold in self._holds}
 
     @property
     def waiting(self) -> set[int]:
-        return self.held | (set() if self.is_open else set(self._arrived))
+        """The held ranks, and those that are kept before their first line."""
+        return self.held | (set() if self.may_begin else self._table.ranks(lambda p: p.at_entry))
 
-    def arrive(self, rank: int, message: Message) -> None:
-        self._arrived[rank] = message
+    def hold(self, process: Process, is_failure: bool, reply: Reply) -> None:
+        self._holds.append(_Hold(process, is_failure, reply))
 
-    def hold(self, rank: int, message: Message) -> None:
-        self._holds.append((rank, message))
+    def forget(self, process: Process) -> None:
+        self._holds = [hold for hold in self._holds if hold.process is not process]
+        process.at_entry = None
 
-    def forget(self, rank: int) -> None:
-        self._holds = [hold for hold in self._holds if hold[0] != rank]
-        self._arrived.pop(rank, None)
-
-    def note_failure(self, rank: int) -> None:
-        if self._first_failure is None:
-            self._first_failure = rank
+    def note_failure(self, process: Process) -> None:
+        self._first_failure = self._first_failure or process
 
     def note_stops(self, stopped: Set[int]) -> None:
-        self._first_failure_is_shown |= self._first_failure in stopped
+        if self._first_failure is not None and self._first_failure.id.rank in stopped:
+            self._first_failure_is_shown = True
 
-    def start_debugger(self, rank: int) -> None:
-        """A rank that is yet to come here is told when it does."""
-        if rank in self._arrived:
-            self._probes.peers[rank].reply(self._arrived.pop(rank), debug=self._links.order(rank))
-        elif rank in self.running:
-            self._probes.peers[rank].send("debug", debug=self._links.order(rank))
+    def start_debugger(self, process: Process, order: Callable[[Process], StartDebugger]) -> None:
+        """A rank that has not yet sent Ready gets no order here. It gets one when it does."""
+        if (reply := process.at_entry) is not None:
+            process.at_entry = None
+            reply(Proceed(start_debugger=order(process)))
+        elif process.has_begun:
+            process.peer.send(order(process))
 
-    def let_in(self, stop_on_entry: bool, unprepared: Set[int]) -> bool:
-        """Returns whether any rank has gone through."""
-        admitted = self._arrived.keys() - unprepared if self.is_open else set()
-        for rank in admitted:
-            self.running.add(rank)
-            self._probes.peers[rank].reply(self._arrived.pop(rank), stop_on_entry=stop_on_entry)
-        return bool(admitted)
+    def release(self, chosen: Set[int], prepared: Set[int] | None, stop_on_entry: bool) -> bool:
+        """Answer the ranks that need wait no longer. Returns whether any has begun its script.
 
-    def end_holds(self, prepared: Set[int] | None, nobody_will_come: bool) -> None:
-        """`prepared` are the ranks of a session that is ready, if there is one."""
-        holds, self._holds, lost = self._holds, [], self._links.lost
-        # The first failure is shown first, so that it gets the focus.
-        first_is_done = self._first_failure_is_shown or self._first_failure in lost
-        for rank, message in holds:
-            has_turn = first_is_done or rank == self._first_failure or not message["failure"]
-            if nobody_will_come and prepared is None:
-                self._probes.peers[rank].reply(message)
-            elif rank in lost or (prepared is not None and rank in prepared and has_turn):
-                self._probes.peers[rank].reply(message, stop=rank not in lost)
-            else:
-                self._holds.append((rank, message))
+        `chosen` are to be debugged, and `prepared` have the client's breakpoints. `prepared` is
+        None until a client has sent all of those.
+        """
+        unprepared: Set[int] = set()
+        if prepared is not None:
+            unprepared = chosen - self._table.ranks(lambda p: p.debugger.unavailable) - prepared
+            awaited = unprepared if self.waits_for_absent else unprepared & self._table.ranks()
+            self.may_begin |= not awaited
+            self._stop_held(prepared)
+        has_begun = False
+        for process in self._table if self.may_begin else ():
+            if (reply := process.at_entry) is not None and process.rank not in unprepared:
+                process.at_entry, process.has_begun, has_begun = None, True, True
+                reply(Proceed(stop=stop_on_entry))
+        self._end(lambda hold: bool(hold.process.debugger.unavailable), stop=False)
+        return has_begun
+
+    def skip(self) -> None:
+        """Let every held rank run on, since no client will come."""
+        self._end(lambda hold: True, stop=False)
+
+    def _stop_held(self, prepared: Set[int]) -> None:
+        """The first rank that failed is shown before other failures, so that it gets the focus."""
+        first = self._first_failure
+        first_is_done = self._first_failure_is_shown or bool(first and first.debugger.unavailable)
+
+        def can_stop(hold: _Hold) -> bool:
+            has_turn = first_is_done or hold.process is first or not hold.is_failure
+            is_ready = hold.process.rank in prepared and not hold.process.debugger.unavailable
+            return has_turn and is_ready
+
+        self._end(can_stop, stop=True)
+
+    def _end(self, is_due: Callable[[_Hold], bool], stop: bool) -> None:
+        for hold in list(filter(is_due, self._holds)):
+            self._holds.remove(hold)
+            hold.reply(Proceed(stop))

@@ -14,6 +14,8 @@ _MAX_CONNECTIONS = 300
 
 
 class Listener:
+    """Owns one listening socket, and hands each admitted connection to `serve`."""
+
     def __init__(
         self,
         listening: socket.socket,

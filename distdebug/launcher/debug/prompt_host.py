@@ -12,10 +12,15 @@ from distdebug.dap.channel import Channel
 from distdebug.display.screen import Screen
 from distdebug.host.keyboard import Keyboard
 from distdebug.model.errors import UsageError
+from distdebug.model.messages.answers import Input
+from distdebug.model.process_id import ProcessId
+from distdebug.model.wire import Reply
 from distdebug.supervisor.output import Output
 
 
 class Prompt(Protocol):
+    """terminal/prompt.py, which the command line passes in since this package cannot import it."""
+
     async def run(self) -> None: ...
 
     def interrupt(self) -> None: ...
@@ -25,6 +30,8 @@ MakePrompt = Callable[[Channel, Screen, Keyboard], Prompt]
 
 
 class PromptHost:
+    """Owns the launcher's keyboard, and the prompt that runs in the launcher's process."""
+
     def __init__(
         self,
         make_prompt: MakePrompt | None,
@@ -32,13 +39,13 @@ class PromptHost:
         serve: Callable[[Channel], Awaitable[None]],
         is_wanted: bool,
     ) -> None:
-        """`is_wanted` is --terminal, with which even a pipe gives commands."""
+        """`is_wanted` is --terminal, under which standard input holds commands even as a pipe."""
         self._make_prompt = make_prompt
         self._screen = screen
         self._serve = serve
         self._tasks = Tasks()
         self._prompt: Prompt | None = None
-        self._visit: asyncio.Task[None] | None = None
+        self._running: asyncio.Task[None] | None = None
         self._offer: asyncio.Task[None] | None = None
         self.keyboard = Keyboard()
         self.is_scripted = is_wanted and not self.keyboard.is_terminal
@@ -46,7 +53,7 @@ class PromptHost:
 
     @property
     def is_open(self) -> bool:
-        return self._visit is not None and not self._visit.done()
+        return self._running is not None and not self._running.done()
 
     @property
     def has_user(self) -> bool:
@@ -55,7 +62,7 @@ class PromptHost:
     def open(self) -> None:
         self.withdraw_offer()
         if not self.is_open:
-            self._visit = asyncio.create_task(self._run())
+            self._running = asyncio.create_task(self._run())
 
     def offer(self) -> bool:
         """Let Enter open the prompt. Returns whether there is a terminal to press it on."""
@@ -76,27 +83,34 @@ class PromptHost:
             self._offer = None
 
     def takes_interrupt(self) -> bool:
+        """Pass Ctrl-C to the prompt. Returns False if there is none to take it."""
         if self._prompt is None or not self.keyboard.is_terminal:
             return False
         self._prompt.interrupt()
         return True
 
-    def relay_input(self, rank: int, output: Output, reply: Callable[..., None]) -> None:
+    def relay_input(self, reader: ProcessId, output: Output, reply: Reply) -> None:
+        """Give a process that reads its standard input the next line that the user types."""
+
         async def relay() -> None:
             data = await self.keyboard.read()
-            if data.endswith(b"\n") and self.keyboard.is_terminal and self._screen.note_echo(rank):
-                output.drop_unfinished(rank)
-            reply(data=data.decode("latin-1"))
+            if (
+                data.endswith(b"\n")
+                and self.keyboard.is_terminal
+                and self._screen.note_echo(reader)
+            ):
+                output.drop_unfinished(reader)
+            reply(Input(data.decode("latin-1")))
 
         output.drain()
-        self._screen.show_unfinished()  # the rank's question
+        self._screen.show_unfinished()  # the script's own prompt, which has no newline
         self._tasks.start(relay())
 
     async def close(self) -> None:
         self.withdraw_offer()
-        if self._visit is not None:
-            self._visit.cancel()
-            await asyncio.wait([self._visit])
+        if self._running is not None:
+            self._running.cancel()
+            await asyncio.wait([self._running])
         self._tasks.cancel()
 
     async def _run(self) -> None:

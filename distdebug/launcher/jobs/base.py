@@ -9,21 +9,23 @@ import errno
 import os
 import shutil
 import signal
+from collections.abc import Callable
 
 from distdebug.aio import first_of
-from distdebug.dap.channel import Channel
 from distdebug.dap.framing import Json
 from distdebug.host import jobs
-from distdebug.launcher.debug.coordinator import DebugCoordinator
-from distdebug.launcher.debug.external import ExternalDebugger, ExternalDebugging
-from distdebug.launcher.debug.prompt_host import MakePrompt
-from distdebug.launcher.jobs import control_socket, failure_report
+from distdebug.launcher.debug.interface import Debugging
+from distdebug.launcher.jobs import control_socket
+from distdebug.launcher.jobs.dispatch import Receivers, dispatch
+from distdebug.launcher.jobs.failure_report import print_failure
 from distdebug.launcher.jobs.run import Run
+from distdebug.launcher.ranks.ownership import Ownership
+from distdebug.launcher.ranks.table import Process
 from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import Message
+from distdebug.model.wire import Message, Reply
 from distdebug.supervisor.blame import Failure
 
 _HANG_EXIT_CODE = 124
@@ -31,61 +33,96 @@ _LAST_OUTPUT_SECONDS = 0.75
 
 
 class Job(abc.ABC):
-    _run: Run
+    """Owns the screen, the debugger, the job's folder, the signals, and the loop of runs.
 
-    def __init__(
-        self,
-        spec: JobSpec,
-        outer: ExternalDebugger | None = None,
-        owner: tuple[Channel, Json] | None = None,
-        make_prompt: MakePrompt | None = None,
-    ) -> None:
-        """`owner` is an editor that starts the job itself, with its launch request."""
+    A subclass says how the ranks of a run come to exist, and how they are ended.
+    """
+
+    _run: Run
+    _debugging: Debugging
+
+    def __init__(self, spec: JobSpec, ownership: Ownership, mirror_only: bool = False) -> None:
+        """With `mirror_only`, all output goes to the editor that has started the job."""
         self._spec = spec
-        self._owner = owner
-        self._voice = Reporter(self._cannot_write, mirror_only=bool(owner))
-        self._screen = self._voice.screen
-        self._debugging = (
-            ExternalDebugging(outer, spec, self._screen)
-            if outer
-            else DebugCoordinator(spec, self._voice, self, make_prompt)
-        )
-        self._prompting = (
-            self._debugging.prompting if isinstance(self._debugging, DebugCoordinator) else None
-        )
+        self._ownership = ownership
+        self._reporter = Reporter(self._cannot_write, mirror_only)
+        self._screen = self._reporter.screen
         self._folder: str | None = None
         self._interrupted = asyncio.Event()
-        self._interruption: tuple[int, str | None] = (0, None)  # exit code, last line
+        self._interruption: tuple[int, str | None] = (0, None)  # the exit code, and the last line
         self._is_over = False
 
     async def run(self) -> int:
         """Raises UsageError, before anything has started, if the job cannot start."""
         async with contextlib.AsyncExitStack() as cleanup:
-            if isinstance(self._debugging, DebugCoordinator) and self._owner is None:
-                self._debugging.port.reserve(cleanup)
+            self._debugging.reserve_port(cleanup)
             self._handle_signals()
             self._prepare(cleanup)
             await self._open_folder(cleanup)
-            exit_code = await self._live()
+            exit_code = await self._run_until_over()
             await self._debugging.close(exit_code)
         await self._flush()
         return exit_code or self._interruption[0]
 
+    async def _run_until_over(self) -> int:
+        self._begin_first_run()
+        self._debugging.announce()
+        while True:
+            failure = await self._finish_run()
+            if self._interrupted.is_set() or not self._expects_another_run(failure):
+                await self._wind_up()
+                return self._conclude_run(failure)
+            exit_code = self._conclude_run(failure)
+            await self._wait_for_another_run(exit_code)
+            self._debugging.end_run()
+            self._reporter.output.close_logs()
+            if self._interrupted.is_set() or not self._begin_another_run():
+                await self._wind_up()
+                return self._conclude_interruption() or exit_code
+
     @abc.abstractmethod
     def _prepare(self, cleanup: contextlib.AsyncExitStack) -> None:
-        """Take what the job needs, or raise UsageError."""
+        """Take the ports and files that the job needs, or raise UsageError."""
 
     @abc.abstractmethod
     def _use_folder(self, folder: str, cleanup: contextlib.AsyncExitStack) -> None:
-        """Not called if there is no folder to be had."""
+        """Called with the job's private folder, if one could be made."""
 
     @abc.abstractmethod
-    async def _live(self) -> int:
-        """All the job's runs. The first `Run` must be made before anything is awaited."""
+    def _begin_first_run(self) -> None: ...
+
+    @abc.abstractmethod
+    async def _finish_run(self) -> Failure | None:
+        """Wait for the run's end, and end or let go of what is left. Returns its first cause."""
+
+    @abc.abstractmethod
+    def _expects_another_run(self, failure: Failure | None) -> bool: ...
+
+    @abc.abstractmethod
+    async def _wait_for_another_run(self, exit_code: int) -> None:
+        """Returns when one is due, when none will come, or when the job is interrupted."""
+
+    @abc.abstractmethod
+    def _begin_another_run(self) -> bool:
+        """Returns whether one has begun."""
+
+    @abc.abstractmethod
+    def _conclude_run(self, failure: Failure | None) -> int:
+        """Print a run's last lines, and return its exit code."""
 
     @abc.abstractmethod
     def _stop_ranks(self, number: int) -> None:
-        """The user has ended the job, or insists."""
+        """The user has ended the job. `number` is the signal that the ranks should get."""
+
+    def _receivers(self, run: Run) -> Receivers:
+        return Receivers(run)
+
+    def _new_run(self, spec: JobSpec) -> Run:
+        def handle(run: Run, process: Process, message: Message, reply: Reply) -> None:
+            dispatch(self._receivers(run), process, message, reply)
+
+        self._run = Run(spec, self._reporter, self._debugging, self._ownership, handle, self._hung)
+        return self._run
 
     # What the debugger asks
 
@@ -100,29 +137,29 @@ class Job(abc.ABC):
         return self._run.is_ending
 
     async def status(self) -> Json:
-        return await self._run.watch.status()
+        return await self._run.hangs.status()
 
     # The job's start and end
 
-    def _announce(self) -> None:
-        if isinstance(self._debugging, DebugCoordinator) and self._owner is not None:
-            self._debugging.serve_owner(*self._owner)
-        self._debugging.announce()
-
-    async def _leave_prompt(self) -> None:
+    async def _wind_up(self) -> None:
+        """Called once no run will follow, before the job's last lines."""
         self._is_over = True
-        if self._prompting is not None:
-            await self._prompting.close()
+        if self._debugging.prompt_host is not None:
+            await self._debugging.prompt_host.close()
 
-    def _conclude(self, verdict: Failure | None, killed_for_memory: bool = False) -> int:
-        exit_code, last_line = self._interruption
+    def _conclude(
+        self, failure: Failure | None, advise: Callable[[str], str | None], out_of_memory: bool
+    ) -> int:
+        exit_code = self._interruption[0]
         # PyCharm's Stop signals the ranks before the launcher: that is no failure of theirs.
-        if verdict is not None and verdict.exit_code != exit_code:
-            output = self._voice.output
-            failure_report.print_failure(
-                verdict, self._spec, output, self._screen, killed_for_memory
-            )
-            return exit_code if exit_code == 128 + signal.SIGINT else verdict.exit_code
+        if failure is None or failure.exit_code == exit_code:
+            return self._conclude_interruption()
+        print_failure(failure, self._reporter.output, self._screen, advise, out_of_memory)
+        return exit_code if exit_code == 128 + signal.SIGINT else failure.exit_code
+
+    def _conclude_interruption(self) -> int:
+        """Returns 0, and prints nothing, if the job was not interrupted."""
+        exit_code, last_line = self._interruption
         if last_line:
             self._screen.say(last_line)
         return exit_code
@@ -144,11 +181,11 @@ class Job(abc.ABC):
             self._screen.say(f"warning: `distdebug attach` will not find this job: {error}")
 
     async def _flush(self) -> None:
-        """A slow reader is waited for, until a signal says that the user will not."""
+        """Wait for a slow reader of our output, unless the user has sent a signal."""
         await first_of(self._screen.flushed(), self._interrupted.wait())
         await first_of(self._screen.flushed(), timeout=_LAST_OUTPUT_SECONDS)
 
-    async def _answer_command(self, message: Message) -> Message:
+    async def _answer_command(self, message: Json) -> Json:
         if message["kind"] == "status":
             return {"status": await self.status()}
         if message["kind"] == control_socket.SESSION:
@@ -166,31 +203,32 @@ class Job(abc.ABC):
                 asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
 
     def _signalled(self, number: int) -> None:
-        if not hasattr(self, "_run"):  # it is a moment away
+        if not hasattr(self, "_run"):  # the first run is about to begin
             asyncio.get_running_loop().call_soon(self._signalled, number)
             return
         is_running = not (self._is_over or self._interrupted.is_set())
         if number == signal.SIGINT:
-            if is_running and self._prompting and self._prompting.takes_interrupt():
+            prompt_host = self._debugging.prompt_host
+            if is_running and prompt_host and prompt_host.takes_interrupt():
                 return
             if self._interrupted.is_set():
                 self._stop_ranks(signal.SIGKILL)
             else:
-                self._run.watch.tell_of_current_hang()
+                self._run.hangs.report_current_hang()
         cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         # A script sees Ctrl-C as usual. An interpreter that is starting would print a traceback.
-        as_ctrl_c = number == signal.SIGINT and self._debugging.scripts_have_begun
+        as_ctrl_c = number == signal.SIGINT and self._run.table.have_all_begun
         self._interrupt(128 + number, f"stopped by {cause}", number if as_ctrl_c else None)
 
     def _hung(self, headline: str) -> None:
         if self._spec.exit_on_hang:
             self._interrupt(_HANG_EXIT_CODE, f"ended by --exit-on-hang: {headline}")
-        elif not self._debugging.has_editor:
+        elif not self._debugging.has_client:
             self._screen.say(
                 f"the job is left to wait. To look inside: distdebug attach {os.getpid()}"
             )
-        elif isinstance(self._debugging, DebugCoordinator):
-            self._debugging.sum_up_hang(headline)
+        else:
+            self._debugging.report_hang(headline)
 
     def _cannot_write(self, stream: int, error: OSError) -> None:
         if error.errno == errno.EPIPE:

@@ -20,7 +20,7 @@ _DEADLINE_SECONDS = 10.0
 
 async def serve(
     folder: str,
-    answer: Callable[[wire.Message], Awaitable[wire.Message]],
+    answer: Callable[[wire.Json], Awaitable[wire.Json]],
     serve_prompt: Callable[[Channel], Awaitable[None]],
 ) -> asyncio.Server:
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -43,21 +43,21 @@ async def serve(
     return await asyncio.start_unix_server(converse, sock=listening)
 
 
-def ask(job: jobs.RunningJob, kind: str, **fields: Any) -> wire.Message:
+def ask(job: jobs.RunningJob, kind: str, **fields: Any) -> wire.Json:
     with socket.socket(socket.AF_UNIX) as connection:
         return _exchange(connection, job, kind, fields)
 
 
 def open_session(job: jobs.RunningJob) -> socket.socket:
-    """A connection on which the launcher speaks DAP."""
+    """Returns a connection on which the launcher speaks DAP."""
     connection = socket.socket(socket.AF_UNIX)
     _exchange(connection, job, SESSION, {})
     return connection
 
 
 def _exchange(
-    connection: socket.socket, job: jobs.RunningJob, kind: str, fields: wire.Message
-) -> wire.Message:
+    connection: socket.socket, job: jobs.RunningJob, kind: str, fields: wire.Json
+) -> wire.Json:
     try:
         with socket_address(job.folder, CONTROL_SOCKET) as address:
             connection.settimeout(_DEADLINE_SECONDS)

@@ -1,45 +1,46 @@
-"""The last words of a failed job: the first cause once, the rest in a line each."""
+"""The last lines of a failed job: the first cause once, the rest in a line each."""
 
 from __future__ import annotations
 
 import signal
+from collections.abc import Callable
 
 from distdebug.display.screen import Screen
-from distdebug.launcher.jobs import gpu_notices
-from distdebug.model.ranks import PARENT
-from distdebug.model.spec import JobSpec
+from distdebug.model.process_id import ProcessId, Role
 from distdebug.supervisor.blame import Failure
 from distdebug.supervisor.faults import crashed_stack
 from distdebug.supervisor.output import Output
 
 
 def print_failure(
-    verdict: Failure, spec: JobSpec, output: Output, screen: Screen, killed_for_memory: bool
+    failure: Failure,
+    output: Output,
+    screen: Screen,
+    advise: Callable[[str], str | None],
+    killed_for_memory: bool,
 ) -> None:
-    rank = verdict.rank
-    evidence = verdict.traceback.splitlines() or crashed_stack(output.fault_dump(rank))
-    if not verdict.traceback:  # the reason may be in output that --show-ranks hid
-        evidence = [*output.hidden_errors(rank), *evidence]
+    """`advise` returns a hint about the failure that is described to it, if it has one."""
+    culprit = ProcessId(Role.PARENT) if failure.rank is None else ProcessId.of_rank(failure.rank)
+    evidence = failure.traceback.splitlines() or crashed_stack(output.fault_dump(culprit))
+    if not failure.traceback:  # the reason may be in output that --show-ranks hid
+        evidence = [*output.hidden_errors(culprit), *evidence]
     if evidence:
-        screen.say("\n".join(evidence), rank)
-    for note in verdict.notes:
+        screen.say("\n".join(evidence), culprit)
+    for note in failure.notes:
         screen.say(note)
-    if not spec.is_served and (
-        hint := gpu_notices.advice(spec, "\n".join([verdict.headline, *_messages(evidence)]))
-    ):
+    if hint := advise("\n".join([failure.headline, *_messages(evidence)])):
         screen.say(hint)
-    if verdict.signal == signal.SIGKILL:
+    if failure.signal == signal.SIGKILL:
         screen.say(
             "the kernel killed a process for lack of memory during this job; "
             "use fewer ranks or workers, or smaller batches"
             if killed_for_memory
             else "distdebug did not send this SIGKILL; its usual sender is an out-of-memory killer"
         )
-    screen.say(
-        f"{'the parent' if rank == PARENT else f'rank {rank}'} failed first: {verdict.headline}"
-    )
+    name = "the parent" if failure.rank is None else culprit.label
+    screen.say(f"{name} failed first: {failure.headline}")
 
 
 def _messages(traceback: list[str]) -> list[str]:
-    """Its indented lines are the script's source, which names CUDA whatever went wrong."""
+    """Leave out a traceback's lines of source, which can name CUDA whatever went wrong."""
     return [line for line in traceback if not line.startswith(" ")]

@@ -27,7 +27,7 @@ _ABOUT_GPUS = re.compile(r"cuda|\bGPUs?\b|nccl|triton|flash_attn|'CPU' backend",
 
 
 def announce(spec: JobSpec, say: Callable[[str], None]) -> asyncio.Future[None]:
-    """nvidia-smi can take seconds, so the ranks do not wait for it."""
+    """Say which rank has which GPU. nvidia-smi can take seconds, so it runs on a thread."""
     loop = asyncio.get_running_loop()
     done = loop.create_future()
 

@@ -4,116 +4,149 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import os
 import signal
 from collections.abc import Awaitable
 from typing import Any
 
-from distdebug.aio import first_of
+from distdebug.aio import Tasks, first_of
+from distdebug.dap.channel import Channel
+from distdebug.dap.framing import Json
 from distdebug.host import memory, ports
-from distdebug.launcher.debug.external import ExternalDebugging
+from distdebug.launcher.debug.coordinator import DebugCoordinator
+from distdebug.launcher.debug.external import ExternalDebugger, ExternalDebugging
+from distdebug.launcher.debug.prompt_host import MakePrompt
 from distdebug.launcher.jobs import gpu_notices, teardown
 from distdebug.launcher.jobs.base import Job
 from distdebug.launcher.jobs.children import Children
+from distdebug.launcher.jobs.dispatch import Receivers
 from distdebug.launcher.jobs.process_set import ProcessSet
 from distdebug.launcher.jobs.reruns import Reruns
 from distdebug.launcher.jobs.run import Run
 from distdebug.launcher.ranks import child_server
+from distdebug.launcher.ranks.ownership import OwnRanks
 from distdebug.model.errors import UsageError
 from distdebug.model.ranks import EVERY_RANK, name_ranks
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import Message
 from distdebug.supervisor.blame import Failure
-from distdebug.supervisor.guardian import GRACE_SECONDS
 from distdebug.supervisor.output import open_logs
 
 _LAST_NEWS_SECONDS = 1.0
-_GRACE_UNDER_DEBUGGER_SECONDS = 0.5  # PyCharm kills the whole tree 1 s after Stop
 
 
 class LaunchedJob(Job):
-    _launch: ProcessSet
+    """Owns the store's port, and a ProcessSet for each run and for the spares."""
+
+    _process_set: ProcessSet
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        external: ExternalDebugger | None = None,
+        owner: tuple[Channel, Json] | None = None,
+        make_prompt: MakePrompt | None = None,
+    ) -> None:
+        """`owner` is an editor that starts the job itself, with its launch request."""
+        super().__init__(spec, OwnRanks(), mirror_only=owner is not None)
+        self._debugging = (
+            ExternalDebugging(external, spec, self._screen)
+            if external
+            else DebugCoordinator(spec, self._reporter, self, self._ownership, make_prompt, owner)
+        )
+        self._process_sets: list[ProcessSet] = []
+        self._dismissals = Tasks()
+        self._numbers = itertools.count(1)
+        self._reruns = Reruns(spec, self._start, self._reporter, self._debugging, self._end_run)
 
     def _prepare(self, cleanup: contextlib.AsyncExitStack) -> None:
         self._master_port = cleanup.enter_context(ports.reserve_store_port(self._spec.master_port))
-        self._launches: list[ProcessSet] = []
-        self._launched = 0
-        self._rerunning = Reruns(
-            self._spec, self._start, self._voice, self._debugging, self._end_run
-        )
         self._open_logs()
         cleanup.push_async_callback(self._dismiss)
         if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
 
-    async def _live(self) -> int:
-        rerunning = self._rerunning
+    def _begin_first_run(self) -> None:
         self._begin(self._start(is_spare=False))
-        announcing = gpu_notices.announce(self._spec, self._screen.say)
-        self._announce()
-        rerunning.start()
-        while True:
-            kills_before = memory.out_of_memory_kills()
-            verdict = await self._finish_run()
-            killed_for_memory = memory.out_of_memory_kills() > kills_before
-            if self._interrupted.is_set() or not (self._spec.watch or rerunning.wanted.is_set()):
-                break
-            exit_code, verdict = self._conclude(verdict, killed_for_memory), None
-            if not await self._rerun(exit_code):
-                break
-        await self._leave_prompt()
-        await rerunning.close()
-        await gpu_notices.finish_announcing(announcing)
-        return self._conclude(verdict, killed_for_memory)
+        self._gpu_notices = gpu_notices.announce(self._spec, self._screen.say)
+        self._reruns.start(self._process_set)
+
+    def _expects_another_run(self, failure: Failure | None) -> bool:
+        return self._spec.watch or self._reruns.wanted.is_set()
+
+    async def _wait_for_another_run(self, exit_code: int) -> None:
+        if not self._reruns.wanted.is_set():
+            self._reruns.wait_for_change(exit_code)
+            await first_of(self._reruns.wanted.wait(), self._interrupted.wait())
+        elif exit_code:  # the failure was printed after the line that announced the rerun
+            self._screen.say("that failure was the old run's; the new run begins")
+
+    def _begin_another_run(self) -> bool:
+        try:
+            self._open_logs()
+            self._begin(self._reruns.next_process_set())
+        except (UsageError, OSError) as error:
+            self._interrupt(2, f"cannot rerun: {error}")
+            return False
+        for old in [each for each in self._process_sets if each.guardian.gone.is_set()]:
+            self._process_sets.remove(old)
+            self._dismissals.start(old.guardian.dismiss())
+        return True
+
+    def _conclude_run(self, failure: Failure | None) -> int:
+        advise = functools.partial(gpu_notices.advice, self._spec)
+        return self._conclude(failure, advise, self._was_out_of_memory)
+
+    async def _wind_up(self) -> None:
+        await super()._wind_up()
+        await self._reruns.close()
+        await gpu_notices.finish_announcing(self._gpu_notices)
+
+    def _receivers(self, run: Run) -> Receivers:
+        return Receivers(run, self._reruns, self._children)
 
     def restart(self) -> None:
         if self._is_over or self._interrupted.is_set():
             raise UsageError("the job has ended")
-        self._rerunning.want("restarting")
+        self._reruns.want("restarting")
 
     def _start(self, is_spare: bool) -> ProcessSet:
-        spec, prompting = self._spec, self._prompting
+        spec, prompt = self._spec, self._debugging.prompt_host
         stdin_rank = min((r for r in spec.debug_ranks if r < spec.world_size), default=0)
-        is_following = isinstance(self._debugging, ExternalDebugging)
-        self._launched += 1
-        launch = ProcessSet(
+        started = ProcessSet(
             spec,
-            self._launched,
+            next(self._numbers),
             self._master_port,
             self._folder,
-            _GRACE_UNDER_DEBUGGER_SECONDS if is_following else GRACE_SECONDS,
+            self._debugging.grace_seconds,
             # A script of commands is ours alone. A terminal stays the rank's too, for its children.
-            reads_input=None if prompting and prompting.is_scripted else stdin_rank,
-            relays_input=stdin_rank if prompting and prompting.shares_input else None,
+            reads_input=None if prompt and prompt.is_scripted else stdin_rank,
+            relays_input=stdin_rank if prompt and prompt.shares_input else None,
             is_spare=is_spare,
         )
-        self._launches.append(launch)
-        return launch
+        self._process_sets.append(started)
+        return started
 
-    def _begin(self, launch: ProcessSet) -> None:
-        family = self._family = Children(self._spec, self._voice, self._debugging, self._begin_run)
-        self._launch = launch
-        family.run.probes.peers.update(launch.peers)
-        for rank, ends in enumerate(launch.ends):
-            self._voice.output.add(rank, ends.stdout, ends.stderr, ends.faults)
-
-        def hear(rank: int, message: Message) -> None:
-            if not self._rerunning.hear(rank, message):
-                family.hear(rank, message)
-
-        launch.activate(hear, family.exited, lambda reason: self._interrupt(2, reason))
-
-    def _begin_run(self, spec: JobSpec) -> Run:
-        self._run = Run(spec, self._voice, self._debugging, self._hung)
-        return self._run
+    def _begin(self, started: ProcessSet) -> None:
+        children = self._children = Children(
+            self._spec, self._folder, self._reporter, self._new_run
+        )
+        self._process_set = started
+        if self._spec.world_size == 1:
+            children.parent = started.processes[0]
+        for process, ends in zip(started.processes, started.ends, strict=True):
+            self._reporter.output.add(process.id, ends.stdout, ends.stderr, ends.faults)
+            children.run.add(process)
+        started.activate(children.process_exited, lambda reason: self._interrupt(2, reason))
 
     def _use_folder(self, folder: str, cleanup: contextlib.AsyncExitStack) -> None:
         cleanup.enter_context(
-            child_server.listening(folder, lambda child: self._family.admit(child))
+            child_server.listening(folder, lambda child: self._children.admit(child))
         )
 
-    def _tell_of_absent_ranks(self) -> None:
-        chosen, size = self._spec.debug_ranks, self._family.largest_size
+    def _report_absent_ranks(self) -> None:
+        chosen, size = self._spec.debug_ranks, self._children.largest_size
         if chosen != EVERY_RANK and (absent := {rank for rank in chosen if rank >= size}):
             self._screen.say(
                 f"{name_ranks(absent)} of --debug-rank never appeared: the job had only "
@@ -121,57 +154,36 @@ class LaunchedJob(Job):
             )
 
     async def _finish_run(self) -> Failure | None:
-        verdict: Failure | None = await self._unless_interrupted(self._family.wait())
-        run, processes = self._run, self._launch.processes
-        has_succeeded = verdict is None and not run.is_ending
+        kills_before = memory.out_of_memory_kills()
+        failure: Failure | None = await self._unless_interrupted(self._children.wait())
+        run, processes = self._run, self._process_set.guardian
+        has_succeeded = failure is None and not run.is_ending
         run.is_ending = True
         run.ray.end()
-        output = self._voice.output
+        output = self._reporter.output
         # Some of Ray's processes outlast their cluster by a minute, so they are not waited for.
         if has_succeeded and (self._spec.keep_children or not run.ray.is_wanted):
-            await teardown.see_to_children(
+            await teardown.wait_for_children(
                 self._spec, processes, output, self._screen, self._unless_interrupted
             )
         await teardown.end_all(processes, output, self._screen)
         if has_succeeded:
-            run.watch.warn_if_apart()
-        self._tell_of_absent_ranks()
-        return run.first_cause(verdict)
-
-    async def _rerun(self, exit_code: int) -> bool:
-        """Returns whether a new run has begun."""
-        rerunning = self._rerunning
-        if not rerunning.wanted.is_set():
-            rerunning.wait_for_change(exit_code)
-            await first_of(rerunning.wanted.wait(), self._interrupted.wait())
-        elif exit_code:  # its report has come after the word of the rerun
-            self._screen.say("that failure was the old run's; the new run begins")
-        self._debugging.end_run()
-        self._voice.output.close_logs()
-        if self._interrupted.is_set():
-            return False
-        try:
-            self._open_logs()
-            self._begin(rerunning.next_launch())
-        except (UsageError, OSError) as error:
-            self._interrupt(2, f"cannot rerun: {error}")
-            return False
-        for old in [launch for launch in self._launches if launch.processes.gone.is_set()]:
-            self._launches.remove(old)
-            old.dismiss()
-        return True
+            run.hangs.warn_if_apart()
+        self._report_absent_ranks()
+        self._was_out_of_memory = memory.out_of_memory_kills() > kills_before
+        return run.first_cause(failure)
 
     def _open_logs(self) -> None:
         spec = self._spec
-        logs = open_logs(spec.log_dir, spec.world_size) if spec.log_dir else []
-        self._voice.begin_run(logs, spec.show_ranks)
+        logs = open_logs(spec.log_dir, spec.world_size) if spec.log_dir else {}
+        self._reporter.begin_run(logs, spec.show_ranks)
 
     async def _dismiss(self) -> None:
-        await asyncio.gather(*(launch.dismiss() for launch in self._launches))
+        await asyncio.gather(*(each.guardian.dismiss() for each in self._process_sets))
 
     async def _unless_interrupted(self, work: Awaitable[Any], timeout: float | None = None) -> Any:
-        task, gone = asyncio.ensure_future(work), self._launch.processes.gone
-        stops = [self._interrupted, self._rerunning.wanted, gone]
+        task, gone = asyncio.ensure_future(work), self._process_set.guardian.gone
+        stops = [self._interrupted, self._reruns.wanted, gone]
         waits = [task, *(asyncio.ensure_future(stop.wait()) for stop in stops)]
         await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if not task.done() and gone.is_set() and not self._run.is_ending:
@@ -184,15 +196,15 @@ class LaunchedJob(Job):
 
     def _end_run(self) -> None:
         self._run.is_ending = True
-        self._launch.processes.signal(signal.SIGTERM)
+        self._process_set.guardian.signal(signal.SIGTERM)
 
     def _stop_ranks(self, number: int) -> None:
         if number == signal.SIGINT:
-            self._family.pass_on_interrupt()
-        self._launch.processes.signal(number)
+            self._children.pass_on_interrupt()
+        self._process_set.guardian.signal(number)
 
     def _suspend(self) -> None:
-        """Ctrl-Z. The ranks have sessions of their own, so the terminal does not reach them."""
-        self._launch.processes.pass_on(signal.SIGSTOP)
+        """Pass Ctrl-Z on. The terminal does not reach the ranks, which have their own sessions."""
+        self._process_set.guardian.pass_on(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
-        self._launch.processes.pass_on(signal.SIGCONT)
+        self._process_set.guardian.pass_on(signal.SIGCONT)

@@ -1,23 +1,25 @@
-"""The processes of one run. Spares are a launch that was started ahead, and is not yet heard."""
+"""The processes that one guardian starts. Spares are such a set, started ahead of their run."""
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import os
 import signal
 from collections.abc import Callable
 
 from distdebug.host import open_files
+from distdebug.launcher.ranks.table import Process
+from distdebug.model.messages.from_rank import NeedsColdStart, SpareIdle
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import Message
-from distdebug.supervisor.peer import Peer
+from distdebug.model.wire import Message, Reply
 from distdebug.supervisor.plan import forked_modules, plan_ranks, setup_for
 from distdebug.supervisor.process_tree import MARKER
 from distdebug.supervisor.processes import DESCRIPTORS_PER_RANK, Processes
 
 
 class ProcessSet:
+    """Owns a guardian and its ranks, and keeps their messages until they enter a run."""
+
     def __init__(
         self,
         spec: JobSpec,
@@ -29,64 +31,52 @@ class ProcessSet:
         relays_input: int | None,
         is_spare: bool,
     ) -> None:
-        self.idle: dict[int, Message] = {}  # spares that wait for work, each with its question
-        self.problem: Message | None = None  # why the spares cannot be used
-        self._backlog: list[tuple[int, Message]] = []
-        self._is_active = False
-        self._hear: Callable[[int, Message], None] = self._hear_spare
-        self._on_exit: Callable[[int, int], None] = lambda *_: self._spoil("a spare has died")
-        self._on_error: Callable[[str], None] = self._spoil
-        # Its own, so that a search for one run's processes does not find the next one's.
-        marker = spec.run_id + f".{number}" * (number > 1)
+        self.idle: dict[Process, Reply] = {}  # spares that wait for work
+        self.problem: NeedsColdStart | None = None  # why the spares cannot be used
+        self._backlog: list[tuple[Process, Message, Reply]] = []
+        # Each set has its own marker, so that a search for one's processes misses the next one's.
+        marker = f"{spec.run_id}.{number}" if number > 1 else spec.run_id
         plans = plan_ranks(spec, master_port, folder, os.environ)
         for plan in plans:
             plan.env[MARKER] = marker
-        self.processes = Processes(
-            marker, grace, lambda *news: self._on_exit(*news), lambda why: self._on_error(why)
-        )
+        self.guardian = Processes(marker, grace)
+        self.guardian.on_exit = lambda *_: self._spoil("a spare has died")
+        self.guardian.on_error = self._spoil
         limit = open_files.allow(spec.world_size, DESCRIPTORS_PER_RANK)
-        self.ends = self.processes.start(plans, reads_input, folder, forked_modules(spec), limit)
-        self.peers: dict[int, Peer] = {}
+        self.ends = self.guardian.start(plans, reads_input, folder, forked_modules(spec), limit)
+        self.processes: list[Process] = []
         for rank, ends in enumerate(self.ends):
-            self.peers[rank] = Peer(ends.probe, functools.partial(self._route, rank))
             setup = setup_for(spec, rank, ends.fault_fd_in_rank, folder, rank == relays_input)
-            self.peers[rank].send("setup", setup=setup._replace(is_spare=is_spare))
+            process = Process.connect(ends.probe, setup._replace(is_spare=is_spare), index=rank)
+            process.peer.handle = functools.partial(self._handle_spare, process)
+            self.processes.append(process)
 
     def activate(
-        self,
-        hear: Callable[[int, Message], None],
-        on_exit: Callable[[int, int], None],
-        on_error: Callable[[str], None],
+        self, on_exit: Callable[[Process, int], None], on_error: Callable[[str], None]
     ) -> None:
-        self._is_active = True
-        self._hear, self._on_exit, self._on_error = hear, on_exit, on_error
-        for rank, message in (*self._backlog, *self.idle.items()):
-            self._route(rank, message)
+        """Call this once the processes have been added to a run, which then gets their messages."""
+        self.guardian.on_exit = lambda index, code: on_exit(self.processes[index], code)
+        self.guardian.on_error = on_error
+        for process, message, reply in self._backlog:
+            process.peer.handle(message, reply)
+        for reply in self.idle.values():
+            reply()
 
     def discard(self) -> None:
-        """For spares that are not used. They have nothing to save."""
-        self.processes.signal(signal.SIGKILL)
-        for rank, ends in enumerate(self.ends):
-            self.peers[rank].close()
+        """Kill spares that will not be used. They have nothing to save."""
+        self.guardian.signal(signal.SIGKILL)
+        for process, ends in zip(self.processes, self.ends, strict=True):
+            process.peer.close()
             for descriptor in (ends.stdout, ends.stderr, ends.faults):
                 os.close(descriptor)
 
-    def dismiss(self) -> asyncio.Future[None]:
-        return asyncio.ensure_future(self.processes.dismiss())
-
-    def _route(self, rank: int, message: Message) -> None:
-        if message["kind"] == "spare" and self._is_active:
-            self.peers[rank].reply(message)
-        else:
-            self._hear(rank, message)
-
-    def _hear_spare(self, rank: int, message: Message) -> None:
-        if message["kind"] == "spare":
-            self.idle[rank] = message
-        elif message["kind"] == "needs_cold_start":
+    def _handle_spare(self, process: Process, message: Message, reply: Reply) -> None:
+        if isinstance(message, SpareIdle):
+            self.idle[process] = reply
+        elif isinstance(message, NeedsColdStart):
             self.problem = self.problem or message
         else:
-            self._backlog.append((rank, message))
+            self._backlog.append((process, message, reply))
 
     def _spoil(self, reason: str) -> None:
-        self.problem = self.problem or {"reason": reason, "package": None}
+        self.problem = self.problem or NeedsColdStart(reason)

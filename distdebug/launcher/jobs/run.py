@@ -1,6 +1,6 @@
-"""One run of the script: hears its ranks, watches them, and finds how it ended.
+"""One run of the script: its processes, the monitors that watch them, and how it ended.
 
-A job has several runs when it is rerun. How the ranks come to exist is not known here.
+A job has several runs when it is rerun. How the processes are started is not known here.
 """
 
 from __future__ import annotations
@@ -8,168 +8,190 @@ from __future__ import annotations
 import asyncio
 import functools
 import signal
-import socket
 from collections.abc import Callable
 
-from distdebug.launcher.debug.coordinator import DebugCoordinator
-from distdebug.launcher.debug.external import ExternalDebugging
+from distdebug.launcher.debug.interface import Debugging
+from distdebug.launcher.debug.links import ENDING
 from distdebug.launcher.monitors.collective_check import CollectiveCheck
 from distdebug.launcher.monitors.exits import ExitMonitor
 from distdebug.launcher.monitors.hangs import HangMonitor
 from distdebug.launcher.monitors.sampler import Sampler
-from distdebug.launcher.ranks import join_notices, ray_cluster
-from distdebug.launcher.ranks.probes import Probes
+from distdebug.launcher.ranks import join_notices
+from distdebug.launcher.ranks.ownership import Ownership
+from distdebug.launcher.ranks.ray_cluster import RayCluster
+from distdebug.launcher.ranks.table import Process, ProcessTable, State
 from distdebug.launcher.reporter import Reporter
-from distdebug.model.handshake import RankInfo
+from distdebug.model import debug_log
+from distdebug.model.messages import from_rank
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import Message, RankSetup
+from distdebug.model.wire import Message, Reply
 from distdebug.supervisor import blame, faults
 from distdebug.supervisor.blame import Ending, Failure
-from distdebug.supervisor.peer import Peer
-
-_DEBUGGING_MESSAGES = ("ready", "hold", "debugger_started", "debugger_failed")
-_CHECK_MESSAGES = ("collective", "parked_at_mismatch", "mismatch_seen")
-_SESSION_QUESTIONS = ("errand", "ballot")
 
 
 class Run:
+    """Owns one run's table of processes and its monitors. Every process enters through `add`."""
+
     def __init__(
         self,
         spec: JobSpec,
-        voice: Reporter,
-        debugging: DebugCoordinator | ExternalDebugging,
+        reporter: Reporter,
+        debugging: Debugging,
+        ownership: Ownership,
+        dispatch: Callable[[Run, Process, Message, Reply], None],
         on_hang: Callable[[str], None],
     ) -> None:
         self.spec = spec
-        self.probes = probes = Probes()
-        self.is_ending = False  # from then on, what fails is our doing
-        self._voice = voice
-        self._losses = join_notices.losses(voice.tell)
-        self._output = voice.output
-        self._debugging = debugging
-        self.observer = Sampler(spec, probes, lambda: debugging.held_ranks, self._output.read_stack)
-        self.watch = HangMonitor(
+        self.debugging = debugging
+        self.table = table = ProcessTable(spec.world_size)
+        self.is_ending = False  # once it is set, a rank that fails does so because we end it
+        self._reporter = reporter
+        self._output = reporter.output
+        self._ownership = ownership
+        self._dispatch = dispatch
+        self._losses = join_notices.losses(reporter.say_after_output)
+        self.hangs: HangMonitor = HangMonitor(
             spec,
-            probes,
-            self.observer,
-            voice.tell,
-            lambda: self.outcome.is_failing or self.is_ending,
-            lambda: self.outcome.may_be_failing,
+            table,
+            Sampler(table, ownership, lambda: debugging.held_ranks, self._output.read_stack),
+            reporter.say_after_output,
+            lambda: self.exits.is_failing or self.is_ending,
+            lambda: self.exits.may_be_failing,
             on_hang,
-            debugging.tell_of_hang,
+            debugging.notify_of_hang,
         )
-        self.outcome = ExitMonitor(
+        self.exits: ExitMonitor = ExitMonitor(
             spec,
-            probes,
+            table,
             lambda: debugging.stopped_ranks,
-            lambda: self.watch.is_deadlocked,
-            voice.say_once,
+            lambda: self.hangs.is_deadlocked,
+            reporter.say_once,
         )
-        self._checking = CollectiveCheck(
-            probes,
-            lambda: spec.post_mortem or debugging.has_editor,
-            voice.tell,
-            self.outcome.fail,
-            spec.is_served,
+        self.collectives = CollectiveCheck(
+            table,
+            ownership,
+            lambda: spec.post_mortem or debugging.has_client,
+            reporter.say_after_output,
+            self.exits.fail,
         )
-        self.ray = ray_cluster.RayCluster(spec, probes, voice.say_once)
-        debugging.begin_run(spec, probes)
+        self.ray = RayCluster(spec, table, reporter.say_once)
+        debugging.begin_run(table)
+
+    def add(self, process: Process) -> None:
+        self.table.add(process)
+        process.peer.name = process.id.label
+        process.peer.handle = functools.partial(self._dispatch, self, process)
+        if process.index is None:  # not the guardian's child, so only its channel shows its end
+            process.peer.on_close = functools.partial(self._process_disconnected, process)
+        if process.is_rank:
+            self.debugging.process_added(process)
 
     async def wait(self) -> Failure | None:
-        """None if every rank succeeded."""
-        watching = asyncio.create_task(self.watch.run())
+        """Returns when the run is over: with its first cause, or None if every rank succeeded."""
+        watching = asyncio.create_task(self.hangs.run())
         try:
-            return await self.outcome.wait()
+            return await self.exits.wait()
         finally:
             watching.cancel()
 
-    def first_cause(self, verdict: Failure | None) -> Failure | None:
-        """A mismatch can crash a rank before the others' calls are in."""
-        return self._checking.verdict or verdict or self.outcome.known_failure()
+    def first_cause(self, failure: Failure | None) -> Failure | None:
+        """A mismatch comes first, since it can crash a rank before the others' calls are in."""
+        return self.collectives.failure or failure or self.exits.known_failure()
 
-    def hear(self, rank: int, message: Message) -> None:
-        kind, reply = message["kind"], functools.partial(self.probes.peers[rank].reply, message)
-        debugging = self._debugging
-        if kind == "ended" and message.get("raised"):
+    # Messages that concern more than one monitor
+
+    def handle_notice(self, process: Process, message: from_rank.Notice, reply: Reply) -> None:
+        if message.traceback:
+            debug_log.log.error("in %s: %s\n%s", process.id.label, message.text, message.traceback)
+        self._reporter.say_once(message.text, message.topic)
+
+    def handle_last_calls(
+        self, process: Process, message: from_rank.LastCallsFile, reply: Reply
+    ) -> None:
+        self._ownership.open_last_calls(process, message.path)
+
+    def handle_ready(self, process: Process, message: from_rank.Ready, reply: Reply) -> None:
+        process.pid = message.pid
+        process.enter(State.RUNNING)
+        if not self.is_ending:  # otherwise it gets no answer, so that its script never begins
             self._output.drain()
-            self._output.log(rank, message["crash"][1].encode(errors="backslashreplace"))
-        self.watch.hear(rank, message)
-        if kind == "notice":
-            self._voice.say_once(message["text"], message.get("topic"))
-        elif kind == "last_calls":
-            if not self.spec.is_served:  # the path would be another machine's
-                self.probes.last_calls.open(rank, message["path"])
-        elif kind == "leaving":
-            reply()
-        elif self.is_ending:
-            if "id" in message and kind not in ("ready", "joining", *_CHECK_MESSAGES):
-                reply()
-        elif kind == "input" and isinstance(debugging, DebugCoordinator):
-            debugging.prompting.relay_input(rank, self._output, reply)
-        elif kind in ray_cluster.MESSAGES:
-            self.ray.hear(rank, message)
-        elif kind in _CHECK_MESSAGES:
-            self._checking.hear(rank, message)
-        elif kind in _SESSION_QUESTIONS:
-            if debugging.session:
-                debugging.session.answer_rank(rank, message, reply)
-            else:
-                reply()
-        elif kind in _DEBUGGING_MESSAGES:
+            self.debugging.handle_ready(process, message, reply)
+
+    def handle_hold(self, process: Process, message: from_rank.Hold, reply: Reply) -> None:
+        if process.is_rank:
             self._output.drain()
-            debugging.hear(rank, message)
-        else:
-            self.outcome.hear(rank, message)
-            if kind == "linger":
-                debugging.rank_exited(rank, "ending")
-
-    def add_guest(self, guest: RankInfo, connection: socket.socket, setup: RankSetup) -> None:
-        """A rank that is not the guardian's child, so that only its channel tells of its end."""
-        rank = guest.rank
-        self.probes.peers[rank] = Peer(
-            connection, functools.partial(self.hear, rank), lambda: self._guest_left(guest)
-        )
-        self.probes.peers[rank].send("setup", setup=setup)
-        self.outcome.forget(rank)
-        self.observer.note_guest(rank, guest.host)
-        self._debugging.note_guest(guest)
-
-    def _guest_left(self, guest: RankInfo) -> None:
-        rank = guest.rank
-        if self.probes.peers[rank].was_cut and not self.outcome.has_ended(rank):
-            self.outcome.lose(rank)
-            self._debugging.rank_exited(rank, "lost")
-            self.observer.rank_lost(rank)
-            self._losses.add(rank, guest.host)
-        elif self.is_ending:
-            self._note_exit(Ending(rank, 0))
-        else:
-            self._note_exit(self.outcome.vanished(self._guess_end(guest)))
-
-    def _guess_end(self, guest: RankInfo) -> Ending:
-        rank = guest.rank
-        has_unasked_stack = bool(self._output.read_stack(rank))
-        if number := faults.signal_in(self._output.crash_of(rank)):
-            return Ending(rank, -number)
-        if guest.is_worker:
-            return Ending(rank, 0)
-        if has_unasked_stack:
-            return Ending(rank, -signal.SIGTERM, by_its_launcher=True)
-        return Ending(rank, 1, how=blame.SILENT_DEATH)
-
-    def rank_exited(self, rank: int, code: int) -> None:
-        self.probes.peers[rank].read_available()  # its last words come before its exit
-        self.probes.peers[rank].close()
-        if self.is_ending:
-            self._note_exit(Ending(rank, code))
+            self.debugging.handle_hold(process, message, reply)
             return
+        if not message.is_failure:
+            text = f"the parent {message.reason}, and goes on: its ranks are running"
+            self._reporter.say_once(text)
+        reply()
+
+    def handle_input(self, process: Process, message: from_rank.ReadInput, reply: Reply) -> None:
+        if self.debugging.prompt_host is None:
+            reply()
+        else:
+            self.debugging.prompt_host.relay_input(process.id, self._output, reply)
+
+    def handle_for_session(self, process: Process, message: Message, reply: Reply) -> None:
+        if self.debugging.session is None:
+            reply()
+        else:
+            self.debugging.session.handle_question(process.rank, message, reply)
+
+    def handle_ended(self, process: Process, message: from_rank.Ended, reply: Reply) -> None:
+        if message.raised and message.crash:
+            self._output.drain()
+            self._output.log(process.id, message.crash.traceback.encode(errors="backslashreplace"))
+        process.enter(State.EXITING)
+        if not self.is_ending:
+            self.exits.script_ended(process, message)
+
+    def handle_keeping_store(self, process: Process, message: object, reply: Reply) -> None:
+        process.enter(State.KEEPING_STORE)
+        if self.is_ending:
+            reply()
+        else:
+            self.exits.rendezvous.keep_store(process.rank, reply)
+            self.exits.note_change()
+            self.debugging.process_ended(process, ENDING)
+
+    # The ends of processes
+
+    def process_exited(self, process: Process, code: int) -> None:
+        """The guardian has reaped one of its children."""
+        process.peer.read_available()  # its last messages come before its exit
+        process.peer.close()
         abort = None
         if code == -signal.SIGABRT:
             self._output.drain()
-            abort = faults.watchdog_abort(self._output.last_errors(rank))
-        self._note_exit(self.outcome.exited(rank, code, abort))
+            abort = faults.watchdog_abort(self._output.last_errors(process.id))
+        ending = Ending(0, code) if self.is_ending else self.exits.exited(process, code, abort)
+        self._note_exit(process, ending)
 
-    def _note_exit(self, ending: Ending) -> None:
-        rank = ending.rank
-        self._debugging.rank_exited(rank, "finished" if ending.code == 0 else ending.headline)
-        self.observer.rank_exited(rank, "" if ending.code == 0 else ending.headline)
+    def _process_disconnected(self, process: Process) -> None:
+        if process.peer.was_cut and process.ending is None:
+            process.enter(State.LOST)
+            self.exits.note_change()
+            self.debugging.process_ended(process, "lost")
+            self._losses.add(process)
+        elif self.is_ending:
+            self._note_exit(process, Ending(process.rank, 0))
+        else:
+            self._note_exit(process, self.exits.disconnected(process, self._guess_end(process)))
+
+    def _guess_end(self, process: Process) -> Ending:
+        has_unasked_stack = bool(self._output.read_stack(process.id))  # SIGTERM leaves one
+        if number := faults.signal_in(self._output.crash_of(process.id)):
+            return Ending(process.rank, -number)
+        if process.info is not None and process.info.is_worker:
+            return Ending(process.rank, 0)
+        if has_unasked_stack:
+            return Ending(process.rank, -signal.SIGTERM, by_its_launcher=True)
+        return Ending(process.rank, 1, how=blame.SILENT_DEATH)
+
+    def _note_exit(self, process: Process, ending: Ending) -> None:
+        process.enter(State.EXITED)
+        process.exit_note = "" if ending.code == 0 else ending.headline
+        if process.is_rank:
+            self.debugging.process_ended(process, process.exit_note or "finished")

@@ -24,7 +24,7 @@ async def serve(prepare: Callable[[Json], JobSpec | str]) -> int:
         raise UsageError(
             "`adapter` is for an editor to start; run `distdebug init vscode`"
         ) from None
-    exit_code = 0
+    editor.name, exit_code = "the editor", 0
     with contextlib.suppress(FramingError):
         while (request := await editor.receive()) is not None:
             command = request["command"] if is_request(request) else None

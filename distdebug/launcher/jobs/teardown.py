@@ -15,20 +15,23 @@ _HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their 
 _CHILDREN_NAMED = 8
 
 
-async def see_to_children(
+async def wait_for_children(
     spec: JobSpec,
     processes: Processes,
     output: Output,
     screen: Screen,
     wait: Callable[[Awaitable[object], float], Awaitable[object]],
 ) -> None:
-    """After the ranks have succeeded. `wait` also returns when the user interrupts."""
+    """Wait for the children of ranks that have succeeded, or leave them under --keep-children.
+
+    `wait` also returns when the user interrupts.
+    """
     await wait(processes.gone.wait(), _HELPERS_EXIT_SECONDS)
     if processes.gone.is_set() or not (children := processes.leftovers()):
         return
     output.drain()
     more = len(children) - _CHILDREN_NAMED
-    names = ", ".join(children[:_CHILDREN_NAMED]) + f" and {more} more" * (more > 0)
+    names = ", ".join(children[:_CHILDREN_NAMED]) + (f" and {more} more" if more > 0 else "")
     if spec.keep_children:
         screen.say(f"the ranks have finished; leaving their children: {names}")
         output.hand_over()

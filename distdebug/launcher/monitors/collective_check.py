@@ -1,8 +1,8 @@
 """--check-collectives: pairs up the ranks' calls, and holds those that do not fit.
 
-A blocking call waits a moment for the group's others, so that every side can be held. After that
-it goes ahead: some legal code relies on a rank finishing its part early. A later call that does not
-fit is still held, so the collective cannot complete.
+A blocking call waits a moment for the group's other ranks, so that every side can be held. After
+that it goes ahead, since some legal code relies on a rank finishing its part early. A later call
+that does not fit is still held, so the collective cannot complete.
 """
 
 from __future__ import annotations
@@ -12,10 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from distdebug.diagnosis.mismatch import mismatch, odd_ones
-from distdebug.launcher.ranks.probes import Probes
+from distdebug.launcher.ranks.ownership import Ownership
+from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.calls import Call
+from distdebug.model.messages.answers import Mismatch
+from distdebug.model.messages.from_rank import Collective, MismatchSeen
 from distdebug.model.ranks import group_ranks, name_ranks
-from distdebug.model.wire import Message
+from distdebug.model.wire import Reply
 from distdebug.supervisor.blame import Failure
 
 _PATIENCE_SECONDS = 1.0
@@ -23,90 +26,92 @@ _SIDES_NAMED = 8
 
 
 @dataclass
-class _Round:
+class _Pairing:
+    """The calls that make up one collective, by rank."""
+
     calls: dict[int, Call] = field(default_factory=dict)
     places: dict[int, str] = field(default_factory=dict)
-    held: dict[int, Message] = field(default_factory=dict)
+    held: dict[int, Reply] = field(default_factory=dict)
     timer: asyncio.TimerHandle | None = None
     is_wrong: bool = False
 
 
 class CollectiveCheck:
+    """Owns the collectives that some ranks have announced and others have not."""
+
     def __init__(
         self,
-        probes: Probes,
+        table: ProcessTable,
+        ownership: Ownership,
         can_stop: Callable[[], bool],
         say: Callable[[str], None],
         fail: Callable[[Failure], None],
-        is_served: bool,
     ) -> None:
-        self._is_served = is_served
-        self._probes = probes
+        self._table = table
+        self._can_end_ranks = ownership.can_end_ranks
         self._can_stop = can_stop
         self._say = say
         self._fail = fail
-        self._rounds: dict[tuple[object, ...], _Round] = {}
-        self.verdict: Failure | None = None
+        self._pairings: dict[tuple[object, ...], _Pairing] = {}
+        self.failure: Failure | None = None
 
-    def hear(self, rank: int, message: Message) -> None:
-        if message["kind"] == "mismatch_seen":
-            assert self.verdict is not None
-            self._fail(self.verdict)
-        if message["kind"] != "collective":
-            return
-        call = Call.from_wire(message["call"])
-        key = (call.group, call.members, *message["number"])
-        pairing = self._rounds.setdefault(key, _Round())
+    def handle_collective(self, process: Process, message: Collective, reply: Reply) -> None:
+        rank, call = process.rank, message.call
+        key = (call.group, call.members, message.number, message.on_gpu)
+        pairing = self._pairings.setdefault(key, _Pairing())
         earlier = pairing.calls if call.sends else dict(list(pairing.calls.items())[:1])
         is_wrong = any(mismatch({r: c, rank: call}) for r, c in earlier.items())
-        pairing.calls[rank], pairing.places[rank] = call, message["place"]
-        pairing.held[rank] = message
+        pairing.calls[rank], pairing.places[rank], pairing.held[rank] = call, message.place, reply
         if is_wrong and not pairing.is_wrong:
             pairing.is_wrong = True
             self._after_a_moment(pairing, self._conclude)
-        if all(member in pairing.calls or self._is_unheard(member) for member in call.members):
-            del self._rounds[key]
+        if all(member in pairing.calls or self._is_unchecked(member) for member in call.members):
+            del self._pairings[key]
             (self._conclude if pairing.is_wrong else self._release)(pairing)
         elif not pairing.is_wrong:
-            if not message["blocks"]:
-                self._probes.peers[rank].reply(pairing.held.pop(rank))
+            if not message.blocks:
+                pairing.held.pop(rank)()
             elif pairing.timer is None:
                 self._after_a_moment(pairing, self._release)
 
-    def _is_unheard(self, rank: int) -> bool:
-        """Under `serve` a rank may train on outside the session, and so cannot be checked."""
-        peer = self._probes.peers.get(rank)
-        return self._is_served and (peer is None or peer.closed.is_set())
+    def handle_mismatch_seen(self, process: Process, message: MismatchSeen, reply: Reply) -> None:
+        if self.failure is not None:
+            self._fail(self.failure)
 
-    def _after_a_moment(self, pairing: _Round, action: Callable[[_Round], None]) -> None:
+    def _is_unchecked(self, rank: int) -> bool:
+        """Under `serve` a rank may train on outside the session, and so cannot be checked."""
+        if self._can_end_ranks:
+            return False
+        process = self._table.of_rank(rank)
+        return process is None or not process.is_connected
+
+    def _after_a_moment(self, pairing: _Pairing, action: Callable[[_Pairing], None]) -> None:
         if pairing.timer is not None:
             pairing.timer.cancel()
         pairing.timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, action, pairing)
 
-    def _release(self, pairing: _Round, **fields: object) -> None:
+    def _release(self, pairing: _Pairing) -> None:
         if pairing.timer is not None:
             pairing.timer.cancel()
             pairing.timer = None
         while pairing.held:
-            rank, message = pairing.held.popitem()
-            self._probes.peers[rank].reply(message, **fields)
+            pairing.held.popitem()[1]()
 
-    def _conclude(self, pairing: _Round) -> None:
-        if self.verdict is not None:
-            return  # the job is ending over an earlier one
+    def _conclude(self, pairing: _Pairing) -> None:
+        if self.failure is not None:
+            return  # the job is ending over an earlier mismatch
         culprits = odd_ones(pairing.calls)
         ordered = sorted(pairing.calls, key=lambda rank: (rank not in culprits, rank))
         groups = group_ranks({r: f"{pairing.calls[r]} at {pairing.places[r]}" for r in ordered})
         sides = [f"{name_ranks(ranks)} called {text}" for text, ranks in groups.items()]
         problem = f"mismatched collectives: the ranks disagree on the {mismatch(pairing.calls)}"
         headline = f"{problem}: {'; '.join(sides[:_SIDES_NAMED])}"
-        self.verdict = Failure(min(culprits), headline, 1)
+        self.failure = Failure(min(culprits), headline, 1)
         if not self._can_stop():
-            self._fail(self.verdict)
+            self._fail(self.failure)
             return
-        sequel = "The call runs, without `serve`," if self._is_served else "The job ends"
+        sequel = "The job ends" if self._can_end_ranks else "The call runs, without `serve`,"
         self._say(f"{headline}. {sequel} when you continue")
-        for rank, message in pairing.held.items():
-            is_culprit = rank in culprits or not culprits & pairing.held.keys()
-            self._probes.peers[rank].reply(message, stop=True, is_culprit=is_culprit)
+        for rank, reply in pairing.held.items():
+            reply(Mismatch(is_culprit=rank in culprits or not culprits & pairing.held.keys()))
         pairing.held.clear()

@@ -1,4 +1,4 @@
-"""Watches for hangs, tells of each once, and answers `status`."""
+"""Watches for hangs, reports each once, and answers `status`."""
 
 from __future__ import annotations
 
@@ -10,23 +10,27 @@ from collections.abc import Callable
 from distdebug.diagnosis import explanations, hangs, status_text
 from distdebug.diagnosis.status_text import Status
 from distdebug.launcher.monitors.sampler import Sampler
-from distdebug.launcher.ranks.probes import Probes
+from distdebug.launcher.ranks import probes
+from distdebug.launcher.ranks.table import Process, ProcessTable, State
 from distdebug.model.hang_evidence import LONG_WAIT_SECONDS
+from distdebug.model.messages.from_rank import FormedGroup, UsesTorch
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import Message
+from distdebug.model.wire import Reply
 
 _PULSE_SECONDS = 0.4
-_RANKS_A_SECOND = 200  # so that a large job's watch stays cheap
+_RANKS_A_SECOND = 200  # limits the pulses, so that watching a large job stays cheap
 _CPU_WINDOW_SECONDS = 0.15
 _LAUNCHER_SUSPENDED_SECONDS = 5.0
 
 
 class HangMonitor:
+    """Owns one run's current hang, and what has been reported about it."""
+
     def __init__(
         self,
         spec: JobSpec,
-        probes: Probes,
-        observer: Sampler,
+        table: ProcessTable,
+        sampler: Sampler,
         say: Callable[[str], None],
         is_over: Callable[[], bool],
         may_be_failing: Callable[[], bool],
@@ -34,8 +38,8 @@ class HangMonitor:
         while_hung: Callable[[str], None],
     ) -> None:
         self._spec = spec
-        self._probes = probes
-        self._observer = observer
+        self._table = table
+        self._sampler = sampler
         self._say = say
         self._is_over = is_over
         self._may_be_failing = may_be_failing
@@ -44,47 +48,45 @@ class HangMonitor:
         self._hang: Status | None = None
         self._reported: set[tuple[int, int]] = set()  # waits, by rank and progress
         self._reported_kind = ""
-        self._using_torch: set[int] = set()
         self._may_be_apart = spec.world_size > 1
 
     @property
     def is_deadlocked(self) -> bool:
         return self._hang is not None and self._hang["verdict"]["kind"] == hangs.DEADLOCK
 
-    def hear(self, rank: int, message: Message) -> None:
-        self._observer.hear(rank, message)
-        if message["kind"] == "uses_torch":
-            self._using_torch.add(rank)
-        elif message["kind"] == "formed":
-            self._may_be_apart = False
+    def handle_uses_torch(self, process: Process, message: UsesTorch, reply: Reply) -> None:
+        process.uses_torch = True
+
+    def handle_formed_group(self, process: Process, message: FormedGroup, reply: Reply) -> None:
+        self._may_be_apart = False
 
     async def run(self) -> None:
-        """The waits of a job that is ending are consequences, and are left alone."""
+        """Watch until the job fails or is ended. Waits after that are only consequences."""
         pause = max(_PULSE_SECONDS, self._spec.world_size / _RANKS_A_SECOND)
         while not self._is_over():
             before = time.monotonic()
             await asyncio.sleep(pause)
-            pulses = await self._probes.pulses()
+            pulses = await probes.pulses(self._table)
             was_suspended = time.monotonic() - before > pause + _LAUNCHER_SUSPENDED_SECONDS
-            if was_suspended or any(pulse["is_paused"] for pulse in pulses.values()):
-                self._observer.note_pause()
-            if any(pulse["trains_alone"] for pulse in pulses.values()):
+            if was_suspended or any(pulse.is_paused for pulse in pulses.values()):
+                self._sampler.note_pause()
+            if any(pulse.trains_alone for pulse in pulses.values()):
                 self.warn_if_apart("are training, but have not formed")
-            # Surveys start early, since one tells whether a rank is busy only against the last.
+            # Evidence is asked for early, since a rank needs two readings to tell if it is busy.
             if (
-                any(pulse["still_for"] >= LONG_WAIT_SECONDS / 2 for pulse in pulses.values())
-                or self._observer.pids.keys() - pulses.keys()
-                or self._observer.has_ended_scripts
+                any(pulse.still_for >= LONG_WAIT_SECONDS / 2 for pulse in pulses.values())
+                or self._table.ranks(lambda p: p.pid) - pulses.keys()
+                or self._table.ranks(lambda p: p.state is State.EXITING)
             ):
-                await self._look()
+                await self._diagnose()
             else:
                 self._note_no_hang()
         self._hang = None
 
     async def status(self) -> Status:
-        pids = dict(self._observer.pids)
+        pids = {process.rank: process.pid for process in self._table}
         usages, ranks = await asyncio.gather(
-            self._observer.usages(_CPU_WINDOW_SECONDS), self._observer.observe(with_stacks=True)
+            self._sampler.usages(_CPU_WINDOW_SECONDS), self._sampler.sample(with_stacks=True)
         )
         found = self._as_json(hangs.judge(ranks), ranks)
         for rank in found["ranks"]:
@@ -92,13 +94,13 @@ class HangMonitor:
             rank.update(pid=pids.get(rank["rank"]), cpu_percent=cpu, memory_bytes=memory)
         return {**found, "pid": os.getpid(), "run_id": self._spec.run_id}
 
-    def tell_of_current_hang(self) -> None:
+    def report_current_hang(self) -> None:
         if self._hang is not None:
             self._say("\n".join(status_text.in_short(self._hang)))
 
     def warn_if_apart(self, what: str = "ran, but never formed") -> None:
         size = self._spec.world_size
-        if self._may_be_apart and len(self._using_torch) == size:
+        if self._may_be_apart and len(self._table.ranks(lambda p: p.uses_torch)) == size:
             self._may_be_apart = False
             self._say(
                 f"warning: the {size} ranks {what} one process group of {size}, so each works "
@@ -109,12 +111,13 @@ class HangMonitor:
 
     def _as_json(self, verdict: hangs.Verdict, ranks: dict[int, hangs.Rank]) -> Status:
         found = explanations.as_json(verdict, ranks)
+        hosts = {process.rank: process.host for process in self._table}
         for rank in found["ranks"]:
-            rank["host"] = self._observer.hosts.get(rank["rank"]) or None
+            rank["host"] = hosts.get(rank["rank"]) or None
         return found
 
-    async def _look(self) -> None:
-        ranks = await self._observer.observe(with_stacks=False)
+    async def _diagnose(self) -> None:
+        ranks = await self._sampler.sample(with_stacks=False)
         verdict = hangs.judge(ranks)
         if self._may_be_failing():
             return
@@ -135,13 +138,13 @@ class HangMonitor:
             is_due = self._reported_kind != hangs.DEADLOCK
         else:
             is_due = not self._reported_kind and is_long
-        # Ranks are not surveyed at one instant, so a verdict must be reached more than once.
+        # Ranks are not sampled at one instant, so a verdict must be reached more than once.
         if is_due and earlier and earlier["verdict"]["kind"] == verdict.kind:
-            ranks = await self._observer.observe(with_stacks=True)
+            ranks = await self._sampler.sample(with_stacks=True)
             if (confirmed := hangs.judge(ranks)).kind == verdict.kind:
                 self._reported, self._reported_kind = waits, verdict.kind
                 self._hang = self._as_json(confirmed, ranks)
-                self.tell_of_current_hang()
+                self.report_current_hang()
                 self._on_hang(status_text.headline(self._hang))
         if self._reported_kind and (verdict.kind == hangs.DEADLOCK or is_long):
             self._while_hung(verdict.kind)
@@ -149,7 +152,7 @@ class HangMonitor:
     def _note_no_hang(self, has_moved: bool = True) -> None:
         self._hang = None
         if has_moved and self._reported:
-            has_survivor = any(rank in self._observer.pids for rank, _ in self._reported)
+            has_survivor = self._table.ranks(lambda p: p.pid) & {r for r, _ in self._reported}
             self._reported, self._reported_kind = set(), ""
             if has_survivor and not self._is_over():
                 self._say("that wait has ended, and the job goes on")

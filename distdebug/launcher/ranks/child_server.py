@@ -16,6 +16,8 @@ _PIPES = 3
 
 
 class Child(NamedTuple):
+    """A child process that has called init_process_group, and asks to be a rank."""
+
     rank: int
     world_size: int
     pid: int
@@ -23,7 +25,7 @@ class Child(NamedTuple):
     connection: socket.socket
     descriptors: list[int]  # its output, its errors and its faults
 
-    def turn_away(self) -> None:
+    def refuse(self) -> None:
         self.connection.close()
         for descriptor in self.descriptors:
             os.close(descriptor)
@@ -41,12 +43,12 @@ def listening(folder: str, admit: Callable[[Child], None]) -> Iterator[None]:
     def read(connection: socket.socket) -> None:
         loop.remove_reader(connection)
         try:
-            claim, descriptors, _, _ = socket.recv_fds(connection, 4096, _PIPES)
-            child = Child(**json.loads(claim), connection=connection, descriptors=descriptors)
+            request, descriptors, _, _ = socket.recv_fds(connection, 4096, _PIPES)
+            child = Child(**json.loads(request), connection=connection, descriptors=descriptors)
         except (OSError, ValueError, TypeError):
             connection.close()
         else:
-            admit(child) if len(descriptors) == _PIPES else child.turn_away()
+            admit(child) if len(descriptors) == _PIPES else child.refuse()
 
     with socket.socket(socket.AF_UNIX) as server:
         with socket_address(folder, CHILDREN_SOCKET) as address:

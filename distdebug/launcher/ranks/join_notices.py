@@ -1,25 +1,26 @@
-"""Tells who has joined a run, who is missing, and who is lost."""
+"""Tells the user which ranks have joined `serve`, which are missing, and which are lost."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
 
+from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.ranks import group_ranks, name_ranks
 
 _GATHER_SECONDS = 0.5
 
 
-class Burst:
-    """A machine's ranks come and go together, so they are gathered for a moment, by host."""
+class Batch:
+    """Collects ranks for a moment, by host, since a machine's ranks come and go together."""
 
-    def __init__(self, tell: Callable[[dict[str, list[int]]], None]) -> None:
-        self._tell = tell
+    def __init__(self, say: Callable[[dict[str, list[int]]], None]) -> None:
+        self._say = say
         self._untold: dict[int, str] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, rank: int, host: str) -> None:
-        self._untold[rank] = host
+    def add(self, process: Process) -> None:
+        self._untold[process.rank] = process.host
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.flush)
 
@@ -28,30 +29,22 @@ class Burst:
             self._timer.cancel()
         untold, self._untold, self._timer = self._untold, {}, None
         if untold:
-            self._tell(group_ranks(untold))
+            self._say(group_ranks(untold))
 
 
-def losses(say: Callable[[str], None]) -> Burst:
-    def tell(by_host: dict[str, list[int]]) -> None:
+def losses(say: Callable[[str], None]) -> Batch:
+    def say_lost(by_host: dict[str, list[int]]) -> None:
         for host, ranks in by_host.items():
             say(f"lost {name_ranks(ranks)}: {host} no longer answers")
 
-    return Burst(tell)
+    return Batch(say_lost)
 
 
-class JoinNotices:
-    def __init__(self, world_size: int, say: Callable[[str], None]) -> None:
-        self._say = say
-        self._missing = set(range(world_size))
-        self.arrivals = Burst(self._tell)
-
-    def add(self, rank: int, host: str) -> None:
-        self._missing.discard(rank)
-        self.arrivals.add(rank, host)
-        if not self._missing:
-            self.arrivals.flush()
-
-    def _tell(self, by_host: dict[str, list[int]]) -> None:
+def arrivals(table: ProcessTable, say: Callable[[str], None]) -> Batch:
+    def say_joined(by_host: dict[str, list[int]]) -> None:
         news = (f"{name_ranks(ranks)} joined from {host}" for host, ranks in by_host.items())
-        rest = f"waiting for {name_ranks(self._missing)}" if self._missing else "no rank is missing"
-        self._say(f"{', '.join(news)}; {rest}")
+        absent = table.absent()
+        rest = f"waiting for {name_ranks(absent)}" if absent else "no rank is missing"
+        say(f"{', '.join(news)}; {rest}")
+
+    return Batch(say_joined)

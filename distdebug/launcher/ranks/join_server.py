@@ -1,4 +1,4 @@
-"""The port that ranks dial under `serve`. Nothing is read past the handshake until it is passed."""
+"""The port that ranks connect to under `serve`. It reads nothing but the handshake."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from distdebug.aio import Tasks
 from distdebug.model import handshake, wire
+from distdebug.model.decoding import Malformed, decode
 from distdebug.model.errors import UsageError
 from distdebug.model.handshake import RankInfo
 
 _HANDSHAKE_SECONDS = 10.0
-_MAX_UNAUTHENTICATED = 512  # connections that have proved nothing yet
+_MAX_UNAUTHENTICATED = 512  # connections at a time
 
 
 class TooLate(UsageError):
@@ -23,9 +24,11 @@ class TooLate(UsageError):
 
 
 class JoinRequest(NamedTuple):
+    """Who a connection is from and what it is for, once it has proved that it has the secret."""
+
     purpose: str
     ticket: str  # the same on all of a rank's connections
-    guest: RankInfo
+    info: RankInfo
 
 
 # Raises UsageError to refuse. What it returns takes the connection, once the welcome is sent.
@@ -33,6 +36,8 @@ Admit = Callable[[JoinRequest], Awaitable[Callable[[socket.socket], None]]]
 
 
 class JoinServer:
+    """Owns the listening socket, and each connection until its handshake is over."""
+
     def __init__(
         self,
         listening: socket.socket,
@@ -46,7 +51,7 @@ class JoinServer:
         self._version = version
         self._admit = admit
         self._say_once = say_once
-        self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
+        self._unauthenticated: dict[socket.socket, asyncio.Task[None]] = {}
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         listening.setblocking(False)
@@ -64,9 +69,11 @@ class JoinServer:
             except OSError:  # such as no descriptor to spare
                 await asyncio.sleep(0.1)
                 continue
-            if len(self._strangers) >= _MAX_UNAUTHENTICATED:  # silent ones must not keep ranks out
-                self._strangers.pop(next(iter(self._strangers))).cancel()
-            self._strangers[connection] = self._tasks.start(self._receive(connection, address[0]))
+            if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:  # they must not keep ranks out
+                self._unauthenticated.pop(next(iter(self._unauthenticated))).cancel()
+            self._unauthenticated[connection] = self._tasks.start(
+                self._receive(connection, address[0])
+            )
 
     async def _receive(self, connection: socket.socket, address: str) -> None:
         with contextlib.ExitStack() as unless_admitted:
@@ -75,27 +82,27 @@ class JoinServer:
                 try:
                     proved = await asyncio.wait_for(self._challenge(connection), _HANDSHAKE_SECONDS)
                 finally:
-                    self._strangers.pop(connection, None)
+                    self._unauthenticated.pop(connection, None)
                 if take := await self._decide(connection, address, proved):
                     unless_admitted.pop_all()
                     take(connection)
 
     async def _decide(
-        self, connection: socket.socket, address: str, proved: wire.Message | None
+        self, connection: socket.socket, address: str, proved: wire.Json | None
     ) -> Callable[[socket.socket], None] | None:
         try:
-            take = await self._admit(self._claim_in(proved))
+            take = await self._admit(self._request_in(proved))
         except UsageError as error:
-            topic = None if proved else "wrong secret"  # strangers do not get to fill the screen
+            topic = None if proved else "wrong secret"  # said once, whoever connects
             self._say_once(f"refused a rank from {address}: {error}", topic)
             refusal = wire.encode("refused", reason=str(error), is_late=isinstance(error, TooLate))
             await self._loop.sock_sendall(connection, refusal)
             return None
-        connection.send(wire.encode("welcome"))  # at once: no other claim may come between
+        connection.send(wire.encode("welcome"))  # not awaited: no other request may come between
         return take
 
-    async def _challenge(self, connection: socket.socket) -> wire.Message | None:
-        """The other side's claim, if it holds the secret."""
+    async def _challenge(self, connection: socket.socket) -> wire.Json | None:
+        """Returns the other side's `claim` line, if that proves that it holds the secret."""
         handshake.notice_loss(connection)
         nonces = ((await self._read(connection, "hello")).get("nonce"), secrets.token_hex(16))
         ours = handshake.proof(self._secret, handshake.SERVE, *nonces)
@@ -106,19 +113,21 @@ class JoinServer:
         theirs = handshake.proof(self._secret, handshake.RANK, *nonces)
         return claim if handshake.is_same(claim.get("proof"), theirs) else None
 
-    def _claim_in(self, proved: wire.Message | None) -> JoinRequest:
+    def _request_in(self, proved: wire.Json | None) -> JoinRequest:
         if proved is None:
             raise UsageError("it does not hold this job's secret; give it this job's --job-file")
-        guest = RankInfo.from_wire(proved.get("guest"))
+        info = None
+        with contextlib.suppress(Malformed):
+            info = decode(RankInfo, proved.get("guest"))
         theirs = (proved.get("version"), proved.get("protocol"))
-        if guest is None or theirs != (self._version, handshake.PROTOCOL):
+        if info is None or theirs != (self._version, handshake.PROTOCOL):
             raise UsageError(
                 f"it has distdebug {str(theirs[0])[:40]}, and `serve` has {self._version}; "
                 "install the same build on both"
             )
-        return JoinRequest(str(proved.get("purpose")), str(proved.get("ticket")), guest)
+        return JoinRequest(str(proved.get("purpose")), str(proved.get("ticket")), info)
 
-    async def _read(self, connection: socket.socket, kind: str) -> wire.Message:
+    async def _read(self, connection: socket.socket, kind: str) -> wire.Json:
         line = b""
         while b"\n" not in line:
             data = await self._loop.sock_recv(connection, handshake.MAX_LINE_BYTES)

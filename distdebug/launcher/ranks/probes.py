@@ -1,80 +1,72 @@
-"""Questions to all ranks at once. What comes in time is returned; the silent are left out."""
+"""Questions to all ranks at once. Each returns the answers that have come by its deadline."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
-from distdebug.launcher.ranks.last_calls import LastCallFiles
+from distdebug.launcher.ranks import last_calls
+from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.hang_evidence import HangEvidence
+from distdebug.model.messages import to_rank
+from distdebug.model.messages.answers import Pulse, Usage
 from distdebug.model.snapshot import Snapshot
 from distdebug.model.wire import Message
-from distdebug.supervisor.peer import Peer
+
+T = TypeVar("T", bound=Message)
 
 _DEADLINE_SECONDS = 0.5
-_SURVEY_DEADLINE_SECONDS = 0.45  # `status` has a second in all
+_EVIDENCE_DEADLINE_SECONDS = 0.45  # `status` has a second in all
 _USAGE_DEADLINE_SECONDS = 0.25
 
 
-class Probes:
-    def __init__(self) -> None:
-        self.peers: dict[int, Peer] = {}
-        self.last_calls = LastCallFiles()
-        self._asked: dict[str, dict[int, tuple[asyncio.Future[Message], float]]] = {}
+async def snapshots(table: ProcessTable, is_urgent: bool = True) -> dict[int, Snapshot]:
+    answers = await _collect(table, to_rank.GetSnapshot(is_urgent), Snapshot)
+    return last_calls.complete_snapshots(table, answers)
 
-    async def snapshots(self, is_urgent: bool = True) -> dict[int, Snapshot]:
-        """Those that are not urgent cost a running job less, and see a wait a second later."""
-        answers = await self._snapshots("snapshot", is_urgent=is_urgent)
-        return self.last_calls.complete_snapshots(answers, *self._silent_and_ended(answers))
 
-    async def snapshots_if_unwinding(self) -> dict[int, Snapshot]:
-        """Only of ranks that are handling an exception. It costs the others next to nothing."""
-        return await self._snapshots("snapshot_if_unwinding")
+async def snapshots_if_unwinding(table: ProcessTable) -> dict[int, Snapshot]:
+    """Snapshots of the ranks that are handling an exception. The others do next to no work."""
+    return await _collect(table, to_rank.GetSnapshotIfUnwinding(), Snapshot)
 
-    async def pulses(self) -> dict[int, Message]:
-        return await self._collect("pulse", "pulse", _DEADLINE_SECONDS)
 
-    async def usages(self) -> dict[int, list[Any]]:
-        """Each rank's clock, its CPU time and its memory."""
-        return await self._collect("usage", "usage", _USAGE_DEADLINE_SECONDS)
+async def pulses(table: ProcessTable) -> dict[int, Pulse]:
+    return await _collect(table, to_rank.GetPulse(), Pulse)
 
-    async def heartbeat(self) -> None:
-        await self._collect("heartbeat", "", _DEADLINE_SECONDS)
 
-    async def surveys(self) -> dict[int, HangEvidence]:
-        """That of a silent rank is partial."""
-        found = await self._collect("survey", "survey", _SURVEY_DEADLINE_SECONDS)
-        answers = {rank: HangEvidence.from_wire(fields) for rank, fields in found.items()}
-        return self.last_calls.complete_surveys(answers, *self._silent_and_ended(answers))
+async def usages(table: ProcessTable) -> dict[int, Usage]:
+    return await _collect(table, to_rank.GetUsage(), Usage, _USAGE_DEADLINE_SECONDS)
 
-    def silent_since(self, rank: int) -> float:
-        """When the oldest question that a rank has not answered was asked; else now."""
-        questions = (asked[rank] for asked in self._asked.values() if rank in asked)
-        return min((at for reply, at in questions if not reply.done()), default=time.monotonic())
 
-    def _silent_and_ended(self, answers: Mapping[int, object]) -> tuple[set[int], set[int]]:
-        ended = {rank for rank, peer in self.peers.items() if peer.closed.is_set()}
-        return self.peers.keys() - answers.keys() - ended, ended
+async def heartbeat(table: ProcessTable) -> None:
+    await _collect(table, to_rank.Heartbeat(), to_rank.Heartbeat)
 
-    async def _snapshots(self, question: str, **fields: Any) -> dict[int, Snapshot]:
-        found = await self._collect(question, "snapshot", _DEADLINE_SECONDS, **fields)
-        return {rank: Snapshot.from_wire(fields) for rank, fields in found.items()}
 
-    async def _collect(
-        self, question: str, field: str, deadline: float, **fields: Any
-    ) -> dict[int, Any]:
-        now, asked = time.monotonic(), self._asked.setdefault(question, {})
-        for rank, peer in self.peers.items():
-            # One question at a time, so that a frozen rank collects no backlog and costs one wait.
-            if rank not in asked or asked[rank][0].done():
-                asked[rank] = (peer.ask(question, **fields), now)
-        fresh = {rank: reply for rank, (reply, at) in asked.items() if now - at < deadline}
-        if fresh:
-            await asyncio.wait(fresh.values(), timeout=deadline)
-        return {
-            rank: reply.result()[field]
-            for rank, reply in fresh.items()
-            if reply.done() and field in reply.result()
-        }
+async def hang_evidence(table: ProcessTable) -> dict[int, HangEvidence]:
+    """A rank that does not answer gets partial evidence."""
+    question = to_rank.GetHangEvidence()
+    answers = await _collect(table, question, HangEvidence, _EVIDENCE_DEADLINE_SECONDS)
+    return last_calls.complete_evidence(table, answers)
+
+
+def silent_since(process: Process) -> float:
+    """When the process's oldest unanswered question was asked. With none, the present time."""
+    times = (at for answer, at in process.questions.values() if not answer.done())
+    return min(times, default=time.monotonic())
+
+
+async def _collect(
+    table: ProcessTable, question: Message, kind: type[T], deadline: float = _DEADLINE_SECONDS
+) -> dict[int, T]:
+    now, fresh = time.monotonic(), {}
+    for process in table:
+        asked = process.questions.get(type(question))
+        # One question at a time, so that a frozen rank collects no backlog and costs one wait.
+        if asked is None or asked[0].done():
+            asked = process.questions[type(question)] = (process.peer.ask(question, kind), now)
+        if now - asked[1] < deadline:
+            fresh[process.rank] = asked[0]
+    if fresh:
+        await asyncio.wait(fresh.values(), timeout=deadline)
+    return {r: a.result() for r, a in fresh.items() if a.done() and a.result() is not None}

@@ -7,46 +7,50 @@ import os
 import signal
 from collections.abc import Callable
 
-from distdebug.launcher.ranks.probes import Probes
+from distdebug.launcher.ranks.table import Process, ProcessTable
+from distdebug.model.messages.answers import SharedRay
+from distdebug.model.messages.from_rank import RayReady, RayStarted, RayWanted
 from distdebug.model.spec import JobSpec
-from distdebug.model.wire import Message
+from distdebug.model.wire import Reply
 from distdebug.supervisor.plan import gpu_list
-
-MESSAGES = ("ray_started", "ray_wanted", "ray_ready")
 
 
 class RayCluster:
-    def __init__(self, spec: JobSpec, probes: Probes, say_once: Callable[[str], None]) -> None:
-        gpus = gpu_list(spec, os.environ)  # a rank may have narrowed its own
-        self._probes = probes
+    """Owns one run's shared Ray cluster, under --share-ray."""
+
+    def __init__(self, spec: JobSpec, table: ProcessTable, say_once: Callable[[str], None]) -> None:
+        gpus = gpu_list(spec, os.environ)  # a rank may have narrowed its own list
+        self._table = table
         self._environment = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}
         self._say_once = say_once
-        self._with_own: set[int] = set()
-        self._waiting: list[tuple[int, Message]] = []
-        self._ready: Message | None = None
+        self._waiting: list[Reply] = []
+        self._ready: RayReady | None = None
         self.is_wanted = False
 
-    def hear(self, rank: int, message: Message) -> None:
-        if message["kind"] == "ray_started":
-            self._with_own.add(rank)
-            if len(self._with_own) > 1:
-                self._say_once(
-                    "warning: ray.init() starts a whole Ray cluster in each rank, and each claims "
-                    "every CPU and GPU; --share-ray gives the job one"
-                )
-        elif message["kind"] == "ray_ready":
-            self._ready = message
+    def handle_started(self, process: Process, message: RayStarted, reply: Reply) -> None:
+        process.has_own_ray = True
+        if len(self._table.ranks(lambda p: p.has_own_ray)) > 1:
+            self._say_once(
+                "warning: ray.init() starts a whole Ray cluster in each rank, and each claims "
+                "every CPU and GPU; --share-ray gives the job one"
+            )
+
+    def handle_wanted(self, process: Process, message: RayWanted, reply: Reply) -> None:
+        if self._ready is not None:
+            reply(SharedRay(self._ready.address))
         elif self.is_wanted:
-            self._waiting.append((rank, message))
+            self._waiting.append(reply)
         else:
             self.is_wanted = True
-            self._probes.peers[rank].reply(message, environment=self._environment)
-        while self._ready is not None and self._waiting:
-            waiter, question = self._waiting.pop()
-            self._probes.peers[waiter].reply(question, address=self._ready["address"])
+            reply(SharedRay(environment=self._environment))
+
+    def handle_ready(self, process: Process, message: RayReady, reply: Reply) -> None:
+        self._ready = message
+        while self._waiting:
+            self._waiting.pop()(SharedRay(message.address))
 
     def end(self) -> None:
-        """Needed under --keep-children, which spares every other process."""
-        if self._ready and self._ready["address"]:
+        """End the cluster. That matters under --keep-children, which spares every other process."""
+        if self._ready and self._ready.address and self._ready.pid:
             with contextlib.suppress(OSError):
-                os.killpg(self._ready["pid"], signal.SIGTERM)
+                os.killpg(self._ready.pid, signal.SIGTERM)

@@ -1,7 +1,7 @@
-"""The ranks' rendezvous: claims that cannot work, and the life of the store.
+"""The launcher's part in init_process_group: arguments that cannot work, and the store's life.
 
-torchrun's store outlives every rank. Ours is in a rank, so that rank keeps it past
-destroy_process_group, and waits at exit until the others have no more need of it.
+torchrun's store outlives every rank. Ours is hosted by a rank, so that rank keeps it past
+destroy_process_group, and waits at its exit until the others have no more need of it.
 """
 
 from __future__ import annotations
@@ -11,56 +11,58 @@ from collections import Counter
 from collections.abc import Mapping
 
 from distdebug.diagnosis import rendezvous, waits
-from distdebug.launcher.ranks.probes import Probes
+from distdebug.launcher.ranks.table import Process
+from distdebug.model.messages.to_rank import DropStore
 from distdebug.model.snapshot import RendezvousArgs, Snapshot
-from distdebug.model.wire import Message
+from distdebug.model.wire import Reply
 
 _MISSED_SECONDS = 0.5
 
 
 class Rendezvous:
-    def __init__(self, world_size: int, probes: Probes) -> None:
-        self._world_size = world_size
-        self._probes = probes
-        self._claims: dict[int, RendezvousArgs] = {}
-        self._hosts: dict[int, list[int]] = {}  # by port: who hosted each store there
-        self._visits: Counter[tuple[int, int]] = Counter()  # by rank and port
-        self._guests: list[tuple[int, int, Message]] = []
-        self._lingering: dict[int, Message] = {}
-        self._missed_since: dict[tuple[int, int], float] = {}
+    """Owns the ranks that wait to reach a store, and those that wait only to keep one open."""
 
-    def join(self, rank: int, message: Message) -> str | None:
-        """Returns why the rank cannot join, if so; it then gets no answer."""
-        claim = self._claims[rank] = RendezvousArgs(*message["claim"])
-        if problem := rendezvous.conflict(rank, self._claims, self._world_size):
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._under_way: dict[int, RendezvousArgs] = {}  # by rank
+        self._hosts: dict[int, list[Process]] = {}  # by port: who has hosted each store there
+        self._visits: Counter[tuple[int, int]] = Counter()  # by rank and port
+        self._clients: list[tuple[int, int, Reply]] = []  # rank and port, of those that wait
+        self._keeping_store: dict[int, Reply] = {}
+        self._missed_since: dict[tuple[int, int], float] = {}  # by rank and its progress
+
+    def begin(self, process: Process, arguments: RendezvousArgs, reply: Reply) -> str | None:
+        """Returns why the arguments cannot work, if so. The rank then gets no answer."""
+        rank, port = process.rank, arguments.port
+        self._under_way[rank] = arguments
+        if problem := rendezvous.conflict(rank, self._under_way, self._world_size):
             return problem
-        self._visits[rank, claim.port] += 1
-        hosts = self._hosts.setdefault(claim.port, [])
+        self._visits[rank, port] += 1
+        hosts = self._hosts.setdefault(port, [])
 
         def host(_: object = None) -> None:
-            hosts.append(rank)
-            self._probes.peers[rank].reply(message)
-            self._admit_guests()
+            hosts.append(process)
+            reply()
+            self._admit_clients()
 
-        if claim.rank != 0:
-            self._guests.append((rank, claim.port, message))
-            self._admit_guests()
+        if arguments.rank != 0:
+            self._clients.append((rank, port, reply))
+            self._admit_clients()
         elif hosts:  # the last store on this port has old keys, and must go first
-            self._probes.peers[hosts[-1]].ask("drop_store").add_done_callback(host)
+            hosts[-1].peer.ask(DropStore(), DropStore).add_done_callback(host)
         else:
             host()
         return None
 
-    def joined(self, rank: int) -> None:
-        self._claims.pop(rank, None)
+    def end(self, rank: int) -> None:
+        self._under_way.pop(rank, None)
 
-    def linger(self, rank: int, message: Message) -> None:
-        self._lingering[rank] = message
+    def keep_store(self, rank: int, reply: Reply) -> None:
+        self._keeping_store[rank] = reply
 
     def release_hosts(self) -> None:
-        while self._lingering:
-            rank, message = self._lingering.popitem()
-            self._probes.peers[rank].reply(message)
+        while self._keeping_store:
+            self._keeping_store.popitem()[1]()
 
     def release_if_missed(self, snapshots: Mapping[int, Snapshot]) -> None:
         """A host that others wait for has to exit, so that they fail as they would without us."""
@@ -69,18 +71,18 @@ class Rendezvous:
         missing = [
             (rank, snapshot.progress)
             for rank, snapshot in snapshots.items()
-            if self._lingering.keys() & waits.awaited(rank, snapshots, self._world_size)
+            if self._keeping_store.keys() & waits.awaited(rank, snapshots, self._world_size)
             and (all_wait or any(wait.names_peers for wait in waits.waits_of(snapshot)))
         ]
         self._missed_since = {key: self._missed_since.get(key, now) for key in missing}
         if any(now - since >= _MISSED_SECONDS for since in self._missed_since.values()):
             self.release_hosts()
 
-    def _admit_guests(self) -> None:
+    def _admit_clients(self) -> None:
         """A rank that comes back to a port waits until the store there is a new one."""
-        guests, self._guests = self._guests, []
-        for rank, port, message in guests:
+        clients, self._clients = self._clients, []
+        for rank, port, reply in clients:
             if 0 < len(self._hosts[port]) < self._visits[rank, port]:
-                self._guests.append((rank, port, message))
+                self._clients.append((rank, port, reply))
             else:
-                self._probes.peers[rank].reply(message)
+                reply()

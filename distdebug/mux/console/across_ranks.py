@@ -32,13 +32,13 @@ class AcrossRanks:
     def __init__(
         self,
         inspection: Inspection,
-        comparing: Comparer,
+        comparer: Comparer,
         stepping: SteppingRules,
         world_size: int,
         refresh: Callable[[], None],
     ) -> None:
         self._inspection = inspection
-        self._comparing = comparing
+        self._comparer = comparer
         self._stepping = stepping
         self._world_size = world_size
         self._refresh = refresh
@@ -64,7 +64,7 @@ class AcrossRanks:
         self._shown = (thread, stop, {key.rank for key in frames})
         if len(frames) < 2:
             return {"variables": [read_only("(nothing to compare)", ALONE)]}
-        found, ranks = await self._comparing.locals(frames)
+        found, ranks = await self._comparer.locals(frames)
         if self._stepping.stops.get(thread) is not stop:
             raise StaleId
         among = f" (among {name_ranks(ranks)})" * (len(ranks) < self._world_size)

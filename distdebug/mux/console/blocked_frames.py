@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from distdebug.dap.framing import Json
+from distdebug.model.messages.answers import FrameContents
+from distdebug.model.messages.to_rank import ReadFrame
 from distdebug.model.snapshot import Frame
-from distdebug.model.wire import Message
 from distdebug.mux.console.across_ranks import AcrossRanks, read_only
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
@@ -18,7 +19,7 @@ from distdebug.mux.target.threads import Threads
 
 _DEADLINE_SECONDS = 10.0
 
-Ask = Callable[[int, Message], "asyncio.Future[Message]"]
+Ask = Callable[[int, ReadFrame], "asyncio.Future[FrameContents | None]"]
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,9 @@ class BlockedFrames:
         return None
 
     async def evaluate(self, thread: ThreadKey, like: FrameRef | None, arguments: Json) -> str:
-        question = {
-            "expression": self._inspection.bind(thread, arguments["expression"]).strip(),
-            "is_raw": bool((arguments.get("format") or {}).get("rawString")),
-        }
-        return str((await self._peek(thread, like, question))["text"])
+        expression = self._inspection.bind(thread, arguments["expression"]).strip()
+        is_raw = bool((arguments.get("format") or {}).get("rawString"))
+        return (await self._read(thread, like, expression, is_raw)).text
 
     def note_on(self, thread: ThreadKey, like: FrameRef | None) -> str:
         """A rank that is not in the selected function is read in its own, which is named."""
@@ -75,7 +74,7 @@ class BlockedFrames:
         thread, scope = self._inspection.references.resolve(arguments["variablesReference"])
         if not isinstance(scope, _Locals):
             return await self._across.variables(arguments)
-        values = (await self._peek(thread, scope.frame, {}))["values"]
+        values = (await self._read(thread, scope.frame, None)).values or {}
         return {"variables": [read_only(name, text) for name, text in values.items()]}
 
     def _frame_like(self, thread: ThreadKey, like: FrameRef | None) -> tuple[int, Frame]:
@@ -83,14 +82,16 @@ class BlockedFrames:
         places = [(frame.function, self._inspection.editors_path(frame.file)) for _, frame in shown]
         return shown[matching_depth(places, like) or 0]
 
-    async def _peek(self, thread: ThreadKey, like: FrameRef | None, question: Message) -> Message:
+    async def _read(
+        self, thread: ThreadKey, like: FrameRef | None, expression: str | None, is_raw: bool = False
+    ) -> FrameContents:
         if not self.wait_of(thread):
             raise Refusal("it has moved on since")
-        depth, frame = self._frame_like(thread, like)
-        reply = self._ask(thread.rank, {**question, "depth": depth, "frame": frame})
+        reply = self._ask(
+            thread.rank, ReadFrame(*self._frame_like(thread, like), expression, is_raw)
+        )
         if not (await asyncio.wait([reply], timeout=_DEADLINE_SECONDS))[0]:
             raise NoAnswer(f"no answer in {_DEADLINE_SECONDS:g} s")
-        answer = reply.result()
-        if not answer.keys() & {"text", "values"}:
-            raise Refusal(str(answer.get("error") or "it has ended"))
-        return answer
+        if (contents := reply.result()) is None or contents.error:
+            raise Refusal(contents.error if contents else "it has ended")
+        return contents

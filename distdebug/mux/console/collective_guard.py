@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 
 from distdebug.diagnosis.mismatch import mismatch
 from distdebug.model.calls import Call
+from distdebug.model.messages.answers import Permission
 from distdebug.model.ranks import name_ranks
-
-Answer = Callable[..., None]
+from distdebug.model.wire import Reply
 
 
 class CollectiveGuard:
@@ -19,14 +19,14 @@ class CollectiveGuard:
         self._stopped = stopped
         self._running = set(ranks)
         self._counts: dict[int, int | None] = {}
-        self._waiting: dict[int, tuple[Call, bool, Answer]] = {}
+        self._waiting: dict[int, tuple[Call, bool, Reply]] = {}
 
     @property
     def is_over(self) -> bool:
         return not self._running
 
     def propose(
-        self, rank: int, call: Call, is_quiet: bool, count: int | None, answer: Answer
+        self, rank: int, call: Call, is_quiet: bool, count: int | None, answer: Reply
     ) -> None:
         """`is_quiet`: none of the program's own collectives is under way in the group.
 
@@ -37,9 +37,10 @@ class CollectiveGuard:
             advice = "use `all:`"
             if running := outside - self._stopped:
                 advice = f"{name_ranks(running, 'is', 'are')} not stopped in this session"
-            answer(reason=f"{call.name} is refused: it needs {name_ranks(outside)} too; {advice}")
+            reason = f"{call.name} is refused: it needs {name_ranks(outside)} too; {advice}"
+            answer(Permission(False, reason))
         elif not call.group:  # ranks post sends and receives in any order, so none can wait here
-            answer(go=True)
+            answer(Permission(True))
         else:
             self._waiting[rank] = (call, is_quiet, answer)
             self._decide()
@@ -50,7 +51,7 @@ class CollectiveGuard:
         self._decide()
 
     def cancel(self) -> None:
-        self._settle(set(self._waiting))
+        self._settle(set(self._waiting), None)
 
     def _decide(self) -> None:
         for rank, (call, _, _) in list(self._waiting.items()):
@@ -72,9 +73,11 @@ class CollectiveGuard:
                 calls = "; ".join(f"rank {r} has {text}" for text, r in list(sides.items())[:3])
                 self._refuse(set(here), call, f"the ranks disagree on the {problem} ({calls})")
             else:
-                self._settle(set(here), go=True)
+                self._settle(set(here), Permission(True))
         if self._waiting and self._waiting.keys() == self._running:
-            self._settle(set(self._waiting), reason="refused: the ranks use different groups")
+            self._settle(
+                set(self._waiting), Permission(False, "refused: the ranks use different groups")
+            )
 
     def _ahead(self, ranks: Set[int]) -> list[int]:
         counts = {rank: count for rank in ranks if (count := self._counts[rank]) is not None}
@@ -82,8 +85,8 @@ class CollectiveGuard:
         return [rank for rank in ranks if not self._waiting[rank][1] or counts.get(rank, 0) > least]
 
     def _refuse(self, ranks: Set[int], call: Call, reason: str) -> None:
-        self._settle(ranks, reason=f"{call.name} is refused: {reason}")
+        self._settle(ranks, Permission(False, f"{call.name} is refused: {reason}"))
 
-    def _settle(self, ranks: Set[int], **verdict: object) -> None:
+    def _settle(self, ranks: Set[int], permission: Permission | None) -> None:
         for rank in ranks:
-            self._waiting.pop(rank)[2](**verdict)
+            self._waiting.pop(rank)[2](permission)

@@ -10,6 +10,7 @@ from distdebug.dap.framing import Json
 from distdebug.diagnosis.status_text import in_full
 from distdebug.model.errors import UsageError
 from distdebug.model.leaves import GUARD_MARK
+from distdebug.model.process_id import ProcessId
 from distdebug.model.python_text import is_python
 from distdebug.model.ranks import group_ranks, name_ranks, parse_ranks
 from distdebug.mux.console.blocked_frames import BlockedFrames
@@ -46,11 +47,11 @@ _PYTHON_WORDS = re.compile(r"(and|or|if|in|is|not)\b")
 class ConsoleCommands:
     def __init__(
         self,
-        links: Mapping[int, RankLink],
+        links: Mapping[ProcessId, RankLink],
         inspection: Inspection,
-        errands: FrameCalls,
-        comparing: Comparer,
-        peeking: BlockedFrames,
+        frame_calls: FrameCalls,
+        comparer: Comparer,
+        blocked: BlockedFrames,
         threads: Threads,
         stepping: SteppingRules,
         world_size: int,
@@ -60,9 +61,9 @@ class ConsoleCommands:
     ) -> None:
         self._links = links
         self._inspection = inspection
-        self._errands = errands
-        self._comparing = comparing
-        self._peeking = peeking
+        self._frame_calls = frame_calls
+        self._comparer = comparer
+        self._blocked = blocked
         self._threads = threads
         self._stepping = stepping
         self._world_size = world_size
@@ -99,8 +100,8 @@ class ConsoleCommands:
 
     async def _on_focus(self, arguments: Json) -> Json:
         thread, like = self._selected(arguments)
-        if self._peeking.wait_of(thread):
-            return _text(await self._peeking.evaluate(thread, like, arguments))
+        if self._blocked.wait_of(thread):
+            return _text(await self._blocked.evaluate(thread, like, arguments))
         thread, frame = await self._inspection.frame_for(arguments.get("frameId"))
         stop = self._stepping.stops.get(thread)
         body = await self._evaluate_in(thread, frame, arguments, DEADLINE_SECONDS)
@@ -111,7 +112,7 @@ class ConsoleCommands:
     def _command(self, name: str, argument: str) -> str:
         if name == "debug":
             ranks = parse_ranks(argument, self._world_size)
-            if not (new := ranks - self._links.keys()):
+            if not (new := ranks - self._debugged()):
                 return f"{name_ranks(ranks, 'is', 'are')} already in the session"
             self._add_ranks(new)
             return f"adding {name_ranks(new)} to the session"
@@ -130,21 +131,21 @@ class ConsoleCommands:
             raise Refusal(f"write an expression after `{rank_set}:`")
         arguments = {**arguments, "expression": expression}
         focus, like = self._selected(arguments)
-        async with self._errands.together:
+        async with self._frame_calls.together:
             frames = await self._inspection.frames_like(focus, like, ranks)
-            ballot = self._errands.open_ballot({key.rank for key in frames})
+            guard = self._frame_calls.open_guard({key.rank for key in frames})
             results = await asyncio.gather(
-                *(self._answer(key, frame, arguments, ballot) for key, frame in frames.items())
+                *(self._answer(key, frame, arguments, guard) for key, frame in frames.items())
             )
         answers = {key.rank: result for key, result in zip(frames, results, strict=True)}
         for rank in {key.rank for key in self._stepping.stops} & ranks - answers.keys():
             answers[rank] = "stopped, but shows no frame of your code"
         # A rank that is not debugged runs an expression only if the user has chosen it.
-        others = (ranks - answers.keys()) & {*self._links, focus.rank}
-        waiting = filter(self._peeking.wait_of, map(ThreadKey, others))
-        waits = {key.rank: self._peeking.note_on(key, like) for key in waiting}
-        peeks = await asyncio.gather(*(self._peek(rank, like, arguments) for rank in waits))
-        answers.update({r: f"{text}  ({waits[r]})" for r, text in zip(waits, peeks, strict=True)})
+        others = (ranks - answers.keys()) & {*self._debugged(), focus.rank}
+        waiting = filter(self._blocked.wait_of, map(ThreadKey.main, others))
+        waits = {key.rank: self._blocked.note_on(key, like) for key in waiting}
+        texts = await asyncio.gather(*(self._read(rank, like, arguments) for rank in waits))
+        answers.update({r: f"{text}  ({waits[r]})" for r, text in zip(waits, texts, strict=True)})
         for rank in ranks - answers.keys():
             answers[rank] = f"not stopped ({self._threads.state(rank) or 'running'})"
         groups = group_ranks(dict(sorted(answers.items())))
@@ -161,24 +162,27 @@ class ConsoleCommands:
         focus, like = self._selected(arguments)
         frames = await self._inspection.frames_like(focus, like)
         if command == "gather":
-            return await self._comparing.gather(frames, focus, expression)
-        return _text(await self._comparing.compare(frames, expression))
+            return await self._comparer.gather(frames, focus, expression)
+        return _text(await self._comparer.compare(frames, expression))
+
+    def _debugged(self) -> set[int]:
+        return {link.rank for link in self._links.values()}
 
     def _selected(self, arguments: Json) -> tuple[ThreadKey, FrameRef | None]:
         if arguments.get("frameId") is None:
             return self._stepping.focus, None
         return self._inspection.frame(arguments["frameId"])
 
-    async def _peek(self, rank: int, like: FrameRef | None, arguments: Json) -> str:
+    async def _read(self, rank: int, like: FrameRef | None, arguments: Json) -> str:
         try:
-            return await self._peeking.evaluate(ThreadKey(rank), like, arguments)
+            return await self._blocked.evaluate(ThreadKey.main(rank), like, arguments)
         except Refusal as error:
             return str(error)
 
-    async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, ballot: int) -> str:
+    async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, guard: int) -> str:
         try:
             body = await self._evaluate_in(
-                thread, frame, arguments, MANY_RANKS_DEADLINE_SECONDS, ballot
+                thread, frame, arguments, MANY_RANKS_DEADLINE_SECONDS, guard
             )
         except NoAnswer:
             return f"no answer in {MANY_RANKS_DEADLINE_SECONDS:g} s"
@@ -194,22 +198,22 @@ class ConsoleCommands:
         frame: int,
         arguments: Json,
         deadline: float,
-        ballot: int | None = None,
+        guard: int | None = None,
     ) -> Json:
-        def leave_ballot(_: object = None) -> None:
-            if ballot is not None:
-                self._errands.leave_ballot(ballot, thread.rank)
+        def leave_guard(_: object = None) -> None:
+            if guard is not None:
+                self._frame_calls.leave_guard(guard, thread.rank)
 
-        link = self._links.get(thread.rank)
+        link = self._links.get(thread.process)
         if link is None:
-            leave_ballot()
+            leave_guard()
             raise StaleId
         expression = arguments["expression"]
         bound = self._inspection.bind(thread, expression)
-        if ballot is not None:
-            bound += f"{GUARD_MARK}{ballot}"
+        if guard is not None:
+            bound += f"{GUARD_MARK}{guard}"
         reply = link.request("evaluate", {**arguments, "expression": bound, "frameId": frame})
-        reply.add_done_callback(leave_ballot)
+        reply.add_done_callback(leave_guard)
 
         def tell_late(late: Reply) -> None:
             answer = (late.result().get("body") or {}).get("result") or late.result().get("message")

@@ -12,7 +12,6 @@ from distdebug.diagnosis import differences
 from distdebug.diagnosis.differences import Finding, Gap
 from distdebug.model.leaves import Leaf
 from distdebug.model.ranks import group_ranks, name_ranks
-from distdebug.model.wire import Message
 from distdebug.mux.console.frame_calls import FrameCall, FrameCalls
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.target.inspection import Inspection
@@ -24,22 +23,22 @@ COMPARE_SECONDS = (120.0, 30.0)
 ALONE = "no other rank is stopped here; `debug all` adds the other ranks to the session"
 
 Frames = Mapping[ThreadKey, int]
-Crew = dict[int, FrameCall]
+Calls = dict[int, FrameCall]
 
 
 class Comparer:
-    def __init__(self, errands: FrameCalls, inspection: Inspection, world_size: int) -> None:
-        self._errands = errands
+    def __init__(self, frame_calls: FrameCalls, inspection: Inspection, world_size: int) -> None:
+        self._frame_calls = frame_calls
         self._inspection = inspection
         self._world_size = world_size
 
     async def locals(self, frames: Frames) -> tuple[dict[str, list[Finding]], list[int]]:
         """The findings by name, and the ranks that they cover."""
         reading, measuring = LOCALS_SECONDS
-        async with self._errands.together:
-            with self._errands.running(frames) as crew:
+        async with self._frame_calls.together:
+            with self._frame_calls.running(frames) as calls:
                 answers, failures = await _ask_all(
-                    crew, lambda e: e.ask("digest_locals", 2 * reading, seconds=reading)
+                    calls, lambda e: e.ask("digest_locals", 2 * reading, seconds=reading)
                 )
                 if not answers:
                     raise Refusal(_name_failures(failures))
@@ -47,18 +46,18 @@ class Comparer:
                 found = {name: _findings(answers, name) for name in names}
                 deadline = time.monotonic() + measuring
                 for name, findings in found.items():
-                    await _measure(crew, name, _differing(findings)[:1], deadline)
+                    await _measure(calls, name, _differing(findings)[:1], deadline)
         return found, sorted(answers)
 
     async def compare(self, frames: Frames, expression: str) -> str:
         if len(frames) < 2:
             raise Refusal(ALONE)
         reading, measuring = COMPARE_SECONDS
-        async with self._errands.together:
-            with self._errands.running(frames) as crew:
-                results, failures = await self._evaluate(crew, expression)
+        async with self._frame_calls.together:
+            with self._frame_calls.running(frames) as calls:
+                results, failures = await self._evaluate(calls, expression)
                 answers, late = await _ask_all(
-                    {rank: crew[rank] for rank in results},
+                    {rank: calls[rank] for rank in results},
                     lambda e: e.ask("digest_value", reading + DEADLINE_SECONDS, seconds=reading),
                 )
                 failures.update(late)
@@ -66,7 +65,7 @@ class Comparer:
                     raise Refusal(_name_failures(failures))
                 findings = _findings(answers, "")
                 listed = differences.by_suspicion(findings)[: differences.MAX_LISTED]
-                await _measure(crew, "", listed, time.monotonic() + measuring)
+                await _measure(calls, "", listed, time.monotonic() + measuring)
         name = expression.strip()
         if all(answer["is_module"] for answer in answers.values()) and findings[0].path:
             lines = [differences.report_on_module(name, findings, sorted(answers))]
@@ -75,23 +74,23 @@ class Comparer:
             if len(listed) > 1:
                 lines += [f"  {name}{f.path} {differences.describe(f)}" for f in listed]
         lines += {f"(on each rank, this is {r['note']})" for r in results.values() if r["note"]}
-        if absent := set(range(self._world_size)) - crew.keys():
+        if absent := set(range(self._world_size)) - calls.keys():
             lines.append(f"{name_ranks(absent, 'is', 'are')} not stopped, and not compared")
         return "\n".join([*lines, *filter(None, [_name_failures(failures)])])
 
     async def gather(self, frames: Frames, focus: ThreadKey, expression: str) -> Json:
-        async with self._errands.together:
-            with self._errands.running(frames) as crew:
-                results, failures = await self._evaluate(crew, expression)
+        async with self._frame_calls.together:
+            with self._frame_calls.running(frames) as calls:
+                results, failures = await self._evaluate(calls, expression)
                 if focus.rank not in results:
                     raise Refusal(_name_failures(failures) or f"rank {focus.rank} is not stopped")
-                collector = crew[focus.rank]
+                collector = calls[focus.rank]
                 holders = (await collector.ask("begin_gathering"))["holders"]
                 if missing := [group[0] for group in holders if not results.keys() & group]:
                     advice = "stop there too; `debug all` adds all ranks"
                     reason = _name_failures(failures) or advice
                     raise Refusal(f"gather needs the part on {name_ranks(missing)}: {reason}")
-                mesh = {r: crew[r] for group in holders for r in group if r in results}
+                mesh = {r: calls[r] for group in holders for r in group if r in results}
                 text = await _collect(collector, mesh, holders)
         shown: Json = {}
         with contextlib.suppress(asyncio.TimeoutError):
@@ -101,21 +100,21 @@ class Comparer:
         return self._inspection.translate(focus, result)
 
     async def _evaluate(
-        self, crew: Crew, expression: str
-    ) -> tuple[dict[int, Message], dict[int, str]]:
-        ballot = self._errands.open_ballot(set(crew))
+        self, calls: Calls, expression: str
+    ) -> tuple[dict[int, Json], dict[int, str]]:
+        guard = self._frame_calls.open_guard(set(calls))
 
-        async def evaluate(errand: FrameCall) -> Message:
-            bound = self._inspection.bind(errand.thread, expression)
+        async def evaluate(call: FrameCall) -> Json:
+            bound = self._inspection.bind(call.thread, expression)
             try:
-                return await errand.ask("evaluate", expression=bound, ballot=ballot)
+                return await call.ask("evaluate", expression=bound, guard=guard)
             finally:
-                self._errands.leave_ballot(ballot, errand.thread.rank)
+                self._frame_calls.leave_guard(guard, call.thread.rank)
 
-        return await _ask_all(crew, evaluate)
+        return await _ask_all(calls, evaluate)
 
 
-async def _collect(collector: FrameCall, mesh: Crew, holders: list[list[int]]) -> str:
+async def _collect(collector: FrameCall, mesh: Calls, holders: list[list[int]]) -> str:
     answers, failures = await _ask_all(mesh, lambda e: e.ask("digest_value", seconds=20))
     if failures:
         raise Refusal(_name_failures(failures))
@@ -139,12 +138,12 @@ async def _collect(collector: FrameCall, mesh: Crew, holders: list[list[int]]) -
 
 
 async def _ask_all(
-    crew: Crew, ask: Callable[[FrameCall], Awaitable[Message]]
-) -> tuple[dict[int, Message], dict[int, str]]:
-    answers: dict[int, Message] = {}
+    calls: Calls, ask: Callable[[FrameCall], Awaitable[Json]]
+) -> tuple[dict[int, Json], dict[int, str]]:
+    answers: dict[int, Json] = {}
     failures: dict[int, str] = {}
-    outcomes = await asyncio.gather(*map(ask, crew.values()), return_exceptions=True)
-    for rank, outcome in zip(crew, outcomes, strict=True):
+    outcomes = await asyncio.gather(*map(ask, calls.values()), return_exceptions=True)
+    for rank, outcome in zip(calls, outcomes, strict=True):
         if isinstance(outcome, Refusal):
             failures[rank] = str(outcome)
         elif isinstance(outcome, BaseException):
@@ -159,7 +158,7 @@ def _name_failures(failures: Mapping[int, str]) -> str:
     return "\n".join(f"{name_ranks(ranks)}: {failure}" for failure, ranks in groups.items())
 
 
-def _findings(answers: Mapping[int, Message], name: str) -> list[Finding]:
+def _findings(answers: Mapping[int, Json], name: str) -> list[Finding]:
     return differences.compare(
         {r: [Leaf(*leaf) for leaf in a["values"].get(name, ())] for r, a in answers.items()}
     )
@@ -169,7 +168,7 @@ def _differing(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.state == differences.DIFFERS]
 
 
-async def _measure(crew: Crew, name: str, findings: Iterable[Finding], deadline: float) -> None:
+async def _measure(calls: Calls, name: str, findings: Iterable[Finding], deadline: float) -> None:
     """Find the largest difference between any two of the ranks. Equal chunks do not travel."""
     for finding in findings:
         for groups in finding.disputes:
@@ -182,16 +181,16 @@ async def _measure(crew: Crew, name: str, findings: Iterable[Finding], deadline:
                     finding.is_measured = False
                     break
                 if odd:
-                    await _measure_chunk(crew, name, finding, chunk, reference, odd)
+                    await _measure_chunk(calls, name, finding, chunk, reference, odd)
 
 
 async def _measure_chunk(
-    crew: Crew, name: str, finding: Finding, chunk: int, reference: int, odd: list[int]
+    calls: Calls, name: str, finding: Finding, chunk: int, reference: int, odd: list[int]
 ) -> None:
-    where: Message = {"name": name, "path": finding.path, "chunk": chunk}
-    await crew[reference].ask("begin_measuring", rank=reference, **where)
+    where: Json = {"name": name, "path": finding.path, "chunk": chunk}
+    await calls[reference].ask("begin_measuring", rank=reference, **where)
     for rank in odd:
-        content = await crew[rank].ask("read", **where)
-        found = await crew[reference].ask("measure", rank=rank, **content)
+        content = await calls[rank].ask("read", **where)
+        found = await calls[reference].ask("measure", rank=rank, **content)
         if found["gap"] > (finding.gap.size if finding.gap else 0):
             finding.gap = Gap(found["gap"], found["index"], dict(found["values"]))

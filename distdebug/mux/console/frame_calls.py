@@ -13,10 +13,12 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from distdebug.dap.framing import Json
-from distdebug.model.calls import Call
 from distdebug.model.leaves import FRAME_CALL_MARK
-from distdebug.model.wire import Message
-from distdebug.mux.console.collective_guard import Answer, CollectiveGuard
+from distdebug.model.messages.answers import FrameOrder
+from distdebug.model.messages.from_rank import FrameCallTurn, GuardedCollective
+from distdebug.model.process_id import ProcessId
+from distdebug.model.wire import Message, Reply
+from distdebug.mux.console.collective_guard import CollectiveGuard
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target.ids import StaleId
@@ -33,19 +35,19 @@ class FrameCall:
         self.frame = frame
         self._stepping = stepping
         self._stop = stepping.stops.get(thread)
-        self._turn: asyncio.Future[tuple[Message, Answer]] = asyncio.Future()
+        self._turn: asyncio.Future[tuple[Json, Reply]] = asyncio.Future()
         arguments = {"expression": f"None{FRAME_CALL_MARK}{number}", "context": "watch"}
         self.ending = link.request("evaluate", {**arguments, "frameId": frame})
 
-    def hear(self, answer: Message, reply: Answer) -> None:
+    def handle_turn(self, answer: Json, reply: Reply) -> None:
         self._turn.set_result((answer, reply))
 
-    async def ask(self, do: str, deadline: float = DEADLINE_SECONDS, **fields: Any) -> Message:
+    async def ask(self, method: str, deadline: float = DEADLINE_SECONDS, **fields: Any) -> Json:
         _, reply = await self._next_turn(DEADLINE_SECONDS)
         if self._stepping.stops.get(self.thread) is not self._stop:
             raise StaleId  # the user has stepped, and the thread cannot until we let it go
         self._turn = asyncio.Future()
-        reply(order={"do": do, **fields})
+        reply(FrameOrder(method, fields))
         answer, _ = await self._next_turn(deadline)
         if "error" in answer:
             raise Refusal(answer["error"])
@@ -55,7 +57,7 @@ class FrameCall:
         if self._turn.done():
             self._turn.result()[1]()
 
-    async def _next_turn(self, deadline: float) -> tuple[Message, Answer]:
+    async def _next_turn(self, deadline: float) -> tuple[Json, Reply]:
         either: list[asyncio.Future[Any]] = [self._turn, self.ending]
         await asyncio.wait(either, timeout=deadline, return_when=asyncio.FIRST_COMPLETED)
         if self._turn.done():
@@ -66,11 +68,11 @@ class FrameCall:
 
 
 class FrameCalls:
-    def __init__(self, links: Mapping[int, RankLink], stepping: SteppingRules) -> None:
+    def __init__(self, links: Mapping[ProcessId, RankLink], stepping: SteppingRules) -> None:
         self._links = links
         self._stepping = stepping
-        self._errands: dict[int, FrameCall] = {}
-        self._ballots: dict[int, CollectiveGuard] = {}
+        self._frame_calls: dict[int, FrameCall] = {}
+        self._guards: dict[int, CollectiveGuard] = {}
         # A thread serves one request at a time, so two that each need all ranks would deadlock.
         self.together = asyncio.Lock()
 
@@ -80,41 +82,39 @@ class FrameCalls:
         started = {}
         try:
             for thread, frame in frames.items():
-                if (link := self._links.get(thread.rank)) and thread in self._stepping.stops:
+                if (link := self._links.get(thread.process)) and thread in self._stepping.stops:
                     number = next(_numbers)
                     started[number] = FrameCall(number, thread, frame, link, self._stepping)
-            self._errands.update(started)
-            yield {errand.thread.rank: errand for errand in started.values()}
+            self._frame_calls.update(started)
+            yield {call.thread.rank: call for call in started.values()}
         finally:
-            for number, errand in started.items():
-                self._errands.pop(number, None)
-                errand.close()
+            for number, call in started.items():
+                self._frame_calls.pop(number, None)
+                call.close()
 
-    def open_ballot(self, ranks: Set[int]) -> int:
-        """Each of the ranks must then `leave_ballot`."""
+    def open_guard(self, ranks: Set[int]) -> int:
+        """Each of the ranks must then `leave_guard`."""
         number = next(_numbers)
         if ranks:
-            self._ballots[number] = CollectiveGuard(
+            self._guards[number] = CollectiveGuard(
                 ranks, {key.rank for key in self._stepping.stops}
             )
         return number
 
-    def leave_ballot(self, number: int, rank: int) -> None:
-        if ballot := self._ballots.get(number):
-            ballot.leave(rank)
-            if ballot.is_over:
-                del self._ballots[number]
+    def leave_guard(self, number: int, rank: int) -> None:
+        if guard := self._guards.get(number):
+            guard.leave(rank)
+            if guard.is_over:
+                del self._guards[number]
 
-    def answer_rank(self, rank: int, message: Json, reply: Answer) -> None:
-        number = message["number"]
-        if message["kind"] == "errand" and number in self._errands:
-            self._errands[number].hear(message["answer"], reply)
-        elif message["kind"] == "ballot" and number in self._ballots:
-            call = Call.from_wire(message["call"])
-            self._ballots[number].propose(rank, call, message["is_quiet"], message["count"], reply)
+    def handle_question(self, rank: int, message: Message, reply: Reply) -> None:
+        if isinstance(message, FrameCallTurn) and message.number in self._frame_calls:
+            self._frame_calls[message.number].handle_turn(message.result, reply)
+        elif isinstance(message, GuardedCollective) and (guard := self._guards.get(message.guard)):
+            guard.propose(rank, message.call, message.is_quiet, message.issued, reply)
         else:
             reply()
 
     def close(self) -> None:
-        while self._ballots:
-            self._ballots.popitem()[1].cancel()
+        while self._guards:
+            self._guards.popitem()[1].cancel()

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from distdebug.model.process_id import ProcessId
+
 MAIN = 0
 # Moves beyond DAP's own commands.
 RUN_TO_COMMUNICATION = "runToCommunication"
@@ -15,8 +17,19 @@ Place = tuple[str, int]
 
 
 class ThreadKey(NamedTuple):
-    rank: int
+    """Names one thread of the job."""
+
+    process: ProcessId
     id: int = MAIN  # debugpy's number for any other thread
+
+    @classmethod
+    def main(cls, rank: int) -> ThreadKey:
+        return cls(ProcessId.of_rank(rank))
+
+    @property
+    def rank(self) -> int:
+        assert self.process.rank is not None, "a process with no rank is in no session"
+        return self.process.rank
 
 
 @dataclass(frozen=True)

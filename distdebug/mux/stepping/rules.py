@@ -63,7 +63,7 @@ class SteppingRules:
 
     @property
     def focus(self) -> ThreadKey:
-        return self._chosen or ThreadKey(min(self._debugged, default=0))
+        return self._chosen or ThreadKey.main(min(self._debugged, default=0))
 
     @property
     def stops(self) -> dict[ThreadKey, Stop]:
@@ -121,7 +121,7 @@ class SteppingRules:
             if thread.stop is not None or thread.moving:
                 effects += self._move(other, "continue")
             effects += self._show_running(other)
-        self._expected = set() if alone else {ThreadKey(rank) for rank in self._debugged}
+        self._expected = set() if alone else {ThreadKey.main(rank) for rank in self._debugged}
         self._stepped_from.clear()
         self._failure_has_focus = False
         return effects + self._announce(now)
@@ -132,7 +132,7 @@ class SteppingRules:
         self._paused_at = now
         self._told_of_slow_pause.clear()
         effects: list[Effect] = [Answer()]
-        wanted = {ThreadKey(rank) for rank in self._debugged}
+        wanted = {ThreadKey.main(rank) for rank in self._debugged}
         if key.rank in self._debugged:
             wanted.add(key)
         self._expected = {other for other in wanted if self._threads[other].stop is None}
@@ -148,17 +148,17 @@ class SteppingRules:
     def keep_choices_of(self, earlier: SteppingRules) -> None:
         self._lockstep = earlier._lockstep
         if earlier._last_chosen_rank in range(self._world_size):
-            self._choose(ThreadKey(earlier._last_chosen_rank or 0))
+            self._choose(ThreadKey.main(earlier._last_chosen_rank or 0))
 
     def set_lockstep(self, on: bool) -> None:
         self._lockstep = on
 
     # What the ranks do
 
-    def joined(self, rank: int) -> list[Effect]:
+    def rank_added(self, rank: int) -> list[Effect]:
         self._debugged.add(rank)
-        self._expected.add(ThreadKey(rank))
-        return self._show_running(ThreadKey(rank))
+        self._expected.add(ThreadKey.main(rank))
+        return self._show_running(ThreadKey.main(rank))
 
     def stopped(self, key: ThreadKey, stop: Stop, now: float) -> list[Effect]:
         thread = self._threads[key]
@@ -199,7 +199,7 @@ class SteppingRules:
         self._expected -= gone
         if thread_id is None:
             self._debugged.discard(rank)
-            self._expected.discard(ThreadKey(rank))
+            self._expected.discard(ThreadKey.main(rank))
         if self._chosen in gone:
             self._end_step(now)
             self._chosen = None
@@ -209,12 +209,12 @@ class SteppingRules:
         return effects + self._announce(now)
 
     def tick(self, now: float) -> list[Effect]:
-        return self._rein_in(now) + self._announce(now)
+        return self._pause_advanced(now) + self._announce(now)
 
     def observe(self, snapshots: Mapping[int, Snapshot], now: float) -> list[Effect]:
         """The snapshots must have been taken after the last event."""
         blocked = {rank for rank, snapshot in snapshots.items() if snapshot.blocked_in}
-        effects = self._rein_in(now)
+        effects = self._pause_advanced(now)
         for key, thread in sorted(self._threads.items()):
             if key.rank not in self._debugged and key.rank not in blocked and thread.shown:
                 effects += self._show_running(key)
@@ -275,7 +275,7 @@ class SteppingRules:
             return []  # a real stop has variables to show, so it goes first
         effects: list[Effect] = []
         for rank in sorted(snapshots, key=lambda rank: (rank != self.focus.rank, rank)):
-            key, snapshot = ThreadKey(rank), snapshots[rank]
+            key, snapshot = ThreadKey.main(rank), snapshots[rank]
             thread = self._threads[key]
             if thread.shown:
                 continue
@@ -311,7 +311,7 @@ class SteppingRules:
                 self._expected.add(key)
                 self._threads[key].pause_at = now + SETTLE_SECONDS
 
-    def _rein_in(self, now: float) -> list[Effect]:
+    def _pause_advanced(self, now: float) -> list[Effect]:
         """An advanced thread stops itself once it communicates; it may not have had to."""
         due = [
             k

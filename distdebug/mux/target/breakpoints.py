@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from distdebug.dap.framing import Json
+from distdebug.model.process_id import ProcessId
 from distdebug.mux.target import rank_names
 from distdebug.mux.target.link import RankLink, Refusal, Reply
 
@@ -23,12 +24,15 @@ class _Group:
     arguments: Json
     states: list[Json]  # as the editor sees them
     answered: bool = False
-    placements: dict[tuple[int, int], Json] = field(default_factory=dict)  # by rank and its id
+    placements: dict[tuple[ProcessId, int], Json] = field(default_factory=dict)  # by debugpy's id
 
 
 class Breakpoints:
     def __init__(
-        self, links: Mapping[int, RankLink], world_size: int, on_change: Callable[[Json], None]
+        self,
+        links: Mapping[ProcessId, RankLink],
+        world_size: int,
+        on_change: Callable[[Json], None],
     ) -> None:
         self._links = links
         self._world_size = world_size
@@ -41,8 +45,6 @@ class Breakpoints:
         if not isinstance(path, str):
             raise Refusal("breakpoints need a source with a path")
         wanted = arguments.get("breakpoints") or [{"line": n} for n in arguments.get("lines") or []]
-        for point in wanted:  # checked here, since a bad one is kept for ranks that join later
-            self._for_rank(point, 0, 0)
         if command == "setExceptionBreakpoints":
             arguments = {"filters": [], **arguments}
         else:
@@ -72,8 +74,10 @@ class Breakpoints:
     def place_all(self, link: RankLink) -> list[Reply]:
         return [self._place(group, link) for group in self._groups.values()]
 
-    def ids_of(self, rank: int, placements: list[int]) -> list[int]:
-        return [state["id"] for n in placements if (state := self._state_of(rank, n)) is not None]
+    def ids_of(self, process: ProcessId, placements: list[int]) -> list[int]:
+        return [
+            state["id"] for n in placements if (state := self._state_of(process, n)) is not None
+        ]
 
     def ids_at(self, reason: str, frame: Json) -> list[int]:
         """For an older debugpy, which does not say which breakpoint it has hit."""
@@ -85,12 +89,12 @@ class Breakpoints:
         points = zip(group.arguments["breakpoints"], group.states, strict=True) if group else ()
         return [state["id"] for point, state in points if {**point, **state}.get(field) == value]
 
-    def changed(self, rank: int, placed: Json) -> None:
-        if (state := self._state_of(rank, placed.get("id", -1))) and _merge(state, placed):
+    def changed(self, process: ProcessId, placed: Json) -> None:
+        if (state := self._state_of(process, placed.get("id", -1))) and _merge(state, placed):
             self._on_change(state)
 
-    def _state_of(self, rank: int, placement: int) -> Json | None:
-        found = (group.placements.get((rank, placement)) for group in self._groups.values())
+    def _state_of(self, process: ProcessId, placement: int) -> Json | None:
+        found = (group.placements.get((process, placement)) for group in self._groups.values())
         return next(filter(None, found), None)
 
     def _place(self, group: _Group, link: RankLink) -> Reply:
@@ -103,7 +107,7 @@ class Breakpoints:
         def record(reply: Reply) -> None:
             placed = (reply.result().get("body") or {}).get("breakpoints") or []
             for state, placement in zip(group.states, placed, strict=False):
-                group.placements[link.rank, placement.get("id")] = state
+                group.placements[link.process, placement.get("id")] = state
                 if _merge(state, placement) and group.answered:
                     self._on_change(state)
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping, Set
 from typing import NamedTuple
 
 from distdebug.dap.framing import Json
+from distdebug.model.process_id import ProcessId
 from distdebug.model.snapshot import Frame
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
@@ -36,7 +37,7 @@ class FrameRef(NamedTuple):
 class Inspection:
     def __init__(
         self,
-        links: Mapping[int, RankLink],
+        links: Mapping[ProcessId, RankLink],
         threads: Threads,
         stepping: SteppingRules,
         world_size: int,
@@ -50,7 +51,7 @@ class Inspection:
         self._jumps: IdTable[tuple[str, int]] = IdTable()
         self._source_numbers = itertools.count(1)
         self._source_ids: dict[str, int] = {}
-        self._sources: dict[int, tuple[int, int]] = {}
+        self._sources: dict[int, tuple[ProcessId, int]] = {}
         self.settings: Json = {}
 
     def expire(self, thread: ThreadKey) -> None:
@@ -65,7 +66,7 @@ class Inspection:
         start = arguments.get("startFrame") or 0
         if thread not in self._stepping.stops:
             return self._stack_from_snapshot(thread, start, arguments.get("levels") or None)
-        link = self._links[thread.rank]
+        link = self._links[thread.process]
         body = await self.ask(thread, "stackTrace", {**arguments, "threadId": link.id_of(thread)})
         if not arguments.get("levels"):
             body["stackFrames"] = body["stackFrames"][start:]  # debugpy ignores it then
@@ -74,7 +75,7 @@ class Inspection:
             ref = FrameRef(frame["id"], frame["name"], source.get("path", ""), depth)
             frame["id"] = self._frames.issue(thread, ref)
             if source.get("sourceReference"):
-                source["sourceReference"] = self._source_id(thread.rank, source)
+                source["sourceReference"] = self._source_id(thread.process, source)
         return body
 
     async def by_reference(self, command: str, arguments: Json) -> Json:
@@ -104,7 +105,7 @@ class Inspection:
         raise Refusal(f"rank {thread.rank} is not stopped ({state}), so that cannot be done there")
 
     async def own_stack(self, thread: ThreadKey) -> list[Json]:
-        arguments = {"threadId": self._links[thread.rank].id_of(thread)}
+        arguments = {"threadId": self._links[thread.process].id_of(thread)}
         frames: list[Json] = (await self.ask(thread, "stackTrace", arguments))["stackFrames"]
         if not frames:
             raise Refusal(f"rank {thread.rank} is stopped outside your code")
@@ -143,20 +144,20 @@ class Inspection:
         if thread not in self._stepping.stops:
             raise StaleId
         return await self.ask(
-            thread, "exceptionInfo", {"threadId": self._links[thread.rank].id_of(thread)}
+            thread, "exceptionInfo", {"threadId": self._links[thread.process].id_of(thread)}
         )
 
     async def source(self, arguments: Json) -> Json:
-        number = (arguments.get("source") or {}).get("sourceReference") or arguments[
-            "sourceReference"
-        ]
-        rank, own_number = self._sources.get(number, (-1, 0))
-        if rank not in self._links:
+        number = (arguments.get("source") or {}).get("sourceReference")
+        process, own_number = self._sources.get(
+            number or arguments.get("sourceReference") or 0, (None, 0)
+        )
+        if process is None or process not in self._links:
             raise Refusal("that source is not available")
-        return await self._links[rank].call("source", {"sourceReference": own_number})
+        return await self._links[process].call("source", {"sourceReference": own_number})
 
     async def modules(self, arguments: Json) -> Json:
-        link = self._links.get(self._stepping.focus.rank)
+        link = self._links.get(self._stepping.focus.process)
         return await link.call("modules", arguments) if link else {"modules": []}
 
     async def goto_targets(self, arguments: Json) -> Json:
@@ -169,13 +170,13 @@ class Inspection:
         thread = self._threads.key_of(arguments["threadId"])
         path, line = self._jumps.resolve(arguments["targetId"])[1]
         found = await self.ask(thread, "gotoTargets", {"source": {"path": path}, "line": line})
-        link = self._links[thread.rank]
+        link = self._links[thread.process]
         return await link.call(
             "goto", {"threadId": link.id_of(thread), "targetId": found["targets"][0]["id"]}
         )
 
     def bind(self, thread: ThreadKey, expression: str) -> str:
-        link = self._links.get(thread.rank)
+        link = self._links.get(thread.process)
         local_rank = link.local_rank if link else thread.rank
         numbers = rank_names.numbers(thread.rank, local_rank, self._world_size)
         return rank_names.bind(expression, numbers)
@@ -185,7 +186,7 @@ class Inspection:
         stop = self._stepping.stops.get(thread)
         if stop is None:
             raise StaleId
-        body = await self._links[thread.rank].call(command, arguments)
+        body = await self._links[thread.process].call(command, arguments)
         if self._stepping.stops.get(thread) is not stop:
             raise StaleId
         return body
@@ -198,12 +199,12 @@ class Inspection:
                 )
         return body
 
-    def _source_id(self, rank: int, source: Json) -> int:
+    def _source_id(self, process: ProcessId, source: Json) -> int:
         """One id a file, so that stepping through it stays in one tab."""
         path = source.get("path", "")
         if path not in self._source_ids:
             self._source_ids[path] = next(self._source_numbers)
-        self._sources[self._source_ids[path]] = (rank, source["sourceReference"])
+        self._sources[self._source_ids[path]] = (process, source["sourceReference"])
         return self._source_ids[path]
 
     def snapshot_stack(self, thread: ThreadKey) -> list[tuple[int, Frame]]:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hashlib
-import hmac
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from distdebug.dap.channel import Channel
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.handshake import RankInfo
-from distdebug.model.ranks import as_count
+from distdebug.model.process_id import ProcessId
 from distdebug.model.wire import BACKWARD_THREAD_EVENT
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 
@@ -30,20 +28,17 @@ class NoAnswer(Refusal):
     pass
 
 
-def token_for(secret: bytes, rank: int) -> str:
-    return f"{rank}:{hmac.new(secret, str(rank).encode(), hashlib.sha256).hexdigest()}"
-
-
 def debugpy_file() -> str:
     spec = importlib.util.find_spec("debugpy")
     return spec.origin or "" if spec else ""
 
 
 class RankLink:
-    """One connection serves every editor that comes, one after another."""
+    """Owns the connection to one process's debugpy, which serves one session after another."""
 
     def __init__(self, channel: Channel) -> None:
-        self.rank = self.local_rank = -1
+        self.process, self.local_rank = ProcessId.of_rank(0), 0  # both are set by `open`
+        self._is_open = False
         self._channel = channel
         self._main_thread = 1
         self._replies: dict[int, Reply] = {}
@@ -52,21 +47,24 @@ class RankLink:
         self.stops: dict[int, Json] = {}  # by thread: its event, for a session that takes over
         self.reading = asyncio.create_task(self._read())
 
-    async def authenticate(self, secret: bytes, guests: Mapping[int, RankInfo]) -> None:
-        """Learn which rank this is, and let its debugpy.connect() return."""
+    @property
+    def rank(self) -> int:
+        return ThreadKey(self.process).rank
+
+    async def ask_for_token(self) -> object:
+        """The token that the launcher gave this debugger's process, if it is one of the job's."""
         body = await self.call("pydevdAuthorize", {"debugServerAccessToken": None})
-        token = str(body.get("clientAccessToken"))
-        rank = as_count(token.partition(":")[0])
-        if rank is None or not token.isascii():
-            raise Refusal("not a rank")
-        if not hmac.compare_digest(token, token_for(secret, rank)):
-            raise Refusal("not a rank of this job")
-        guest = guests.get(rank)
-        self.rank, self.local_rank = rank, guest.local_rank if guest else rank
+        return body.get("clientAccessToken")
+
+    async def open(self, process: ProcessId, info: RankInfo | None) -> None:
+        """Accept this as that process's debugger, and let its debugpy.connect() return."""
+        self.process, self._is_open = process, True
+        self.local_rank = info.local_rank if info else self.rank
+        self._channel.name = f"the debugger of {process.label}"
         self._channel.allow_frames_up_to(_MAX_RANK_FRAME_BYTES)
         self._greet({})
         threads = (await self.call("threads", {}))["threads"]
-        named = [thread for thread in threads if guest and thread["name"] == guest.thread]
+        named = [thread for thread in threads if info and thread["name"] == info.thread]
         for main in (named or threads)[:1]:
             self._main_thread = main["id"]
         self.request("configurationDone", {})
@@ -117,7 +115,7 @@ class RankLink:
     def key_of(self, thread_id: int) -> ThreadKey:
         """One of autograd's threads counts as the thread that has called backward()."""
         thread_id = self._callers.get(thread_id, thread_id)
-        return ThreadKey(self.rank, MAIN if thread_id == self._main_thread else thread_id)
+        return ThreadKey(self.process, MAIN if thread_id == self._main_thread else thread_id)
 
     def id_of(self, thread: ThreadKey) -> int:
         """The thread that is stopped under this key, if any is."""
@@ -152,7 +150,7 @@ class RankLink:
         number, body = message.get("request_seq"), message.get("body")
         if isinstance(number, int) and number in self._replies:
             self._replies.pop(number).set_result(message)
-        elif message.get("type") == "event" and isinstance(body, dict) and self.rank >= 0:
+        elif message.get("type") == "event" and isinstance(body, dict) and self._is_open:
             if message["event"] == BACKWARD_THREAD_EVENT:
                 self._callers[body["threadId"]] = body["callerId"]
             elif message["event"] == "continued":

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping, Set
 
 from distdebug.dap.framing import Json
+from distdebug.model.process_id import ProcessId
 from distdebug.model.snapshot import Snapshot
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 from distdebug.mux.target.link import RankLink, Refusal, Reply
@@ -18,7 +19,7 @@ _MISSES_BEFORE_SILENT = 3
 class Threads:
     def __init__(
         self,
-        links: Mapping[int, RankLink],
+        links: Mapping[ProcessId, RankLink],
         world_size: int,
         host_of: Callable[[int], str | None],
         will_debug: Callable[[int], bool],
@@ -29,10 +30,10 @@ class Threads:
         self._links = links
         self._world_size = world_size
         self._numbers = itertools.count(world_size + 1)
-        self._ids = {ThreadKey(rank): rank + 1 for rank in range(world_size)}
+        self._ids = {ThreadKey.main(rank): rank + 1 for rank in range(world_size)}
         self._keys = {number: key for key, number in self._ids.items()}
-        self._names: dict[int, dict[ThreadKey, str]] = {}
-        self._asked: dict[int, Reply] = {}
+        self._names: dict[ProcessId, dict[ThreadKey, str]] = {}
+        self._asked: dict[ProcessId, Reply] = {}
         self._ended: dict[int, str] = {}
         self._observed: dict[int, str] = {}
         self._misses: dict[int, int] = {}
@@ -53,7 +54,7 @@ class Threads:
         """Returns the id that a thread had, if the editor knew it. Main threads stay listed."""
         if key.id == MAIN or key not in self._ids:
             return None
-        self._names.get(key.rank, {}).pop(key, None)
+        self._names.get(key.process, {}).pop(key, None)
         del self._keys[self._ids[key]]
         return self._ids.pop(key)
 
@@ -67,7 +68,7 @@ class Threads:
         if self._host_of(rank) is None:
             return "not joined"
         outside = "its debugger is starting" if self._will_debug(rank) else "not debugged"
-        default = "" if rank in self._links else outside
+        default = "" if ProcessId.of_rank(rank) in self._links else outside
         return self._ended.get(rank) or self._observed.get(rank) or default
 
     def rank_moved(self, rank: int) -> None:
@@ -96,7 +97,9 @@ class Threads:
 
     async def listing(self) -> Json:
         # A rank that has not answered the last request is not waited for again.
-        fresh = [self._ask(link) for rank, link in self._links.items() if rank not in self._asked]
+        fresh = [
+            self._ask(link) for link in self._links.values() if link.process not in self._asked
+        ]
         if fresh:
             await asyncio.wait(fresh, timeout=_DEADLINE_SECONDS)
         threads = []
@@ -106,18 +109,20 @@ class Threads:
             threads.append(
                 {"id": rank + 1, "name": f"rank {rank}" + (f" ({state})" if state else "")}
             )
-            for key, name in self._names.get(rank, {}).items() if rank in self._links else ():
-                threads.append({"id": self.id_of(key), "name": f"rank {rank}: {name}"})
+            own = ProcessId.of_rank(rank)
+            for key, name in self._names.get(own, {}).items() if own in self._links else ():
+                threads.append({"id": self.id_of(key), "name": f"{own.label}: {name}"})
         return {"threads": threads}
 
     def _ask(self, link: RankLink) -> Reply:
         def record(reply: Reply) -> None:
-            del self._asked[link.rank]
+            del self._asked[process]
             listed = (reply.result().get("body") or {}).get("threads") or []
             listed = [thread for thread in listed if not link.works_for_another(thread["id"])]
             names = {link.key_of(thread["id"]): thread["name"] for thread in listed}
-            self._names[link.rank] = {key: name for key, name in names.items() if key.id != MAIN}
+            self._names[process] = {key: name for key, name in names.items() if key.id != MAIN}
 
-        reply = self._asked[link.rank] = link.request("threads", {})
+        process = link.process
+        reply = self._asked[process] = link.request("threads", {})
         reply.add_done_callback(record)
         return reply

@@ -14,10 +14,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from distdebug.model.messages.answers import NewRank
+from distdebug.model.messages.from_rank import ChildReaped, EndingChild, ParentBecomesRank
 from distdebug.model.paths import CHILDREN_SOCKET, socket_address
-from distdebug.model.wire import SPAWNED, RankSetup
+from distdebug.model.rank_setup import SPAWNED, RankSetup
+from distdebug.model.wire import Message
 from distdebug.rank.agent import shutdown, startup
-from distdebug.rank.c10d import last_calls, rendezvous
+from distdebug.rank.c10d import rendezvous
 from distdebug.rank.core import channel, frames, import_hook
 from distdebug.rank.core.patching import Function, bind, wrap
 from distdebug.rank.debugger import lifecycle as debugger
@@ -55,7 +58,7 @@ def arm(fields: list[Any]) -> None:
     """In a spawned child, before any of the script."""
     setup = RankSetup(*fields)._replace(origin=SPAWNED)
     if setup.world_size == 1:
-        startup.adapt(setup)
+        startup.install_patches(setup)
     expect_children(setup)
 
 
@@ -97,7 +100,7 @@ def _follow_processes(module: Any) -> None:
         original(process, *args, **kwargs)
         if _follows_children() and process.exitcode is not None:
             # After the last of its ranks, the parent is rank 0 again.
-            _take_place("reaped", pid=process.pid, code=process.exitcode)
+            _ask_for_rank(ChildReaped(process.pid, process.exitcode))
 
     with channel.degrading("follow child processes"):
         wrap(module.BaseProcess, "start", start)
@@ -110,7 +113,7 @@ def _follow_signals(module: Any) -> None:
 
     def send(original: Function, child: Any, *args: Any) -> None:
         if _follows_children() and child.returncode is None:
-            channel.ask("dismissing", pid=child.pid)
+            channel.ask(EndingChild(child.pid))
         original(child, *args)
 
     with channel.degrading("follow the end of a child"):
@@ -138,13 +141,11 @@ def _reporting(run: Function) -> None:
         channel.stop_answering()
 
 
-def _take_place(question: str, **fields: int) -> None:
-    if (setup := channel.setup) is None:
-        return
-    reply = channel.ask(question, **fields)
-    if "rank" in reply:
-        channel.setup = setup._replace(rank=reply["rank"], world_size=reply["world_size"])
-        startup.pass_gate()
+def _ask_for_rank(question: Message) -> None:
+    """Tell the launcher of something that can make this parent another rank, and become that."""
+    if (setup := channel.setup) is not None and (new := channel.ask(question, NewRank)):
+        channel.setup = setup._replace(rank=new.rank, world_size=new.world_size)
+        startup.wait_to_begin()
         debugger.script_begins(False)
 
 
@@ -191,7 +192,7 @@ def _enlist(rank: int, world_size: int) -> None:
         return
     if setup is not None:
         if _follows_children() and setup.world_size == 1 < world_size:
-            _take_place("enlist", rank=rank, world_size=world_size)
+            _ask_for_rank(ParentBecomesRank(rank, world_size))
     elif _has_asked_in is None:  # else this is a rank's own child, or has been turned down
         _has_asked_in = os.getpid()
         with contextlib.suppress(OSError):  # the job has ended
@@ -203,27 +204,21 @@ def _become_rank(parents: RankSetup, rank: int, world_size: int) -> None:
     connection.settimeout(None)
     with socket_address(str(parents.job_folder), CHILDREN_SOCKET) as address:
         connection.connect(address)
-    claim = {"rank": rank, "world_size": world_size, "pid": os.getpid(), "parent": parents.rank}
+    request = {"rank": rank, "world_size": world_size, "pid": os.getpid(), "parent": parents.rank}
     readers, (stdout, stderr, faults) = zip(*(os.pipe() for _ in range(3)), strict=True)
+    setup = None
     try:
-        socket.send_fds(connection, [json.dumps(claim).encode()], readers)
-        if channel.connect(connection) is None:
+        socket.send_fds(connection, [json.dumps(request).encode()], readers)
+        if (setup := startup.become_rank(connection, faults, on_loss=lambda: None)) is None:
             return
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, ValueError):
                 stream.flush()
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        startup.report_faults_to(os.dup(faults), with_sigterm=True)
     finally:
-        for descriptor in (*readers, stdout, stderr, faults):
+        for descriptor in (*readers, stdout, stderr, *([faults] if setup is None else [])):
             os.close(descriptor)
-    last_calls.folder = parents.job_folder
-    frames.choose_main_thread()
-    shutdown.report_abrupt_exit()
-    if "torch" in sys.modules:
-        channel.send("uses_torch")
-    channel.serve(startup.answer, lambda: None)
-    stops_on_entry = bool(startup.pass_gate().get("stop_on_entry"))
+    stops_on_entry = startup.wait_to_begin()
     caller = next(filter(frames.is_users, frames.outward(sys._getframe())), None)
     debugger.begin_in(caller, stops_on_entry)

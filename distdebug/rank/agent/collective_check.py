@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from distdebug.model.messages.answers import Mismatch
+from distdebug.model.messages.from_rank import Collective, MismatchSeen
 from distdebug.model.snapshot import short_place
 from distdebug.rank.c10d import calls
 from distdebug.rank.core import backward, channel, frames
@@ -55,17 +57,11 @@ def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu:
     place = short_place(caller.f_code.co_filename, caller.f_lineno) if caller else "a native thread"
     # A group can have two backends, and the order between them is free.
     series = (call.group, call.members, on_gpu)
-    verdict = channel.ask(
-        "collective",
-        call=call,
-        place=place,
-        number=[next(_numbers[series]), on_gpu],
-        blocks=_blocks(stack),
-    )
-    if verdict.get("stop"):
+    question = Collective(call, place, next(_numbers[series]), on_gpu, _blocks(stack))
+    if (mismatch := channel.ask(question, Mismatch)) is not None:
         if caller is not None:
-            stops.at_mismatch(caller, place, verdict["is_culprit"])
-        channel.ask("mismatch_seen")  # never answered: the job ends
+            stops.at_mismatch(caller, place, mismatch.is_culprit)
+        channel.ask(MismatchSeen())  # never answered: the job ends
 
 
 def _callers_frame(stack: list[FrameType]) -> FrameType | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from distdebug.model import counters
 from distdebug.model.hang_evidence import MAKER, Record
+from distdebug.model.messages.from_rank import Destroyed, Destroying
 from distdebug.model.snapshot import DESTROYING
 from distdebug.rank.c10d import call_log, groups, last_calls, nccl_calls, waits
 from distdebug.rank.core import channel, frames
@@ -42,7 +43,7 @@ def _destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
         with channel.degrading(f"follow {DESTROYING}"):
             _forget(ending)
         if has_told:
-            channel.send("destroyed")
+            channel.send(Destroyed())
 
 
 def _groups_ended_by(chosen: Any) -> list[Any]:
@@ -94,7 +95,7 @@ def _tell_of_error(error: BaseException | None, caller: FrameType) -> bool:
         return False
     crash = crashes.describe(error) if isinstance(error, Exception) else None
     is_fatal = not uncaught.may_be_caught(error, frames.outward(caller))
-    channel.send("destroying", code=crashes.exit_code(error), crash=crash, is_fatal=is_fatal)
+    channel.send(Destroying(crashes.exit_code(error), crash, is_fatal))
     if is_fatal and crash and not crash.lost_peer:
         stops.after_failure(error, crash)  # now, since this thread may never come back
     return True

@@ -18,6 +18,8 @@ from distdebug.rank.status import hang_evidence
 _LOOK_SECONDS = 1.0
 _REPEAT_SECONDS = 600.0
 
+_news = "has lost `distdebug serve`"
+
 
 def say(rank: int | None, text: str) -> None:
     """In one write, since the ranks of a machine share their standard error."""
@@ -26,8 +28,15 @@ def say(rank: int | None, text: str) -> None:
         os.write(2, f"distdebug: {'' if rank is None else f'rank {rank}: '}{line}\n".encode())
 
 
-def go_on(rank: int, news: str) -> None:
-    """On the channel's thread, once the channel has closed."""
+def let_go(reason: str) -> None:
+    """`serve` has said farewell. Closing the channel leads to `go_on`."""
+    global _news
+    _news = reason
+    channel.hang_up()
+
+
+def go_on(rank: int) -> None:
+    """Runs on the channel's thread, once the channel has closed."""
     try:
         with channel.in_torch() as may_enter:
             if may_enter:
@@ -36,7 +45,7 @@ def go_on(rank: int, news: str) -> None:
     except Exception as error:
         outlook = f"running on, but the script's timeouts cannot be restored ({error})"
     if not shutdown.has_ended():
-        say(rank, f"{news}; {outlook}")
+        say(rank, f"{_news}; {outlook}")
     with contextlib.suppress(Exception):
         debugger.abandon()  # last, so that what it resumes has those timeouts
     with contextlib.suppress(Exception):
@@ -51,7 +60,7 @@ def _tell_of_endless_waits(rank: int) -> None:
         with channel.in_torch() as may_enter:
             if not may_enter:
                 return
-            if hang_evidence.pulse()["still_for"] < LONG_WAIT_SECONDS:
+            if hang_evidence.pulse().still_for < LONG_WAIT_SECONDS:
                 told_at = -_REPEAT_SECONDS
                 continue
             survey = hang_evidence.take()

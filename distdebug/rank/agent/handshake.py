@@ -25,13 +25,13 @@ class WrongSecret(UsageError):
 
 
 class ServeConnector:
-    def __init__(self, job: JobFile, guest: RankInfo) -> None:
+    def __init__(self, job: JobFile, info: RankInfo) -> None:
         self._job = job
-        self._guest = guest
+        self._info = info
         self._addresses = job.addresses
         self._ticket = secrets.token_hex(16)  # tells `serve` which connections belong together
 
-    def dial(self, purpose: str) -> socket.socket:
+    def connect(self, purpose: str) -> socket.socket:
         problems: list[Exception] = []
         for address in self._addresses:
             try:
@@ -76,7 +76,7 @@ class ServeConnector:
                 protocol=handshake.PROTOCOL,
                 purpose=purpose,
                 ticket=self._ticket,
-                guest=self._guest,
+                guest=self._info,
             )
         )
         connection.settimeout(_WELCOME_SECONDS)
@@ -87,7 +87,7 @@ class ServeConnector:
             raise UsageError(f"`distdebug serve` has refused this rank: {answer.get('reason')}")
 
 
-def _read_line(connection: socket.socket) -> wire.Message:
+def _read_line(connection: socket.socket) -> wire.Json:
     """A byte at a time: what follows the last line is for another reader."""
     line = b""
     while not line.endswith(b"\n"):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import fcntl
+import functools
 import os
 import socket
 import struct
@@ -16,7 +16,6 @@ from types import FrameType, TracebackType
 from distdebug.model import handshake, job_file
 from distdebug.model.errors import UsageError
 from distdebug.model.handshake import RankInfo
-from distdebug.model.wire import BREAKPOINT_HOOK, Message
 from distdebug.rank.agent import detached, shutdown, slurm, startup
 from distdebug.rank.agent.handshake import ServeConnector, Unreachable
 from distdebug.rank.core import channel, frames, identity
@@ -26,12 +25,12 @@ _PATIENCE_SECONDS = 10.0  # `serve` may be starting too, and a shared folder may
 _SILENCE_SECONDS = 60.0  # of a `serve` that is alive, but suspended
 _F_SETOWN_EX, _F_OWNER_TID = 15, 0
 
-_joined_in: int | None = None  # a pid, since a forked child inherits this
+_has_joined = False  # a forked child inherits this, and so does not join again
 _faults: socket.socket | None = None
-_farewell: str | None = None
 
 
-def join_as_command(path: str) -> Message:
+def join_as_command(path: str) -> bool:
+    """Returns whether the script is to stop on entry."""
     os.environ.update(slurm.torch_variables(os.environ))
     try:
         return _join(path, None, is_worker=False)
@@ -40,22 +39,23 @@ def join_as_command(path: str) -> Message:
     except UsageError as error:
         # `serve` may have ended since torchrun's first attempt, which is no reason to fail this.
         can_be_restart = bool(identity.number("TORCHELASTIC_MAX_RESTARTS"))
-        detached.say(_own_rank(), f"{error}" + ". The script runs without it" * can_be_restart)
         if not can_be_restart:
+            detached.say(_own_rank(), str(error))
             raise SystemExit(2) from None
-    return {}
+        detached.say(_own_rank(), f"{error}. The script runs without it")
+    return False
 
 
 def join_as_worker(path: str, rank: int | None, caller: FrameType) -> Reporting:
-    if _joined_in is None and channel.setup is None:
+    if not _has_joined and channel.setup is None:
         try:
             frames.choose_main_thread()
-            go = _join(path, rank, is_worker=True)
+            stops_on_entry = _join(path, rank, is_worker=True)
         except (UsageError, Unreachable) as error:
             detached.say(_own_rank() if rank is None else rank, f"{error}; going on without it")
         else:
             shutdown.report_uncaught_errors()
-            debugger.begin_in(caller, bool(go.get("stop_on_entry")))
+            debugger.begin_in(caller, stops_on_entry)
     return Reporting()
 
 
@@ -72,26 +72,21 @@ class Reporting:
             shutdown.tell_of(error)
 
 
-def _join(path: str, rank: int | None, is_worker: bool) -> Message:
-    global _joined_in, _faults
-    dialler, probe = _dial_patiently(path, _describe_self(rank, is_worker))
+def _join(path: str, rank: int | None, is_worker: bool) -> bool:
+    """Returns whether the script is to stop on entry."""
+    global _has_joined, _faults
+    info = _describe_self(rank, is_worker)
+    connector, probe = _connect_patiently(path, info)
     probe.settimeout(_SILENCE_SECONDS)
-    _faults = dialler.dial(handshake.FAULTS)
-    if (setup := channel.connect(probe)) is None:
+    _faults = connector.connect(handshake.FAULTS)
+    debugger.connect_through(lambda: connector.connect(handshake.DEBUGGER))
+    on_loss = functools.partial(_go_on_alone, info.rank)
+    if startup.become_rank(probe, _faults.fileno(), on_loss, is_worker) is None:
         raise Unreachable("`distdebug serve` has hung up")
-    _joined_in = os.getpid()
+    _has_joined = True
     with channel.degrading("report crashes and stacks"):
-        startup.report_faults_to(_faults.fileno(), with_sigterm=not is_worker)
         _take_urgent_data(_faults)
-    if not os.environ.get("PYTHONBREAKPOINT"):
-        os.environ["PYTHONBREAKPOINT"] = BREAKPOINT_HOOK
-    debugger.dial_through(lambda: dialler.dial(handshake.DEBUGGER))
-    shutdown.report_abrupt_exit()
-    atexit.register(shutdown.let_gloo_settle)
-    atexit.register(shutdown.leave)
-    startup.adapt(setup)
-    channel.serve(_answer, lambda: _go_on_alone(setup.rank))
-    return startup.pass_gate()
+    return startup.wait_to_begin()
 
 
 def _own_rank() -> int | None:
@@ -123,23 +118,23 @@ def _describe_self(rank: int | None, is_worker: bool) -> RankInfo:
     )
 
 
-def _dial_patiently(path: str, guest: RankInfo) -> tuple[ServeConnector, socket.socket]:
+def _connect_patiently(path: str, info: RankInfo) -> tuple[ServeConnector, socket.socket]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
             job = job_file.read(path)
-            dialler = ServeConnector(job, guest)
-            return dialler, dialler.dial(handshake.PROBE)
+            connector = ServeConnector(job, info)
+            return connector, connector.connect(handshake.PROBE)
         except job_file.NoJobFile:
             if time.monotonic() > deadline:
                 raise
         except Unreachable:
             if time.monotonic() <= deadline:
                 pass
-            elif job.addresses[0].startswith(("127.", "::1")) and job.host != guest.host:
+            elif job.addresses[0].startswith(("127.", "::1")) and job.host != info.host:
                 raise UsageError(
                     f"`distdebug serve` listens only on the loopback of {job.host}, and this is "
-                    f"{guest.host}; start it with --address 0.0.0.0"
+                    f"{info.host}; start it with --address 0.0.0.0"
                 ) from None
             else:
                 raise
@@ -155,18 +150,7 @@ def _take_urgent_data(connection: socket.socket) -> None:
         fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
 
 
-def _answer(message: Message) -> Message | None:
-    global _farewell
-    if message["kind"] == "farewell":
-        _farewell = message["reason"]
-        channel.hang_up()
-    elif not frames.main_thread_exists():
-        shutdown.report_thread_end()
-        return {}
-    return startup.answer(message)
-
-
 def _go_on_alone(rank: int) -> None:
     with contextlib.suppress(Exception):
         startup.report_faults_to_stderr()
-    detached.go_on(rank, _farewell or "has lost `distdebug serve`")
+    detached.go_on(rank)

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any
 
 from distdebug.model.failure import Crash
+from distdebug.model.messages.from_rank import Ended, Leaving, Released
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import Function, wrap
 from distdebug.rank.debugger import lifecycle as debugger
@@ -61,8 +62,8 @@ def report_abrupt_exit() -> None:
 
     def exit_now(original: Function, status: int) -> None:
         if isinstance(status, int) and not has_ended():
-            _send_end(code=status & 0xFF)
-            channel.ask("leaving")
+            _send_end(Ended(status & 0xFF))
+            channel.ask(Leaving())
         original(status)
 
     wrap(os, "_exit", exit_now)
@@ -87,16 +88,16 @@ def report_uncaught_errors() -> None:
 def report_thread_end() -> None:
     """A worker's process outlives the thread that was the rank."""
     if not has_ended():
-        _send_end(code=0)
+        _send_end(Ended(0))
     channel.hang_up()
 
 
 def leave() -> None:
     """A connection that closes with data unread is reset, which can lose the last words."""
     if not has_ended():
-        _send_end(code=0)
+        _send_end(Ended(0))
     channel.stop_answering()
-    channel.ask("leaving")
+    channel.ask(Leaving())
 
 
 def has_ended() -> bool:
@@ -106,7 +107,7 @@ def has_ended() -> bool:
 def report_success() -> None:
     debugger.script_has_ended()
     imports.note_other_sources()
-    _send_end(code=0)
+    _send_end(Ended(0))
 
 
 def report(error: BaseException) -> SystemExit:
@@ -152,15 +153,15 @@ def _behind_spawn(error: BaseException) -> BaseException:
     return error.__context__ or error if isinstance(error, SystemExit) and is_torchs else error
 
 
-def _send_end(**fields: Any) -> None:
+def _send_end(message: Ended) -> None:
     global _ended_in
     _ended_in = os.getpid()
-    channel.send("ended", **fields)
+    channel.send(message)
 
 
 def _tell_launcher(error: BaseException, code: int) -> None:
     if code == 0:
-        _send_end(code=0)
+        _send_end(Ended(0))
         return
     crash: Crash | None = None
     cause: BaseException | None = error
@@ -169,11 +170,11 @@ def _tell_launcher(error: BaseException, code: int) -> None:
         cause = next((e for e in crashes.chain(error) if isinstance(e, Exception)), None)
     if cause is not None:
         crash = crashes.describe(cause)
-    _send_end(code=code, crash=crash, raised=cause is error, held=True)
+    _send_end(Ended(code, crash, raised=cause is error, held=True))
     _reported.append(error)
     try:
         stops.after_failure(cause or error, crash)
     except KeyboardInterrupt:
         pass  # Ctrl-C while it was held: the failure is already known
     finally:
-        channel.send("released")
+        channel.send(Released())

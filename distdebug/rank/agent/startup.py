@@ -1,28 +1,65 @@
-"""What makes a process a rank, however it was started: its hooks, its answers, its first wait."""
+"""The start-up of a rank, whoever has started its process: its channel, hooks and patches."""
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import os
 import signal
-import time
+import socket
 from collections.abc import Callable
 from typing import Any
 
 from distdebug.model import versions
-from distdebug.model.wire import LAUNCHED, STACK_SIGNAL, Message, RankSetup
+from distdebug.model.messages.from_rank import Ready, UsesTorch
+from distdebug.model.rank_setup import (
+    BREAKPOINT_HOOK,
+    JOINED,
+    LAUNCHED,
+    SPAWNED,
+    STACK_SIGNAL,
+    RankSetup,
+)
 from distdebug.rank import frameworks
-from distdebug.rank.agent import collective_check, destroy_group
-from distdebug.rank.c10d import groups, rendezvous, timeouts, waits
-from distdebug.rank.core import backward, channel, import_hook
-from distdebug.rank.cuda import graph_capture, streams
+from distdebug.rank.agent import collective_check, destroy_group, handlers, shutdown, stdin
+from distdebug.rank.c10d import last_calls, rendezvous, timeouts, waits
+from distdebug.rank.core import backward, channel, frames, import_hook
+from distdebug.rank.cuda import graph_capture
 from distdebug.rank.debugger import dataloader, eager, native_threads, stops
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
-from distdebug.rank.status import hang_evidence, snapshots
 
 
-def adapt(setup: RankSetup) -> None:
+def become_rank(
+    connection: socket.socket,
+    fault_fd: int | None,
+    on_loss: Callable[[], None],
+    is_worker: bool = False,
+) -> RankSetup | None:
+    """Every rank starts here. Returns None, and changes nothing, if the launcher hangs up.
+
+    `fault_fd` is where faulthandler is to write, unless the launcher has passed a descriptor.
+    `on_loss` runs on the channel's thread once the launcher has gone. Call `wait_to_begin` next.
+    """
+    if (setup := channel.connect(connection)) is None:
+        return None
+    with channel.degrading("report crashes and stacks"):
+        # A launcher that is not the rank's parent sees no exit code, so SIGTERM leaves a stack too.
+        with_sigterm = setup.origin != LAUNCHED and not is_worker
+        _report_faults_to(setup.fault_fd if fault_fd is None else fault_fd, with_sigterm)
+    for origins, step in _STEPS:
+        if setup.origin in origins:
+            step(setup)
+    channel.serve(handlers.handle, on_loss)
+    return setup
+
+
+def wait_to_begin() -> bool:
+    """Wait until the launcher lets the script go on. Returns whether it is to stop on entry."""
+    return stops.wait_for_launcher(Ready(os.getpid()))
+
+
+def install_patches(setup: RankSetup) -> None:
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
     import_hook.after_import("pdb", stops.replace_pdb_set_trace)
     frameworks.adapt_when_imported()
@@ -30,14 +67,11 @@ def adapt(setup: RankSetup) -> None:
         imports.observe(records=setup.origin == LAUNCHED)
 
 
-def report_faults_to(descriptor: int, with_sigterm: bool = False) -> None:
-    """Send a segfault's stack to the launcher, which prints it only for the first cause.
-
-    A launcher that is not the rank's parent sees no exit code, so SIGTERM leaves a stack too.
-    """
+def _report_faults_to(descriptor: int, with_sigterm: bool) -> None:
+    """Send a segfault's stack to the launcher, which prints it only for the first cause."""
     os.set_inheritable(descriptor, False)
     faulthandler.enable(descriptor)
-    # Only the interrupted thread's: reading a running thread's frames could crash.
+    # Only the interrupted thread's stack is dumped: reading a running thread's frames could crash.
     faulthandler.register(getattr(signal, STACK_SIGNAL), descriptor, all_threads=False)
     if with_sigterm and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
@@ -50,45 +84,26 @@ def report_faults_to_stderr() -> None:
         faulthandler.unregister(signal.SIGTERM)
 
 
-def pass_gate() -> Message:
-    """Wait until the launcher lets this rank go on. The reply is empty if it has gone."""
-    while debug_order := (reply := channel.ask("ready", pid=os.getpid())).get("debug"):
-        debugger.start(debug_order)
-    return reply
+def _take_breakpoint_calls(setup: RankSetup) -> None:
+    os.environ["PYTHONBREAKPOINT"] = os.environ.get("PYTHONBREAKPOINT") or BREAKPOINT_HOOK
 
 
-def answer(message: Message) -> Message | None:
-    kind = message["kind"]
-    if groups.gpu_backends() and not graph_capture.is_capturing():
-        streams.adopt_device()  # a dump queries CUDA events, which would make a context on GPU 0
-    if kind == "snapshot" or (kind == "snapshot_if_unwinding" and snapshots.unwinding()):
-        return {"snapshot": snapshots.take(message.get("is_urgent", True))}
-    if kind == "pulse":
-        imports.note_other_sources()
-        debugger.reconsider_tracing()
-        return {"pulse": hang_evidence.pulse()}
-    if kind == "survey":
-        return {"survey": hang_evidence.take()}
-    if kind == "usage":
-        return {"usage": [time.monotonic(), time.process_time(), _resident_bytes()]}
-    if kind == "peek":
-        from distdebug.rank.evaluate import blocked_frames
-
-        blocked_frames.start(message)
-        return None
-    if kind == "drop_store":
-        rendezvous.drop_store()
-    if kind == "debug":
-        debugger.start_from_side_thread(message["debug"])
-    return {}
-
-
-def _resident_bytes() -> int | None:
-    try:
-        with open("/proc/self/statm") as pages:
-            return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return None
+# What each origin of a rank enables, in order. Exit handlers run in the opposite order.
+_STEPS: list[tuple[set[str], Callable[[RankSetup], object]]] = [
+    ({LAUNCHED, SPAWNED, JOINED}, lambda _: atexit.register(shutdown.let_gloo_settle)),
+    ({LAUNCHED}, lambda _: atexit.register(channel.stop_answering)),
+    ({LAUNCHED}, lambda _: atexit.register(rendezvous.keep_store_for_others)),
+    ({JOINED}, lambda _: atexit.register(shutdown.leave)),
+    ({LAUNCHED}, lambda setup: stdin.relay() if setup.relays_input else None),
+    ({LAUNCHED}, lambda _: shutdown.silence_reported_errors()),
+    ({SPAWNED, JOINED}, lambda _: shutdown.report_abrupt_exit()),
+    ({LAUNCHED, SPAWNED}, lambda setup: last_calls.share_in(setup.job_folder)),
+    ({JOINED}, _take_breakpoint_calls),
+    # A spawned rank got its patches before the script ran, and is now inside init_process_group.
+    ({LAUNCHED, JOINED}, install_patches),
+    ({SPAWNED}, lambda _: frames.choose_main_thread()),
+    ({SPAWNED}, lambda _: channel.send(UsesTorch())),
+]
 
 
 def _adapt_torch(torch: Any, setup: RankSetup) -> None:

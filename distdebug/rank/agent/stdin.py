@@ -6,6 +6,8 @@ import io
 import sys
 from typing import Any
 
+from distdebug.model.messages.answers import Input
+from distdebug.model.messages.from_rank import ReadInput
 from distdebug.rank.core import channel
 
 
@@ -28,7 +30,7 @@ class _Relayed(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self._unread:
-            self._unread = channel.ask("input").get("data", "").encode("latin-1")
+            self._unread = (channel.ask(ReadInput(), Input) or Input("")).typed.encode("latin-1")
         data, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
         buffer[: len(data)] = data
         return len(data)

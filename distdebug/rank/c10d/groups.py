@@ -8,6 +8,7 @@ from typing import Any
 
 from distdebug.model import counters
 from distdebug.model.hang_evidence import Record
+from distdebug.model.messages.from_rank import FormedGroup, UsesTorch
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, loaded_torch, wrap
 
@@ -55,7 +56,7 @@ def follow(torch: Any) -> None:
     wrap(torch.distributed.distributed_c10d, "_update_default_pg", joined)
     wrap(torch.distributed, "destroy_process_group", destroy)
     is_followed = True
-    channel.send("uses_torch")
+    channel.send(UsesTorch())
     _note_default(world().default_pg)  # a worker may join after it has made its group
 
 
@@ -65,7 +66,7 @@ def _note_default(group: Any) -> None:
         _ever_joined = True
         if channel.setup is not None and group.size() >= channel.setup.world_size:
             has_full_group = True
-            channel.send("formed")
+            channel.send(FormedGroup())
 
 
 def has_left() -> bool:

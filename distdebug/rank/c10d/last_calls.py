@@ -11,12 +11,18 @@ import time
 from distdebug.model import last_calls
 from distdebug.model.hang_evidence import Record
 from distdebug.model.last_calls import CALL, COUNT, RECORD_OFFSET, SLOT_BYTES, SLOTS
+from distdebug.model.messages.from_rank import LastCallsFile
 from distdebug.model.snapshot import Frame
 from distdebug.rank.core import channel
 
-folder: str | None = None  # the job's; None where the launcher may be on another machine
+_folder: str | None = None  # the job's; None where the launcher may be on another machine
 _slots: dict[str, int] = {}  # by counter: the offset of its slot
 _NOWHERE = Frame("", 0, "", False)
+
+
+def share_in(job_folder: str | None) -> None:
+    global _folder
+    _folder = job_folder
 
 
 def publish(
@@ -52,12 +58,12 @@ def forget() -> None:
 @functools.cache
 def _memory() -> mmap.mmap:
     size = SLOTS * SLOT_BYTES
-    if folder is not None:
+    if _folder is not None:
         with channel.degrading("share this rank's last GPU calls"):
-            descriptor, path = tempfile.mkstemp(prefix="calls", dir=folder)
+            descriptor, path = tempfile.mkstemp(prefix="calls", dir=_folder)
             with open(descriptor, "r+b"):
                 os.posix_fallocate(descriptor, 0, size)  # a full disk would otherwise be a SIGBUS
                 memory = mmap.mmap(descriptor, size)
-            channel.send("last_calls", path=path)
+            channel.send(LastCallsFile(path))
             return memory
     return mmap.mmap(-1, size)

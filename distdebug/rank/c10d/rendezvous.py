@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from distdebug.model.addresses import LOOPBACK, is_this_machine
+from distdebug.model.messages.from_rank import KeepingStore, RendezvousBegun, RendezvousEnded
+from distdebug.model.rank_setup import LAUNCHED
 from distdebug.model.snapshot import RendezvousArgs
-from distdebug.model.wire import LAUNCHED
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, bind, c10d, wrap
 
@@ -67,21 +68,21 @@ def report_claims(torch: Any) -> None:
         claim = _claim(bind(("url", "rank", "world_size"), args, kwargs)) if is_ours else None
         if claim is not None:
             # The answer comes before any connection is tried, so a wrong address is never dialled.
-            channel.ask("joining", claim=claim)
+            channel.ask(RendezvousBegun(claim))
         try:
             for store, rank, world_size in original(*args, **kwargs):
                 if claim is not None and rank == 0 and world_size > 1:
                     _hosted[:] = [store]
                 yield store, rank, world_size
         except Exception:
-            channel.send("joined")
+            channel.send(RendezvousEnded())
             raise
 
     def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         finally:
-            channel.send("joined")
+            channel.send(RendezvousEnded())
 
     wrap(torch.distributed.distributed_c10d, "rendezvous", rendezvous)
     wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
@@ -91,10 +92,10 @@ def drop_store() -> None:
     _hosted.clear()
 
 
-def linger_as_host() -> None:
+def keep_store_for_others() -> None:
     if _hosted:
         with contextlib.suppress(KeyboardInterrupt):
-            channel.ask("linger")
+            channel.ask(KeepingStore())
 
 
 def place_in(call: dict[str, Any]) -> tuple[int, int] | None:

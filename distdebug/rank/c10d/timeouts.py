@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 from distdebug.model.limits import LIFTED_SECONDS, NCCL_WITHOUT_TIMEOUTS
-from distdebug.model.wire import JOINED
+from distdebug.model.rank_setup import JOINED
 from distdebug.rank.c10d import call_log, groups
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, c10d, wrap

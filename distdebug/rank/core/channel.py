@@ -13,49 +13,60 @@ import os
 import signal
 import socket
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from distdebug.model import wire
+from distdebug.model.decoding import decode
+from distdebug.model.messages import to_rank
+from distdebug.model.messages.answers import Proceed
+from distdebug.model.messages.from_rank import Notice
+from distdebug.model.rank_setup import RankSetup
+from distdebug.model.wire import Json, Message, Reply
+
+T = TypeVar("T", bound=Message)
 
 _LAST_ANSWER_SECONDS = 10.0
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the script may have stopped ignoring it
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the script may have stopped ignoring SIGPIPE
+_KINDS = wire.kinds_in(to_rank)
 
-Answer = Callable[[wire.Message], wire.Message | None]  # None if another thread will reply
-
-setup: wire.RankSetup | None = None  # None outside a rank, forked children included
-
+setup: RankSetup | None = None  # None outside a rank, forked children included
 _socket: socket.socket | None = None
 _decoder = wire.Decoder()
-_inbox: list[wire.Message] = []
+_inbox: list[Json] = []
 _sending = threading.RLock()
 _answering = threading.Lock()
 _is_exiting = False
 _ids = itertools.count()
-_questions: dict[int, tuple[threading.Event, wire.Message]] = {}
+# For each open question: the kinds of answer, an event, and a list to put the answer in.
+_questions: dict[int, tuple[list[type], threading.Event, list[Any]]] = {}
 
 
-def connect(connection: socket.socket) -> wire.RankSetup | None:
-    """None if the launcher hangs up."""
+def connect(connection: socket.socket) -> RankSetup | None:
+    """Read the launcher's first message. Returns None if it hangs up instead."""
     global _socket, setup
     _socket = connection
-    first = _receive()
-    if first is None:
+    if (first := _receive()) is None:
         _forget()
         return None
-    setup = wire.RankSetup(*first["setup"])
+    setup = decode(RankSetup, first["fields"])
     os.register_at_fork(after_in_child=_forget)
     return setup
 
 
-def serve(answer: Answer, on_loss: Callable[[], None]) -> None:
+def serve(handle: Callable[[Message, Reply], None], on_loss: Callable[[], None]) -> None:
     # Not a threading.Thread: scripts that join every thread that they find would wait for it.
-    _thread.start_new_thread(_serve, (answer, on_loss))
+    _thread.start_new_thread(_serve, (handle, on_loss))
+
+
+def is_open() -> bool:
+    return _socket is not None
 
 
 @contextlib.contextmanager
 def in_torch() -> Iterator[bool]:
-    """For the channel's thread. Gives whether it may still enter torch."""
+    """Hold off the interpreter's shutdown. Yields False if that has begun, and torch is unsafe."""
     with _answering:
         yield not _is_exiting
 
@@ -67,39 +78,39 @@ def hang_up() -> None:
 
 
 def stop_answering() -> None:
-    """A thread that is inside torch when the interpreter shuts down aborts the process."""
+    """Call this at exit: a thread that is inside torch at shutdown aborts the process."""
     global _is_exiting
     _is_exiting = True
     if setup is not None and _answering.acquire(timeout=_LAST_ANSWER_SECONDS):
         _answering.release()
 
 
-def send(kind: str, **fields: Any) -> None:
+def send(message: Message | None, **numbers: int) -> None:
     if (connection := _socket) is not None:
         try:
             with _sending:
-                connection.sendall(wire.encode(kind, **fields), _NO_SIGPIPE)
+                connection.sendall(wire.pack(message, **numbers), _NO_SIGPIPE)
         except OSError:
             hang_up()  # half a message may have gone
 
 
-def ask(kind: str, **fields: Any) -> wire.Message:
-    """Wait for the launcher's reply, which is empty if the launcher has gone."""
+def ask(question: Message, kind: type[T] | None = None) -> T | None:
+    """Wait for the launcher's answer. Returns None if that is empty, or the launcher has gone."""
     number, answered = next(_ids), threading.Event()
-    reply: wire.Message = {}
-    _questions[number] = (answered, reply)
+    answers: list[T] = []
+    _questions[number] = ([kind] if kind else [], answered, answers)
     try:
         if _socket is not None:
-            send(kind, id=number, **fields)
+            send(question, id=number)
             answered.wait()
     finally:
         _questions.pop(number, None)
-    return reply
+    return answers[0] if answers else None
 
 
-def notice(text: str) -> None:
+def notice(text: str, topic: str = "") -> None:
     """Tell the user, once for the whole job however many ranks say the same."""
-    send("notice", text=text)
+    send(Notice(text, topic))
 
 
 @contextlib.contextmanager
@@ -108,14 +119,19 @@ def degrading(purpose: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        notice(f"warning: cannot {purpose} here ({type(error).__name__}: {error}); going on")
+        warn_of_fault(purpose, error)
+
+
+def warn_of_fault(purpose: str, error: Exception) -> None:
+    text = f"warning: cannot {purpose} here ({type(error).__name__}: {error}); going on"
+    send(Notice(text, traceback="".join(traceback.format_exception(error))))
 
 
 def hide_from_debugger(thread: threading.Thread) -> None:
     vars(thread).update(is_pydev_daemon_thread=True, pydev_do_not_trace=True)
 
 
-def _receive() -> wire.Message | None:
+def _receive() -> Json | None:
     while not _inbox:
         try:
             data = _socket.recv(65536) if _socket else b""
@@ -127,34 +143,49 @@ def _receive() -> wire.Message | None:
     return _inbox.pop(0)
 
 
-def _serve(answer: Answer, on_loss: Callable[[], None]) -> None:
+def _serve(handle: Callable[[Message, Reply], None], on_loss: Callable[[], None]) -> None:
     global _socket
     # The script's signals must interrupt its main thread, not this one.
     signal.pthread_sigmask(
         signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGURG}
     )
-    while (message := _receive()) is not None:
-        if "debug" in message:
-            hide_from_debugger(threading.current_thread())
-        if message["kind"] == "reply":
-            if question := _questions.get(message["id"]):
-                question[1].update(message)
-                question[0].set()
-            continue
-        reply: wire.Message | None = {}
-        with _answering, degrading(f"answer the launcher's {message['kind']} request"):
-            reply = {} if _is_exiting else answer(message)
-        if "id" in message and reply is not None:
-            send("reply", id=message["id"], **reply)
+    while (line := _receive()) is not None:
+        if "reply_to" in line:
+            _take_answer(line)
+        else:
+            _take_request(line, handle)
     hang_up()
     _socket = None
-    for answered, _ in list(_questions.values()):
+    for _, answered, _ in list(_questions.values()):
         answered.set()
     on_loss()
 
 
+def _take_answer(line: Json) -> None:
+    if question := _questions.get(line["reply_to"]):
+        kinds, answered, answers = question
+        with degrading(f"read the launcher's {line['kind']} answer"):
+            if line["fields"] is not None:
+                answers.append(answer := wire.unpack(line, kinds))
+                if isinstance(answer, Proceed) and answer.start_debugger:
+                    hide_from_debugger(threading.current_thread())
+        answered.set()
+
+
+def _take_request(line: Json, handle: Callable[[Message, Reply], None]) -> None:
+    def reply(answer: Message | None = None, /) -> None:
+        if "id" in line:
+            send(answer, reply_to=line["id"])
+
+    with _answering, degrading(f"answer the launcher's {line['kind']} request"):
+        if not _is_exiting:
+            handle(wire.unpack(line, _KINDS), reply)
+            return
+    reply()
+
+
 def _forget() -> None:
-    """A forked child may become a rank itself, and another thread may have held a lock."""
+    """Reset this module in a forked child, which may become a rank, and may have held locks."""
     global _socket, setup, _decoder, _sending, _answering
     if _socket is not None:
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from distdebug.model.wire import SPAWNED
+from distdebug.model.rank_setup import SPAWNED
 from distdebug.rank.core.patching import loaded_torch
 
 # Rank, local rank and world size, under Open MPI, MPICH or Intel MPI, MVAPICH, and Slurm.

@@ -26,11 +26,10 @@ def _warn(roots: list[Any]) -> None:
         if marked := debugger.breakpoint_lines(code.co_filename):
             hit = marked & {line for _, _, line in code.co_lines()}
             if hit:
-                channel.send(
-                    "notice",
-                    topic="worker breakpoints",
-                    text=f"the breakpoint at {short_place(code.co_filename, min(hit))} is in code "
+                channel.notice(
+                    f"the breakpoint at {short_place(code.co_filename, min(hit))} is in code "
                     "that DataLoader workers run, and they do not stop; "
                     "num_workers=0 makes it stop",
+                    topic="worker breakpoints",
                 )
                 return

@@ -13,7 +13,8 @@ from importlib.machinery import ModuleSpec
 from types import FrameType
 from typing import TYPE_CHECKING, cast
 
-from distdebug.model.wire import Message
+from distdebug.model.messages.from_rank import DebuggerFailed, DebuggerStarted
+from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.rank.core import backward, channel, frames
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _started = _is_prepared = False
 _backend: Pydevd | None = None
 _forking = threading.local()
 _importing = threading.local()
-_dial: Callable[[], socket.socket] | None = None
+_connect_link: Callable[[], socket.socket] | None = None
 _link: socket.socket | None = None
 
 
@@ -33,18 +34,18 @@ def is_running() -> bool:
     return _backend is not None
 
 
-def start(order: Message) -> None:
+def start(order: StartDebugger) -> None:
     """Connect, once. Returns when the other side has greeted the debugger."""
     global _started, _backend, _is_prepared
     with _starting:
         if _started:
-            channel.send("debugger_failed", reason="its debugger has been closed")
+            channel.send(DebuggerFailed("its debugger has been closed"))
             return
         _started = True
         try:
             _backend = _connect(order)
         except Exception as error:
-            channel.send("debugger_failed", reason=f"{type(error).__name__}: {error}")
+            channel.send(DebuggerFailed(f"{type(error).__name__}: {error}"))
             return
         if _backend.is_first_in_process:
             os.register_at_fork(
@@ -52,23 +53,23 @@ def start(order: Message) -> None:
             )
         with channel.degrading("hide distdebug's frames from the debugger"):
             _backend.adjust()
-        has_session = "thread_name" not in order
+        has_session = not order.thread_name
         with channel.degrading("make looking at tensors safe"):
             from distdebug.rank.evaluate.hooks import Hooks
 
-            _backend.route_looks(Hooks(has_session))
+            _backend.route_evaluations(Hooks(has_session))
         with channel.degrading("step through backward as one thread"):
             _backend.join_backward_threads(has_session)
         with channel.degrading("stop tracing while there is no breakpoint"):
             _backend.trace_only_on_need()
             _is_prepared = True
-        channel.send("debugger_started")
+        channel.send(DebuggerStarted())
 
 
-def dial_through(dial: Callable[[], socket.socket]) -> None:
+def connect_through(connect: Callable[[], socket.socket]) -> None:
     """Give debugpy connections that are made already, in place of an address."""
-    global _dial
-    _dial = dial
+    global _connect_link
+    _connect_link = connect
 
 
 def abandon() -> None:
@@ -80,26 +81,19 @@ def abandon() -> None:
         of_session().disconnect()
 
 
-def start_from_side_thread(order: Message) -> None:
-    """For a rank that is already running. The channel's thread has to stay free, and unseen."""
-    starter = threading.Thread(target=start, args=(order,), daemon=True)
-    channel.hide_from_debugger(starter)
-    starter.start()
-
-
-def _connect(order: Message) -> Pydevd:
+def _connect(order: StartDebugger) -> Pydevd:
     global _link
     from distdebug.rank.debugger.backends.debugpy_backend import Debugpy
     from distdebug.rank.debugger.backends.pycharm_backend import PyCharm
 
     if "pydevd" in sys.modules and sys.modules["pydevd"].get_global_debugger() is not None:
         raise RuntimeError("the script has started a debugger of its own; remove that call")
-    if name := order.get("thread_name"):
+    if name := order.thread_name:
         frames.main_thread().name = name  # first: PyCharm never hears of a later name
     hook = sys.breakpointhook
-    _link = _dial() if _dial else None
+    _link = _connect_link() if _connect_link else None
     try:
-        return PyCharm(order) if "pydevd" in order else Debugpy(order, _link)
+        return PyCharm(order) if order.pydevd else Debugpy(order, _link)
     finally:
         sys.breakpointhook = hook  # theirs ignore PYTHONBREAKPOINT, or a missing editor
 

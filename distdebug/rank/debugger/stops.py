@@ -12,9 +12,11 @@ from typing import Any
 
 from distdebug.model.errors import UsageError
 from distdebug.model.failure import Crash
+from distdebug.model.messages.answers import Proceed
+from distdebug.model.messages.from_rank import Hold, Parked, ParkedAtMismatch, Ready
+from distdebug.model.rank_setup import BREAKPOINT_HOOK
 from distdebug.model.ranks import parse_ranks
 from distdebug.model.snapshot import short_place
-from distdebug.model.wire import BREAKPOINT_HOOK
 from distdebug.rank.core import channel
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.status import crashes
@@ -57,7 +59,7 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
         if not (crash and crash.lost_peer):
             debugger.stop_at_error(error, always=False)
     elif crash.lost_peer:
-        channel.ask("parked")  # stays alive, and quiet, while the cause is looked at
+        channel.ask(Parked())  # stays alive, and quiet, while the cause is looked at
     elif (place := crashes.raised_at(error)) and _wait_for_editor(
         f"raised {crash.summary} at {place}", failure=True
     ):
@@ -72,9 +74,7 @@ def replace_pdb_set_trace(pdb: Any) -> None:
 
 def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
     if not (is_culprit or debugger.is_running()):
-        channel.ask(
-            "parked_at_mismatch"
-        )  # never answered: the job ends when a stopped rank goes on
+        channel.ask(ParkedAtMismatch())  # never answered: the job ends when a stopped rank goes on
     elif not debugger.is_busy_here() and _wait_for_editor(
         f"is held before a mismatched collective at {place}"
     ):
@@ -98,10 +98,15 @@ def replace_torch_breakpoint(torch: Any) -> None:
     torch.distributed.breakpoint = breakpoint
 
 
+def wait_for_launcher(question: Ready | Hold) -> bool:
+    """Wait, and start the debugger if that is ordered meanwhile. Returns whether to stop."""
+    while (answer := channel.ask(question, Proceed)) and answer.start_debugger:
+        debugger.start(answer.start_debugger)
+    return answer is not None and answer.stop
+
+
 def _wait_for_editor(reason: str, failure: bool = False) -> bool:
-    while order := (reply := channel.ask("hold", reason=reason, failure=failure)).get("debug"):
-        debugger.start(order)
-    return bool(reply.get("stop"))
+    return wait_for_launcher(Hold(reason, failure))
 
 
 def _is_chosen(

@@ -1,17 +1,14 @@
-"""Reads the frames of a main thread that waits in a collective, where no debugger can stop it.
-
-The work is done on a thread of its own, so that a slow expression does not silence the rank.
-"""
+"""Reads the frames of a main thread that waits in a collective, where no debugger can stop it."""
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 from distdebug.model.leaves import MAX_LOCALS
+from distdebug.model.messages.answers import FrameContents
+from distdebug.model.messages.to_rank import ReadFrame
 from distdebug.model.python_text import is_python
-from distdebug.model.wire import Message
-from distdebug.rank.core import backward, channel, frames
+from distdebug.rank.core import backward, frames
 from distdebug.rank.cuda import streams
 from distdebug.rank.evaluate import context, guard, presentation, refusals
 from distdebug.rank.tensors import digests, examine
@@ -19,43 +16,33 @@ from distdebug.rank.tensors import digests, examine
 _MAX_TEXT = 10_000
 
 
-def start(question: Message) -> None:
-    thread = threading.Thread(target=_reply, args=(question,), daemon=True)
-    channel.hide_from_debugger(thread)
-    thread.start()
-
-
-def _reply(question: Message) -> None:
+def read(question: ReadFrame) -> FrameContents:
     try:
-        answer = _answer(question)
+        return _read(question)
     except refusals.Refused as error:
-        answer = {"error": str(error)}
+        return FrameContents(error=str(error))
     except BaseException as error:  # the user's expression may even call sys.exit
-        answer = {"error": f"{type(error).__name__}: {error}"[:_MAX_TEXT]}
-    channel.send("reply", id=question["id"], **answer)
+        return FrameContents(error=f"{type(error).__name__}: {error}"[:_MAX_TEXT])
 
 
-def _answer(question: Message) -> Message:
-    depth, expression = question["depth"], question.get("expression")
+def _read(question: ReadFrame) -> FrameContents:
     stack = backward.take_stack(frames.main_thread().ident or 0, frames.other_threads())
-    found = frames.visible_frames(stack)[depth : depth + 1]
-    if [list(frames.describe(frame)) for frame in found] != [question["frame"]]:
-        return {"error": "it has moved on since"}
-    names = dict(found[0].f_locals)
+    found = frames.visible_frames(stack)[question.depth : question.depth + 1]
+    if list(map(frames.describe, found)) != [question.frame]:
+        return FrameContents(error="it has moved on since")
     streams.adopt_stream()
-    if expression is None:
+    if (expression := question.expression) is None:
+        names = dict(found[0].f_locals)
         listed = [
             n for n in names if not n.startswith("__") and not digests.is_definition(names[n])
         ]
-        return {"values": {name: _text(names[name]) for name in sorted(listed)[:MAX_LOCALS]}}
+        return FrameContents(values={n: _text(names[n]) for n in sorted(listed)[:MAX_LOCALS]})
     if is_python(expression) and not is_python(expression, "eval"):
-        return {"error": refusals.ONLY_READ}
-    with guard.guarding(
-        context.Evaluation(context.EXPRESSION, expression, only_reads=True)
-    ) as look:
-        value = eval(expression, {**found[0].f_globals, **names})
-    text = value if question.get("is_raw") and isinstance(value, str) else _text(value)
-    return {"text": text[:_MAX_TEXT] + f"  ({look.note})" * bool(look.note)}
+        return FrameContents(error=refusals.ONLY_READ)
+    evaluation = context.Evaluation(context.EXPRESSION, expression, only_reads=True)
+    value = guard.evaluate_in(found[0], evaluation)
+    text = (value if question.is_raw and isinstance(value, str) else _text(value))[:_MAX_TEXT]
+    return FrameContents(f"{text}  ({evaluation.note})" if evaluation.note else text)
 
 
 def _text(value: Any) -> str:

@@ -18,7 +18,7 @@ _here = threading.local()
 class Evaluation:
     purpose: str
     source: str = ""
-    ballot: int | None = None  # set when other ranks run the same expression
+    guard_number: int | None = None  # set when other ranks run the same expression
     only_reads: bool = False  # the thread whose values these are is in the middle of a call
     has_communicated: bool = False
     idle_gpus: set[object] = field(default_factory=set)
@@ -32,8 +32,8 @@ class Evaluation:
 
 
 def stack() -> list[Evaluation]:
-    looks: list[Evaluation] = vars(_here).setdefault("looks", [])
-    return looks
+    evaluations: list[Evaluation] = vars(_here).setdefault("looks", [])
+    return evaluations
 
 
 def current() -> Evaluation | None:
@@ -41,9 +41,9 @@ def current() -> Evaluation | None:
 
 
 @contextlib.contextmanager
-def looking(look: Evaluation) -> Iterator[Evaluation]:
-    stack().append(look)
+def entering(evaluation: Evaluation) -> Iterator[Evaluation]:
+    stack().append(evaluation)
     try:
-        yield look
+        yield evaluation
     finally:
         stack().pop()

@@ -14,11 +14,14 @@ from typing import Any
 
 from distdebug.model.errors import UsageError
 from distdebug.model.leaves import MAX_LEAVES, MAX_LOCALS, Leaf
+from distdebug.model.messages.answers import FrameOrder
+from distdebug.model.messages.from_rank import FrameCallTurn
 from distdebug.model.sharding import global_index
-from distdebug.model.wire import Message
+from distdebug.model.wire import Json
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import loaded_torch, short_name
-from distdebug.rank.evaluate import context, guard, refusals
+from distdebug.rank.evaluate import context, refusals
+from distdebug.rank.evaluate.guard import evaluate_in
 from distdebug.rank.tensors import digests, examine, numerics, readiness, summary
 from distdebug.rank.tensors.gather import Gather
 
@@ -26,16 +29,16 @@ from distdebug.rank.tensors.gather import Gather
 def serve(number: int, frame: FrameType) -> Any:
     """Returns what was gathered, if anything, for the debugger to show."""
     readiness.begin_grace()
-    errand = _FrameCall(frame)
-    answer: Message = {}
-    while order := channel.ask("errand", number=number, answer=answer).get("order"):
+    call = _FrameCall(frame)
+    answer: Json = {}
+    while order := channel.ask(FrameCallTurn(number, answer), FrameOrder):
         try:
-            answer = getattr(errand, order.pop("do"))(**order)
+            answer = getattr(call, order.method)(**order.arguments)
         except (UsageError, refusals.Refused) as error:
             answer = {"error": str(error)}
         except BaseException as error:  # the user's expression may even call sys.exit
             answer = {"error": f"{type(error).__name__}: {error}"[:2000]}
-    return errand.gathered
+    return call.gathered
 
 
 class _FrameCall:
@@ -49,7 +52,7 @@ class _FrameCall:
         self._gathering: Gather | None = None
         self.gathered: Any = None
 
-    def digest_locals(self, seconds: float) -> Message:
+    def digest_locals(self, seconds: float) -> Json:
         deadline, room = time.monotonic() + seconds, MAX_LEAVES
         named = [
             (name, value)
@@ -70,30 +73,28 @@ class _FrameCall:
             room -= len(found[name])
         return {"values": found}
 
-    def evaluate(self, expression: str, ballot: int) -> Message:
-        with guard.guarding(context.Evaluation(context.EXPRESSION, expression, ballot)) as look:
-            self._value = eval(
-                expression.strip(), {**self._frame.f_globals, **self._frame.f_locals}
-            )
-        return {"note": look.note}
+    def evaluate(self, expression: str, guard: int) -> Json:
+        evaluation = context.Evaluation(context.EXPRESSION, expression, guard)
+        self._value = evaluate_in(self._frame, evaluation)
+        return {"note": evaluation.note}
 
-    def digest_value(self, seconds: float) -> Message:
+    def digest_value(self, seconds: float) -> Json:
         found = self._digest("", self._value, MAX_LEAVES, seconds, "; compare a part of it")
         return {"values": {"": found}, "is_module": digests.is_module(self._value)}
 
-    def read(self, name: str, path: str, chunk: int) -> Message:
+    def read(self, name: str, path: str, chunk: int) -> Json:
         with examine.unobserved():
             values = self._chunk(name, path, chunk)[1]
             content = base64.b64encode(numerics.to_bytes(values)).decode()
         return {"content": content, "dtype": short_name(values.dtype)}
 
-    def begin_measuring(self, name: str, path: str, chunk: int, rank: int) -> Message:
+    def begin_measuring(self, name: str, path: str, chunk: int, rank: int) -> Json:
         with examine.unobserved():
             start, mine = self._chunk(name, path, chunk)
             self._measuring = (self._walks[name].tensors[path], start, numerics.Spread(rank, mine))
         return {}
 
-    def measure(self, rank: int, content: str, dtype: str) -> Message:
+    def measure(self, rank: int, content: str, dtype: str) -> Json:
         assert self._measuring is not None
         found, start, spread = self._measuring
         with examine.unobserved():
@@ -111,24 +112,24 @@ class _FrameCall:
             index = global_index(found.sharding.region(found.sharding.rank), index)
         return {"gap": gap, "index": index, "values": list(shown.items())}
 
-    def begin_gathering(self) -> Message:
+    def begin_gathering(self) -> Json:
         with examine.unobserved():
             is_tensor = examine.is_tensor(self._value)
             found = examine.examine(self._value, read=False) if is_tensor else None
             self._gathering = Gather(found)
         return {"holders": self._gathering.holders()}
 
-    def take(self, rank: int, content: str, dtype: str) -> Message:
+    def take(self, rank: int, content: str, dtype: str) -> Json:
         assert self._gathering is not None
         with examine.unobserved():
             self._gathering.take(rank, _decode(content, dtype))
         return {}
 
-    def finish_gathering(self) -> Message:
+    def finish_gathering(self) -> Json:
         assert self._gathering is not None
         with examine.unobserved():
             self.gathered = self._gathering.whole()
-            with context.looking(context.Evaluation(context.EXPRESSION)):
+            with context.entering(context.Evaluation(context.EXPRESSION)):
                 printed = repr(self.gathered)
         is_small = self.gathered.numel() <= summary.SMALL_ELEMENTS
         return {"text": summary.one_line(self.gathered) + ("" if is_small else f"\n{printed}")}

@@ -19,46 +19,46 @@ _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 _INDEXING = ("__getitem__", "__setitem__")
 
 
-def require_usable(look: Evaluation, device: Any) -> None:
+def require_usable(evaluation: Evaluation, device: Any) -> None:
     """For a device that an operator reads or writes."""
     if device.type == "cuda":
         if device.index is None and streams.used_devices():
             device = loaded_torch().device("cuda", loaded_torch()._C._cuda_getDevice())
-        _require_own(look, device)
-    if look.may_wait or device in look.idle_gpus:
+        _require_own(evaluation, device)
+    if evaluation.may_wait or device in evaluation.idle_gpus:
         return
     if readiness.stream_is_busy(device):  # asked once, or the expression's own kernels would count
-        refuse_busy(look, str(device))
-    look.idle_gpus.add(device)
+        refuse_busy(evaluation, str(device))
+    evaluation.idle_gpus.add(device)
 
 
-def check_device_wait(look: Evaluation, *_: object) -> None:
+def check_device_wait(evaluation: Evaluation, *_: object) -> None:
     """For a call that waits for every stream, such as torch.cuda.synchronize."""
-    if not look.may_wait and streams.used_devices():
-        require_usable(look, loaded_torch().device("cuda"))
+    if not evaluation.may_wait and streams.used_devices():
+        require_usable(evaluation, loaded_torch().device("cuda"))
         if readiness.device_is_busy():
-            refuse_busy(look, "the GPU")
+            refuse_busy(evaluation, "the GPU")
 
 
-def check_stream_wait(look: Evaluation, stream_or_event: Any) -> None:
-    if not (look.may_wait or readiness.soon(stream_or_event.query)):
-        refuse_busy(look, "the GPU")
+def check_stream_wait(evaluation: Evaluation, stream_or_event: Any) -> None:
+    if not (evaluation.may_wait or readiness.soon(stream_or_event.query)):
+        refuse_busy(evaluation, "the GPU")
 
 
-def check_device_choice(look: Evaluation, index: int) -> None:
+def check_device_choice(evaluation: Evaluation, index: int) -> None:
     if index >= 0:
-        _require_own(look, loaded_torch().device("cuda", index))
+        _require_own(evaluation, loaded_torch().device("cuda", index))
 
 
-def refuse_busy(look: Evaluation, what: str) -> NoReturn:
+def refuse_busy(evaluation: Evaluation, what: str) -> NoReturn:
     refusals.refuse(
-        look,
+        evaluation,
         f"pending: {what} is busy, perhaps in a collective whose peer is paused; "
         "step the other ranks, or try again",
     )
 
 
-def _require_own(look: Evaluation, device: Any) -> None:
+def _require_own(evaluation: Evaluation, device: Any) -> None:
     """Using a GPU for the first time takes hundreds of megabytes of it, until the rank exits."""
     core, used = loaded_torch()._C, streams.used_devices()
     if identity.world_size() == 1 or not hasattr(core, "_cuda_getDeviceCount"):
@@ -67,17 +67,18 @@ def _require_own(look: Evaluation, device: Any) -> None:
     own = used or [identity.local_rank() % max(core._cuda_getDeviceCount(), 1)]
     if index not in own:
         refusals.refuse(
-            look, f"cuda:{index} is not this rank's GPU, and may be another's; use cuda:{own[0]}"
+            evaluation,
+            f"cuda:{index} is not this rank's GPU, and may be another's; use cuda:{own[0]}",
         )
 
 
 @contextlib.contextmanager
-def checking_copies(look: Evaluation) -> Iterator[None]:
+def checking_copies(evaluation: Evaluation) -> Iterator[None]:
     """On this thread, and only for an expression in a process that has started CUDA."""
-    if look.purpose == context.SHOWING or not streams.used_devices():
+    if evaluation.purpose == context.SHOWING or not streams.used_devices():
         yield
     else:
-        with _mode_class()(look):
+        with _mode_class()(evaluation):
             yield
 
 
@@ -86,9 +87,9 @@ def _mode_class() -> type:
     torch = loaded_torch()
 
     class CopyGuard(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
-        def __init__(self, look: Evaluation) -> None:
+        def __init__(self, evaluation: Evaluation) -> None:
             super().__init__()
-            self._look = look
+            self._look = evaluation
 
         def __torch_function__(
             self, function: Function, types: Any, args: Any = (), kwargs: Any = None

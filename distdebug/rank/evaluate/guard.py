@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from distdebug.rank.c10d import calls
@@ -23,8 +24,14 @@ _TO_PYTHON = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _PLAIN_KINDS = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
 
 
+def evaluate_in(frame: FrameType, evaluation: Evaluation) -> Any:
+    """The value of the user's expression, with a frame's variables in scope."""
+    with guarding(evaluation):
+        return eval(evaluation.source.strip(), {**frame.f_globals, **frame.f_locals})
+
+
 @contextlib.contextmanager
-def guarding(look: Evaluation) -> Iterator[Evaluation]:
+def guarding(evaluation: Evaluation) -> Iterator[Evaluation]:
     mode = None
     if not context.stack() and hasattr(loaded_torch(), "compiler"):  # torch has finished loading
         with channel.degrading("keep expressions from communicating"):
@@ -34,15 +41,15 @@ def guarding(look: Evaluation) -> Iterator[Evaluation]:
             # Not `with`: that sets flags for the whole process, whose other threads run on.
             loaded_torch()._C._push_on_torch_dispatch_stack(made)
             mode = made
-    if look.purpose == context.EXPRESSION:
+    if evaluation.purpose == context.EXPRESSION:
         readiness.begin_grace()
     try:
         with (
-            context.looking(look),
-            guard_patches.checking_reads(look),
-            gpu_guard.checking_copies(look),
+            context.entering(evaluation),
+            guard_patches.checking_reads(evaluation),
+            gpu_guard.checking_copies(evaluation),
         ):
-            yield look
+            yield evaluation
     finally:
         if mode is not None:
             loaded_torch()._C._pop_torch_dispatch_stack(None)
@@ -114,10 +121,12 @@ def _dispatch(
         core._pop_torch_dispatch_stack(None)
 
 
-def _gpu_to_spare(look: Evaluation, operator: Any, given: list[Any], kwargs: dict[str, Any]) -> Any:
+def _gpu_to_spare(
+    evaluation: Evaluation, operator: Any, given: list[Any], kwargs: dict[str, Any]
+) -> Any:
     """Where the results belong, if the operator must not launch a kernel; else None."""
     if (
-        look.may_wait
+        evaluation.may_wait
         or operator.namespace in calls.NAMESPACES
         or on_host.launches_no_kernel(operator)
     ):
@@ -129,47 +138,47 @@ def _gpu_to_spare(look: Evaluation, operator: Any, given: list[Any], kwargs: dic
 
 
 def _run_on_host(
-    look: Evaluation, operator: Any, args: Any, kwargs: dict[str, Any], device: Any
+    evaluation: Evaluation, operator: Any, args: Any, kwargs: dict[str, Any], device: Any
 ) -> Any:
     if operator.namespace not in ("aten", "prims"):
-        gpu_guard.refuse_busy(look, "the GPU")
+        gpu_guard.refuse_busy(evaluation, "the GPU")
     try:
         with examine.unobserved():
             return on_host.run(operator, args, kwargs, device)
     except on_host.CannotCopy as error:
-        refusals.refuse(look, f"{error}; step the other ranks past it")
+        refusals.refuse(evaluation, f"{error}; step the other ranks past it")
     except NotImplementedError:  # the operator has no version for the CPU
-        gpu_guard.refuse_busy(look, "the GPU")
+        gpu_guard.refuse_busy(evaluation, "the GPU")
 
 
 def _check(
-    look: Evaluation, operator: Any, given: list[Any], args: Any, kwargs: dict[str, Any]
+    evaluation: Evaluation, operator: Any, given: list[Any], args: Any, kwargs: dict[str, Any]
 ) -> None:
     namespace, _, name = operator._schema.name.partition("::")
     if kwargs.get("device") is not None:
-        gpu_guard.require_usable(look, kwargs["device"])
+        gpu_guard.require_usable(evaluation, kwargs["device"])
     with examine.unobserved():
         for tensor in given:
             if not operator.is_view:
-                gpu_guard.require_usable(look, tensor.device)
+                gpu_guard.require_usable(evaluation, tensor.device)
             if not operator.is_view and examine.is_freed(tensor):
-                refusals.refuse(look, refusals.FREED)
-            if _gives_a_part(look, tensor, name):
-                look.note = PART_NOTE
+                refusals.refuse(evaluation, refusals.FREED)
+            if _gives_a_part(evaluation, tensor, name):
+                evaluation.note = PART_NOTE
     if namespace not in calls.NAMESPACES:
-        if look.only_reads and operator._schema.is_mutable:
-            refusals.refuse(look, refusals.ONLY_READ)
+        if evaluation.only_reads and operator._schema.is_mutable:
+            refusals.refuse(evaluation, refusals.ONLY_READ)
         return
     if name == "wait_tensor":
-        arrived = look.may_wait or readiness.results_have_arrived(given[0].device)
-        if arrived is False or (arrived is None and look.ballot is None):
-            refusals.refuse_wait(look)
+        arrived = evaluation.may_wait or readiness.results_have_arrived(given[0].device)
+        if arrived is False or (arrived is None and evaluation.guard_number is None):
+            refusals.refuse_wait(evaluation)
     elif call := calls.read(operator, args, kwargs):
-        refusals.permit(look, call)
+        refusals.permit(evaluation, call)
 
 
-def _gives_a_part(look: Evaluation, tensor: Any, operator: str) -> bool:
+def _gives_a_part(evaluation: Evaluation, tensor: Any, operator: str) -> bool:
     if not shard_formats.is_dtensor(tensor):
-        return shard_formats.has_mark(tensor) and not look.has_communicated
+        return shard_formats.has_mark(tensor) and not evaluation.has_communicated
     sharding = shard_formats.sharding_of(tensor) if operator in _TO_PYTHON else None
     return sharding is not None and (sharding.is_sharded or sharding.is_partial)

@@ -33,9 +33,11 @@ def watch() -> None:
 
 
 @contextlib.contextmanager
-def checking_reads(look: Evaluation) -> Iterator[None]:
+def checking_reads(evaluation: Evaluation) -> Iterator[None]:
     """Only while an expression may need it: the compiler knows these methods by identity."""
-    kind = getattr(loaded_torch(), "Tensor", None) if _MAY_READ_RAW.search(look.source) else None
+    kind = (
+        getattr(loaded_torch(), "Tensor", None) if _MAY_READ_RAW.search(evaluation.source) else None
+    )
     names = [name for name in _RAW_READS if kind and name not in vars(kind)]
     for name in names:
         wrap(kind, name, _during_a_look(_raw_read))
@@ -48,39 +50,39 @@ def checking_reads(look: Evaluation) -> Iterator[None]:
 
 def _during_a_look(check: Function) -> Function:
     def around(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if look := context.current():
-            check(look, *args[:1])
+        if evaluation := context.current():
+            check(evaluation, *args[:1])
         return original(*args, **kwargs)
 
     return around
 
 
-def _raw_read(look: Evaluation, tensor: Any) -> None:
+def _raw_read(evaluation: Evaluation, tensor: Any) -> None:
     with examine.unobserved():
         if examine.is_freed(tensor):
-            refusals.refuse(look, refusals.FREED)
+            refusals.refuse(evaluation, refusals.FREED)
 
 
-def _wait(look: Evaluation, awaited: Any) -> None:
+def _wait(evaluation: Evaluation, awaited: Any) -> None:
     is_done = getattr(awaited, "is_completed", None) or awaited.done
-    if look.may_wait:
+    if evaluation.may_wait:
         return
     # On a GPU the wait would return at once, and leave the program's stream stuck behind a peer.
     if nccl_calls.is_held(awaited) and not readiness.soon(is_done):
-        refusals.refuse_wait(look)
-    if look.ballot is None and not is_done():
-        refusals.refuse_wait(look)
+        refusals.refuse_wait(evaluation)
+    if evaluation.guard_number is None and not is_done():
+        refusals.refuse_wait(evaluation)
 
 
-def _new_group(look: Evaluation, *_: object) -> None:
-    refusals.permit(look, Call("new_group", "new_group", tuple(range(identity.world_size()))))
+def _new_group(evaluation: Evaluation, *_: object) -> None:
+    refusals.permit(evaluation, Call("new_group", "new_group", tuple(range(identity.world_size()))))
 
 
-def _unshard(look: Evaluation, module: Any) -> None:
+def _unshard(evaluation: Evaluation, module: Any) -> None:
     """FSDP1 allocates before it gathers, and would then take that memory for the weights."""
     group = module.process_group
     if module.sharding_strategy.name != "NO_SHARD" and (members := groups.members(group)):
-        refusals.permit(look, Call("FSDP's all_gather", groups.name_of(group), members))
+        refusals.permit(evaluation, Call("FSDP's all_gather", groups.name_of(group), members))
 
 
 _FSDP = "torch.distributed.fsdp"

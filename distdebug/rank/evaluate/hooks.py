@@ -35,20 +35,22 @@ class Hooks:
             return show()
 
     def expression(self, evaluate: Callable[[str], Any], text: str, frame: FrameType | None) -> Any:
-        _, is_errand, number = text.rpartition(FRAME_CALL_MARK)
-        if is_errand and number.isdecimal() and frame is not None:
+        _, is_frame_call, number = text.rpartition(FRAME_CALL_MARK)
+        if is_frame_call and number.isdecimal() and frame is not None:
             return frame_calls.serve(int(number), frame)
-        source, has_ballot, number = text.rpartition(GUARD_MARK)
-        if has_ballot and number.isdecimal():
-            look = Evaluation(context.EXPRESSION, source, int(number))
+        source, is_guarded, number = text.rpartition(GUARD_MARK)
+        if is_guarded and number.isdecimal():
+            evaluation = Evaluation(context.EXPRESSION, source, int(number))
         else:
-            look = Evaluation(context.EXPRESSION, text)
-        with guard.guarding(look):
+            evaluation = Evaluation(context.EXPRESSION, text)
+        with guard.guarding(evaluation):
             try:
-                result = evaluate(look.source)
+                result = evaluate(evaluation.source)
             except SystemExit:  # the debugger would never answer
                 return nodes.Text("an expression cannot end a rank; stop the job, or detach")
-        note = look.note or (_ASKS_FOR_LOCAL.search(look.source) and "this rank's local part")
+        note = evaluation.note or (
+            _ASKS_FOR_LOCAL.search(evaluation.source) and "this rank's local part"
+        )
         if not note or type(result).__name__ == "ExceptionOnEvaluate" or _says_so(result):
             return result
         if result is None:  # a statement, or print()
@@ -58,10 +60,10 @@ class Hooks:
 
     def statement(self, run: Callable[[], Any], source: str) -> Any:
         """For a console that prints its own results."""
-        with guard.guarding(Evaluation(context.EXPRESSION, source)) as look:
+        with guard.guarding(Evaluation(context.EXPRESSION, source)) as evaluation:
             outcome = run()
-        if look.note:
-            print(f"({look.note})")
+        if evaluation.note:
+            print(f"({evaluation.note})")
         return outcome
 
     def condition_raised(self, error: str, frame: FrameType) -> None:
@@ -71,19 +73,21 @@ class Hooks:
 
     def condition(self, test: Callable[[], Any], source: str | None, frame: FrameType) -> Any:
         """A condition that is refused stops the thread, so that it is not missed."""
-        with guard.guarding(Evaluation(context.CONDITION, source or "")) as look:
+        with guard.guarding(Evaluation(context.CONDITION, source or "")) as evaluation:
             result = test()
             try:
                 result = bool(result)  # else the debugger does this, unguarded
             except Exception:
                 result = True
         place = short_place(frame.f_code.co_filename, frame.f_lineno)
-        if look.refusal:
-            reason = re.sub(r" on rank \d+ without ranks? [\d,-]+", " on one rank,", look.refusal)
+        if evaluation.refusal:
+            reason = re.sub(
+                r" on rank \d+ without ranks? [\d,-]+", " on one rank,", evaluation.refusal
+            )
             channel.notice(f"the breakpoint's expression at {place} is refused: {reason}")
-        elif look.note:
-            channel.notice(f"the breakpoint's expression at {place} sees {look.note}")
-        return result or bool(look.refusal)
+        elif evaluation.note:
+            channel.notice(f"the breakpoint's expression at {place} sees {evaluation.note}")
+        return result or bool(evaluation.refusal)
 
 
 def _says_so(result: Any) -> bool:

@@ -29,7 +29,7 @@ class Presenter:
 
     def get_str_in_context(self, value: Any, purpose: str) -> str:
         if purpose == "clipboard" and examine.is_tensor(value):
-            with context.looking(context.Evaluation(context.EXPRESSION)):
+            with context.entering(context.Evaluation(context.EXPRESSION)):
                 return repr(value)
         return self.get_str(value)
 
@@ -87,10 +87,12 @@ def cover_reprs() -> None:
 
 
 def _repr(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
-    look = context.current()
-    if look is None and not getattr(threading.current_thread(), "is_pydev_daemon_thread", False):
+    evaluation = context.current()
+    if evaluation is None and not getattr(
+        threading.current_thread(), "is_pydev_daemon_thread", False
+    ):
         return original(value, *args, **kwargs)
-    if look is not None and look.purpose != context.SHOWING and _is_printable(value):
+    if evaluation is not None and evaluation.purpose != context.SHOWING and _is_printable(value):
         return original(value, *args, **kwargs)  # the user asked for it, as in print(t)
     return describe(value)
 

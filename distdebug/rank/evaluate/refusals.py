@@ -6,6 +6,8 @@ from typing import NoReturn
 
 from distdebug.model import counters
 from distdebug.model.calls import Call
+from distdebug.model.messages.answers import Permission
+from distdebug.model.messages.from_rank import GuardedCollective
 from distdebug.model.ranks import name_ranks
 from distdebug.rank.c10d import call_log
 from distdebug.rank.core import channel
@@ -22,45 +24,47 @@ class Refused(RuntimeError):
     __module__ = "distdebug"
 
 
-def permit(look: Evaluation, call: Call) -> None:
+def permit(evaluation: Evaluation, call: Call) -> None:
     if channel.setup is None:  # a child that the expression forked
         return
     rank = channel.setup.rank
     if set(call.members) <= {rank}:
-        look.has_communicated = True
+        evaluation.has_communicated = True
         return
-    if look.ballot is None:
+    if evaluation.guard_number is None:
         others = name_ranks(set(call.members) - {rank})
         refuse(
-            look,
+            evaluation,
             f"this would start {call.name} on rank {rank} without {others}, and so hang or corrupt "
-            f"the job. {_advice(look)}",
+            f"the job. {_advice(evaluation)}",
         )
-    is_quiet = look.has_communicated or not call.group or readiness.group_is_quiet(call.group)
+    is_quiet = evaluation.has_communicated or not call.group or readiness.group_is_quiet(call.group)
     issued = call_log.issued()
     count = issued.get(counters.of_group(call.group, on_gpu=True), issued.get(call.group))
-    verdict = channel.ask("ballot", number=look.ballot, call=call, is_quiet=is_quiet, count=count)
-    if not verdict.get("go"):
-        refuse(look, verdict.get("reason") or "the editor has left")
-    look.has_communicated, look.note = True, ""
+    permission = channel.ask(
+        GuardedCollective(evaluation.guard_number, call, is_quiet, count), Permission
+    )
+    if permission is None or not permission.is_granted:
+        refuse(evaluation, permission.reason if permission else "the editor has left")
+    evaluation.has_communicated, evaluation.note = True, ""
 
 
-def _advice(look: Evaluation) -> str:
+def _advice(evaluation: Evaluation) -> str:
     if not has_session:
         return "`all: EXPR` runs it on all ranks, when the editor attaches over DAP"
-    source = look.source.strip()
+    source = evaluation.source.strip()
     fits = source and len(source) <= 60 and "\n" not in source
     return f"With all its ranks stopped, type `all: {source if fits else 'EXPR'}` in the console"
 
 
-def refuse_wait(look: Evaluation) -> NoReturn:
+def refuse_wait(evaluation: Evaluation) -> NoReturn:
     refuse(
-        look,
+        evaluation,
         "pending: this would wait for a collective that other ranks may not have reached; "
         "step them past it first",
     )
 
 
-def refuse(look: Evaluation, reason: str) -> NoReturn:
-    look.refusal = reason
+def refuse(evaluation: Evaluation, reason: str) -> NoReturn:
+    evaluation.refusal = reason
     raise Refused(reason)

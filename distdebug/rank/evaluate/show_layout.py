@@ -15,7 +15,7 @@ def show_layout(tensor: object) -> str:
     if not examine.is_tensor(tensor):
         raise TypeError(f"layout needs a tensor, and was given a {type(tensor).__name__}")
     text = Drawing(summary.layout(tensor))
-    look = context.current()
-    if look is None or look.purpose == context.CONDITION:
+    evaluation = context.current()
+    if evaluation is None or evaluation.purpose == context.CONDITION:
         print(text)
     return text

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from distdebug.model.wire import RankSetup
+from distdebug.model.rank_setup import RankSetup
 from distdebug.rank.core.patching import Function, loaded_torch, wrap
 
 _VARIABLE = "ACCELERATE_USE_CPU"

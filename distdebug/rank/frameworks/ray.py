@@ -11,7 +11,9 @@ import subprocess
 import sys
 from typing import Any
 
-from distdebug.model.wire import RankSetup
+from distdebug.model.messages.answers import SharedRay
+from distdebug.model.messages.from_rank import RayReady, RayStarted, RayWanted
+from distdebug.model.rank_setup import RankSetup
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, wrap
 
@@ -44,7 +46,7 @@ def adapt(ray: Any, setup: RankSetup) -> None:
         if channel.setup is None or not starts_cluster or ray.is_initialized():
             return original(address, **options)
         if not setup.shares_ray:
-            channel.send("ray_started")
+            channel.send(RayStarted())
             return original(address, **options)
         own = {name: options.pop(name) for name in _DRIVERS_OWN if name in options}
         return original(_shared_address(options), **own)
@@ -53,17 +55,16 @@ def adapt(ray: Any, setup: RankSetup) -> None:
 
 
 def _shared_address(cluster: dict[str, Any]) -> str:
-    reply = channel.ask("ray_wanted")
-    if "environment" in reply:  # this rank is the first to ask
-        address, pid = "", None
+    answer = channel.ask(RayWanted(), SharedRay) or SharedRay()
+    address, pid = answer.address, None
+    if answer.environment is not None:  # this rank is the first to ask
         try:
-            address, pid = _start_holder(cluster, reply["environment"])
+            address, pid = _start_holder(cluster, answer.environment)
         finally:
-            channel.send("ray_ready", address=address, pid=pid)
-        reply = {"address": address}
-    if not reply.get("address"):
+            channel.send(RayReady(address, pid))
+    if not address:
         raise RuntimeError("the job's shared Ray cluster did not start; Ray's own error is above")
-    return str(reply["address"])
+    return address
 
 
 def _start_holder(cluster: dict[str, Any], of_job: dict[str, str]) -> tuple[str, int]:

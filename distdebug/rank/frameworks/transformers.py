@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from distdebug.model.wire import RankSetup
+from distdebug.model.rank_setup import RankSetup
 from distdebug.rank.core.patching import Function, wrap
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from distdebug.model.messages.from_rank import LibraryImported, SourceLoaded
 from distdebug.model.paths import is_installed
 from distdebug.model.preloads import Preload, file_version
 from distdebug.rank.core import channel, frames, identity
@@ -96,7 +97,7 @@ def apply(changed: dict[str, str | None], environment: Any) -> None:
 def note_source(file: str) -> None:
     if _record is not None and file not in _sources:
         _sources.add(file)
-        channel.send("source", file=os.path.abspath(file), version=file_version(file))
+        channel.send(SourceLoaded(os.path.abspath(file), file_version(file)))
 
 
 def note_other_sources() -> None:
@@ -158,7 +159,7 @@ def _recording(record: _Record, spec: ModuleSpec) -> Iterator[None]:
     if step is not None and record.is_open:
         record.packages.add(step.package)
         record.last_env = step.env
-        channel.send("library", step=step)
+        channel.send(LibraryImported(step))
 
 
 def is_recording() -> bool:

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
+from distdebug.model.messages.answers import Preloads
+from distdebug.model.messages.from_rank import NeedsColdStart, SpareIdle
 from distdebug.model.paths import is_installed
 from distdebug.model.preloads import Preload, file_version
 from distdebug.rank.core import channel, frames
@@ -29,16 +31,16 @@ _forked_with: Preload | None = None
 def wait_as_spare() -> None:
     """Returns when this process is to be a rank."""
     imports.before_loading = _note_version  # afterwards, a change meanwhile would be missed
-    while "steps" in (order := channel.ask("spare")):
-        for step in (Preload(*fields) for fields in order["steps"]):
+    while (order := channel.ask(SpareIdle(), Preloads)) is not None:
+        for step in order.steps:
             if problem := _preload(step):
                 _give_up(problem, step.package)
-        if order["debugpy"]:
-            debugger.preload(order["debugpy"])
+        if order.debugpy:
+            debugger.preload(order.debugpy)
         for file in (*filter(is_installed, sys.path), *imports.files_of_modules()):
             _note_version(file)
     imports.before_loading = None
-    if not order:
+    if not channel.is_open():
         raise SystemExit(1)  # the launcher has gone
     for file, version in _versions.items():
         if file_version(file) != version:
@@ -151,5 +153,5 @@ def _as_the_script_had_it(step: Preload) -> Iterator[None]:
 
 
 def _give_up(reason: str, package: str | None = None) -> None:
-    channel.ask("needs_cold_start", reason=reason, package=package)  # answered by being ended
+    channel.ask(NeedsColdStart(reason, package))  # the launcher ends this process
     os._exit(1)

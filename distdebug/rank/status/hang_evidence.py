@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from distdebug.model.hang_evidence import HangEvidence
-from distdebug.model.wire import Message
+from distdebug.model.messages.answers import Pulse
 from distdebug.rank.c10d import call_log, flight_recorder, groups, waits
 from distdebug.rank.core import backward, frames
 from distdebug.rank.status import blocking
@@ -45,18 +45,15 @@ _position, _top, _progress = Unchanged(), Unchanged(), Unchanged()
 _main_load, _native_load = _Load(), _Load()  # gloo moves data on native threads
 
 
-def pulse() -> Message:
+def pulse() -> Pulse:
     tops = frames.other_threads()
     is_paused, (stack, is_main) = _is_paused(tops), _leading_stack(tops)
     progress = call_log.progress()
     _progress.seconds(progress)
     _standstill(stack, is_main)
     is_alone = groups.is_followed and not groups.has_full_group
-    return {
-        "still_for": _still_for(stack, progress),
-        "is_paused": is_paused,
-        "trains_alone": is_alone and any(f.f_code.co_name == "backward" for f in stack),
-    }
+    trains_alone = is_alone and any(f.f_code.co_name == "backward" for f in stack)
+    return Pulse(_still_for(stack, progress), is_paused, trains_alone)
 
 
 def take() -> HangEvidence:

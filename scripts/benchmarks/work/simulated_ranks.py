@@ -13,14 +13,17 @@ from distdebug.dap.channel import Channel
 from distdebug.model import handshake, job_file, wire
 from distdebug.model.handshake import RankInfo
 from distdebug.model.hang_evidence import HangEvidence
+from distdebug.model.messages.answers import Proceed, Pulse, Usage
+from distdebug.model.messages.from_rank import DebuggerStarted, Ready
 from distdebug.model.snapshot import Frame, Snapshot
 from distdebug.rank.agent.handshake import ServeConnector
 
 STACK = [Frame(__file__, line, f"layer{line}", line > 2) for line in range(1, 31)]
 ANSWERS = {
-    "pulse": {"still_for": 0.0, "is_paused": True, "trains_alone": False},
-    "snapshot": Snapshot(STACK),
-    "survey": HangEvidence(STACK, is_paused=True),
+    "GetPulse": lambda: Pulse(still_for=0.0, is_paused=True, trains_alone=False),
+    "GetSnapshot": lambda: Snapshot(STACK),
+    "GetHangEvidence": lambda: HangEvidence(STACK, is_paused=True),
+    "GetUsage": lambda: Usage(time.monotonic(), 0.0, 1 << 30),
 }
 
 
@@ -51,30 +54,30 @@ async def be_debugpy(connection, token, is_greeted, is_running):
 
 
 async def be_rank(job, rank, world_size):
-    guest = RankInfo(
+    info = RankInfo(
         rank, rank % 8, world_size, f"node{rank // 8}", os.getpid(), "MainThread", 0, True
     )
-    dialler, tasks = ServeConnector(job, guest), []
-    probe = await asyncio.to_thread(dialler.dial, handshake.PROBE)
+    connector, tasks = ServeConnector(job, info), []
+    probe = await asyncio.to_thread(connector.connect, handshake.PROBE)
     reader, writer = await asyncio.open_connection(sock=probe)
     is_greeted, is_running, decoder = asyncio.Event(), asyncio.Event(), wire.Decoder()
     while data := await reader.read(1 << 16):
-        for message in decoder.feed(data):
-            kind = message["kind"]
-            if order := message.get("debug"):
-                link = await asyncio.to_thread(dialler.dial, handshake.DEBUGGER)
-                debugpy = be_debugpy(link, order["token"], is_greeted, is_running)
+        for line in decoder.feed(data):
+            kind = line["kind"]
+            order = wire.unpack(line, [Proceed]).start_debugger if kind == "Proceed" else None
+            if order:
+                link = await asyncio.to_thread(connector.connect, handshake.DEBUGGER)
+                debugpy = be_debugpy(link, order.token, is_greeted, is_running)
                 tasks.append(asyncio.create_task(debugpy))
                 await is_greeted.wait()
-                writer.write(wire.encode("debugger_started"))
-            if order or kind == "setup":
-                writer.write(wire.encode("ready", id=0, pid=os.getpid()))
-            elif kind == "reply":
+                writer.write(wire.pack(DebuggerStarted()))
+            if order or kind == "RankSetup":
+                writer.write(wire.pack(Ready(os.getpid()), id=0))
+            elif kind == "Proceed":
                 is_running.set()
-            elif "id" in message:
-                answers = {**ANSWERS, "usage": [time.monotonic(), 0.0, 1 << 30]}
-                answer = {kind: answers[kind]} if kind in answers else {}
-                writer.write(wire.encode("reply", id=message["id"], **answer))
+            elif "id" in line:
+                answer = ANSWERS[kind]() if kind in ANSWERS else None
+                writer.write(wire.pack(answer, reply_to=line["id"]))
 
 
 async def main(path, world_size):

@@ -10,8 +10,8 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
-from distdebug.model.wire import Message
 from distdebug.rank.core.patching import Function, wrap
 from distdebug.rank.debugger.backends import idle_tracing
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
@@ -24,15 +24,15 @@ _VALIDATION = "PYDEVD_DISABLE_FILE_VALIDATION"
 
 
 class Debugpy(Pydevd):
-    def __init__(self, order: Message, link: socket.socket | None) -> None:
-        self._debugpy = load(order.get("debugpy"))
+    def __init__(self, order: StartDebugger, link: socket.socket | None) -> None:
+        self._debugpy = load(order.debugpy)
         if link is not None:
             _use(link)
         self._idle: idle_tracing.IdleTracing | None = None
-        if order.get("parent"):  # an adapter shows only children of a process that it debugs
-            sys.modules["pydevd"].SetupHolder.setup = {"ppid": order["parent"]}
-        address = link.getpeername()[:2] if link else (order["host"], order["port"])
-        self._debugpy.connect(address, access_token=order["token"])
+        if order.parent_pid:  # an adapter shows only children of a process that it debugs
+            sys.modules["pydevd"].SetupHolder.setup = {"ppid": order.parent_pid}
+        address = link.getpeername()[:2] if link else (order.host, order.port)
+        self._debugpy.connect(address, access_token=order.token)
         super().__init__()
         self._api = part("pydevd_api").PyDevdAPI()
         self._files: Any = sys.modules["pydevd_file_utils"]
@@ -55,7 +55,7 @@ class Debugpy(Pydevd):
 
         self.pydb.on_disconnect = forget_path_mappings
 
-    def route_looks(self, hooks: Hooks) -> None:
+    def route_evaluations(self, hooks: Hooks) -> None:
         def expression(original: Function, pydb: Any, frame: Any, text: str, is_exec: bool) -> Any:
             return hooks.expression(lambda code: original(pydb, frame, code, is_exec), text, frame)
 
@@ -78,7 +78,7 @@ class Debugpy(Pydevd):
         def logpoint(original: Function, point: Any, info: Any, frame: FrameType) -> None:
             hooks.condition(lambda: original(point, info, frame), "", frame)
 
-        super().route_looks(hooks)
+        super().route_evaluations(hooks)
         if hooks.has_session:  # which says itself when an answer is late, in one line
             self.constants.PYDEVD_WARN_EVALUATION_TIMEOUT = 1e6
         # Showing a tensor can take the second in which NCCL's watchdog notices that it has arrived.

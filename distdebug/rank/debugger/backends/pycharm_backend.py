@@ -10,8 +10,8 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
-from distdebug.model.wire import Message
 from distdebug.rank.core import frames
 from distdebug.rank.core.patching import Function, wrap
 from distdebug.rank.debugger.backends.pydevd_core import Pydevd, frames_of, part
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 
 class PyCharm(Pydevd):
-    def __init__(self, order: Message) -> None:
-        sys.path.append(order["pydevd"])
+    def __init__(self, order: StartDebugger) -> None:
+        sys.path.append(str(order.pydevd))
         hook = sys.excepthook
         # Not patch_multiprocessing: each DataLoader worker would join the session.
-        importlib.import_module("pydevd").settrace(order["host"], port=order["port"], suspend=False)
+        importlib.import_module("pydevd").settrace(order.host, port=order.port, suspend=False)
         sys.excepthook = hook
         super().__init__()
         self._files: Any = sys.modules["pydevd_file_utils"]
@@ -46,7 +46,7 @@ class PyCharm(Pydevd):
                 "pydevd_comm.py",
             )
 
-    def route_looks(self, hooks: Hooks) -> None:
+    def route_evaluations(self, hooks: Hooks) -> None:
         def expression(original: Function, thread: str, frame: str, text: str, flag: Any) -> Any:
             return hooks.expression(lambda code: original(thread, frame, code, flag), text, None)
 
@@ -65,7 +65,7 @@ class PyCharm(Pydevd):
         def logpoint(original: Function, point: Any, info: Any, frame: FrameType) -> None:
             hooks.condition(lambda: original(point, info, frame), "", frame)
 
-        super().route_looks(hooks)
+        super().route_evaluations(hooks)
         if not self.is_first_in_process:
             return
         wrap(part("pydevd_vars"), "evaluate_expression", expression)

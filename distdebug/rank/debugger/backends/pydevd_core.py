@@ -66,7 +66,7 @@ class Pydevd(abc.ABC):
     @abc.abstractmethod
     def breakpoint_lines(self, file: str) -> set[int]: ...
 
-    def route_looks(self, hooks: Hooks) -> None:
+    def route_evaluations(self, hooks: Hooks) -> None:
         """Send whatever shows or evaluates a value through `hooks`. Subclasses add their ways."""
 
         def stop(original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,103 @@
+"""The table of handlers: where each kind of message from a rank goes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from distdebug.launcher.jobs.children import Children
+from distdebug.launcher.jobs.reruns import Reruns
+from distdebug.launcher.jobs.run import Run
+from distdebug.launcher.ranks.table import Process
+from distdebug.model.messages import from_rank as m
+from distdebug.model.wire import Message, Reply
+
+Handler = Callable[[Process, Any, Reply], None]
+
+
+class Receivers(NamedTuple):
+    """The objects that handle messages. A job under `serve` has only the first."""
+
+    run: Run
+    reruns: Reruns | None = None
+    children: Children | None = None
+
+
+class WhenEnding(enum.Enum):
+    """What becomes of a message while the launcher is ending the run."""
+
+    HANDLE = enum.auto()
+    ANSWER_EMPTY = enum.auto()  # the rank goes on
+    IGNORE = enum.auto()  # the rank waits until it is ended, since it must not go on
+
+
+class Route(NamedTuple):
+    """How one kind of message is handled. One that finds no handler gets an empty answer."""
+
+    find: Callable[[Receivers], Handler | None]
+    when_ending: WhenEnding = WhenEnding.ANSWER_EMPTY
+    from_parent: bool = False  # whether it is also handled from a process that is no rank
+
+
+def _answer_empty(process: Process, message: Message, reply: Reply) -> None:
+    reply()
+
+
+def _never_answer(process: Process, message: Message, reply: Reply) -> None:
+    """Do nothing: the rank is to wait until it is ended."""
+
+
+_ALWAYS, _IGNORE = WhenEnding.HANDLE, WhenEnding.IGNORE
+
+ROUTES: dict[type, Route] = {
+    m.Notice: Route(lambda r: r.run.handle_notice, _ALWAYS, from_parent=True),
+    m.ReadInput: Route(lambda r: r.run.handle_input, from_parent=True),
+    m.LastCallsFile: Route(lambda r: r.run.handle_last_calls, _ALWAYS),
+    # The debugger
+    m.Ready: Route(lambda r: r.run.handle_ready, _ALWAYS),
+    m.Hold: Route(lambda r: r.run.handle_hold, from_parent=True),
+    m.DebuggerStarted: Route(lambda r: r.run.debugging.handle_started),
+    m.DebuggerFailed: Route(lambda r: r.run.debugging.handle_failed),
+    m.FrameCallTurn: Route(lambda r: r.run.handle_for_session),
+    m.GuardedCollective: Route(lambda r: r.run.handle_for_session),
+    # How a rank ends
+    m.Ended: Route(lambda r: r.run.handle_ended, _ALWAYS, from_parent=True),
+    m.Released: Route(lambda r: r.run.exits.handle_released, from_parent=True),
+    m.Parked: Route(lambda r: r.run.exits.handle_released),
+    m.Destroying: Route(lambda r: r.run.exits.handle_destroying),
+    m.Destroyed: Route(lambda r: r.run.exits.handle_destroyed),
+    m.KeepingStore: Route(lambda r: r.run.handle_keeping_store, _ALWAYS),
+    m.Leaving: Route(lambda r: _answer_empty),
+    # Process groups and collectives
+    m.RendezvousBegun: Route(lambda r: r.run.exits.handle_rendezvous, _IGNORE),
+    m.RendezvousEnded: Route(lambda r: r.run.exits.handle_rendezvous_end),
+    m.UsesTorch: Route(lambda r: r.run.hangs.handle_uses_torch, _ALWAYS),
+    m.FormedGroup: Route(lambda r: r.run.hangs.handle_formed_group, _ALWAYS),
+    m.Collective: Route(lambda r: r.run.collectives.handle_collective, _IGNORE),
+    m.MismatchSeen: Route(lambda r: r.run.collectives.handle_mismatch_seen, _IGNORE),
+    m.ParkedAtMismatch: Route(lambda r: _never_answer, _IGNORE),
+    # Ray
+    m.RayStarted: Route(lambda r: r.run.ray.handle_started, from_parent=True),
+    m.RayWanted: Route(lambda r: r.run.ray.handle_wanted, from_parent=True),
+    m.RayReady: Route(lambda r: r.run.ray.handle_ready, from_parent=True),
+    # Reruns. ProcessSet answers a spare, so one that asks here is already a rank.
+    m.SourceLoaded: Route(lambda r: r.reruns and r.reruns.handle_source, _ALWAYS, True),
+    m.LibraryImported: Route(lambda r: r.reruns and r.reruns.handle_library, _ALWAYS, True),
+    m.NeedsColdStart: Route(lambda r: r.reruns and r.reruns.handle_cold_start, _ALWAYS, True),
+    m.SpareIdle: Route(lambda r: _answer_empty),
+    # Ranks that the script starts
+    m.ChildReaped: Route(lambda r: r.children and r.children.handle_reaped, _ALWAYS, True),
+    m.EndingChild: Route(lambda r: r.children and r.children.handle_ending, _ALWAYS, True),
+    m.ParentBecomesRank: Route(lambda r: r.children and r.children.handle_parent, _ALWAYS, True),
+}
+
+
+def dispatch(receivers: Receivers, process: Process, message: Message, reply: Reply) -> None:
+    route = ROUTES[type(message)]
+    handler = route.find(receivers) or _answer_empty
+    if not (process.is_rank or route.from_parent):
+        handler = _answer_empty
+    elif receivers.run.is_ending and route.when_ending is not WhenEnding.HANDLE:
+        handler = _never_answer if route.when_ending is WhenEnding.IGNORE else _answer_empty
+    handler(process, message, reply)

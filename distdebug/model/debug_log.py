@@ -1,0 +1,56 @@
+"""The launcher's opt-in debug log, for bug reports: tracebacks, and messages without secrets."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from typing import Any
+
+from distdebug.model.errors import UsageError
+
+VARIABLE = "DISTDEBUG_LOG"
+_MAX_MESSAGE_CHARACTERS = 2000
+# Fields that hold a token, environment variables, or what the user has typed to the script.
+_SECRET_FIELD = re.compile(r"token|^env|^typed$", re.IGNORECASE)
+_MAX_DEPTH = 12
+
+# Not from getLogger, so that no other handler in the process ever gets these lines.
+log = logging.Logger("distdebug", logging.CRITICAL + 1)
+
+
+def open_if_asked() -> None:
+    """Raises UsageError if DISTDEBUG_LOG names a file that cannot be written."""
+    if not (path := os.environ.get(VARIABLE)):
+        return
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+    except OSError as error:
+        raise UsageError(f"cannot write {path} ({error.strerror}); correct {VARIABLE}") from None
+    handler = logging.StreamHandler(open(descriptor, "a", errors="backslashreplace"))  # noqa: SIM115
+    handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
+    logging.raiseExceptions = False  # a full disk must not print a traceback for each line
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+
+
+def message(route: str, content: Any) -> None:
+    """Log a record or a DAP message. `route` is such as `to rank 2`."""
+    if log.handlers:
+        kind = "DAP" if isinstance(content, dict) else type(content).__name__
+        log.debug("%s: %s %.*s", route, kind, _MAX_MESSAGE_CHARACTERS, _redacted(content, 0))
+
+
+def _redacted(value: Any, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        return "..."
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {
+            name: "(hidden)" if _SECRET_FIELD.search(name) else _redacted(item, depth + 1)
+            for name, item in value.items()
+        }
+    if isinstance(value, (list, tuple)):
+        return [_redacted(item, depth + 1) for item in value]
+    return value

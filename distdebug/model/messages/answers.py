@@ -1,0 +1,84 @@
+"""Answers to the questions in from_rank.py and to_rank.py."""
+
+from typing import Any, NamedTuple
+
+from distdebug.model.messages.to_rank import StartDebugger
+from distdebug.model.preloads import Preload
+
+
+class Proceed(NamedTuple):
+    """Ends a rank's wait. With `start_debugger`, the rank does that, and then asks again."""
+
+    stop: bool = False
+    start_debugger: StartDebugger | None = None
+
+
+class Input(NamedTuple):
+    """Bytes of the launcher's standard input, as Latin-1."""
+
+    typed: str
+
+
+class Mismatch(NamedTuple):
+    """The rank's collective does not fit the others', and must not run."""
+
+    is_culprit: bool
+
+
+class FrameOrder(NamedTuple):
+    """The next method for a stopped thread to run, in rank/evaluate/frame_calls.py."""
+
+    method: str
+    arguments: dict[str, Any]
+
+
+class Permission(NamedTuple):
+    """Whether the user's expression may start a collective, and if not, why."""
+
+    is_granted: bool
+    reason: str = ""
+
+
+class Preloads(NamedTuple):
+    """What a spare is to import next."""
+
+    steps: list[Preload]
+    debugpy: str  # the file to load debugpy from; empty if the rank will not be debugged
+
+
+class NewRank(NamedTuple):
+    """The rank that the script's first process is from now on."""
+
+    rank: int
+    world_size: int
+
+
+class SharedRay(NamedTuple):
+    """The shared cluster's address. The rank that is to start it gets `environment` instead."""
+
+    address: str = ""
+    environment: dict[str, str] | None = None
+
+
+class Pulse(NamedTuple):
+    """A cheap sign of life, from which the launcher decides whether to look for a hang."""
+
+    still_for: float
+    is_paused: bool
+    trains_alone: bool  # it is in backward, with no process group as large as the job
+
+
+class Usage(NamedTuple):
+    """What a process has used, at one moment of its own clock."""
+
+    clock: float
+    cpu_seconds: float
+    resident_bytes: int | None
+
+
+class FrameContents(NamedTuple):
+    """The value of an expression, or a frame's locals, or why they cannot be read."""
+
+    text: str = ""
+    values: dict[str, str] | None = None
+    error: str = ""

@@ -1,0 +1,200 @@
+"""What a rank sends the launcher. launcher/jobs/dispatch.py gives each kind its handler.
+
+A rank waits for the answer to those that are marked as questions. An answer can always be empty.
+"""
+
+from typing import Any, NamedTuple
+
+from distdebug.model.calls import Call
+from distdebug.model.failure import Crash
+from distdebug.model.preloads import Preload
+from distdebug.model.snapshot import RendezvousArgs
+
+
+class Notice(NamedTuple):
+    """A line for the user. Lines with the same topic, or else the same text, are shown once."""
+
+    text: str
+    topic: str = ""
+    traceback: str = ""  # of a fault in distdebug, for the debug log
+
+
+class Ready(NamedTuple):
+    """A question, before the script runs: may it begin? The answer is Proceed."""
+
+    pid: int
+
+
+class Hold(NamedTuple):
+    """A question: the rank wants to stop, and waits for a debugger. The answer is Proceed."""
+
+    reason: str
+    is_failure: bool
+
+
+class DebuggerStarted(NamedTuple):
+    """The rank's debugger has connected, and is ready for a session."""
+
+
+class DebuggerFailed(NamedTuple):
+    """The rank's debugger could not start. The rank runs on."""
+
+    reason: str
+
+
+class ReadInput(NamedTuple):
+    """A question: the script reads its standard input. The answer is Input."""
+
+
+class Ended(NamedTuple):
+    """The script has ended. Its process may still run exit handlers."""
+
+    code: int
+    crash: Crash | None = None
+    raised: bool = False  # False if the script caught the crash, and exited by itself
+    held: bool = False  # the rank may stop in the debugger, and sends Released afterwards
+
+
+class Released(NamedTuple):
+    """A failed rank is no longer held for the debugger."""
+
+
+class Parked(NamedTuple):
+    """A question that is answered when the job ends: this rank failed only by losing a peer."""
+
+
+class Leaving(NamedTuple):
+    """A question, whose answer shows that the launcher has read all that came before it."""
+
+
+class KeepingStore(NamedTuple):
+    """A question from the store's host, at its exit. It is answered once no rank needs that."""
+
+
+class RendezvousBegun(NamedTuple):
+    """A question, from init_process_group. It is answered if the arguments can work."""
+
+    arguments: RendezvousArgs
+
+
+class RendezvousEnded(NamedTuple):
+    """init_process_group has made its group, or has failed."""
+
+
+class Destroying(NamedTuple):
+    """The rank enters destroy_process_group on NCCL while an exception is in flight."""
+
+    code: int
+    crash: Crash | None
+    is_fatal: bool  # nothing in the script will catch that exception
+
+
+class Destroyed(NamedTuple):
+    """The call that Destroying announced has returned."""
+
+
+class UsesTorch(NamedTuple):
+    """The script has imported torch."""
+
+
+class FormedGroup(NamedTuple):
+    """The rank has a process group as large as the job."""
+
+
+class LastCallsFile(NamedTuple):
+    """Where the rank keeps its latest NCCL calls, in the format of model/last_calls.py."""
+
+    path: str
+
+
+class Collective(NamedTuple):
+    """A question under --check-collectives, just before a call. The answer can be Mismatch."""
+
+    call: Call
+    place: str
+    number: int  # among the rank's calls in that group, on that kind of device
+    on_gpu: bool
+    blocks: bool
+
+
+class ParkedAtMismatch(NamedTuple):
+    """A question that is never answered: the rank waits for the job to end over a mismatch."""
+
+
+class MismatchSeen(NamedTuple):
+    """A question that is never answered: the user has continued from a mismatch."""
+
+
+class FrameCallTurn(NamedTuple):
+    """A question from a stopped thread, with its last result. The answer is FrameOrder."""
+
+    number: int
+    result: dict[str, Any]
+
+
+class GuardedCollective(NamedTuple):
+    """A question: may the user's expression start this collective? The answer is Permission."""
+
+    guard: int
+    call: Call
+    is_quiet: bool  # none of the script's own collectives is under way in the group
+    issued: int | None  # how many the rank has started there, if that is known
+
+
+class SourceLoaded(NamedTuple):
+    """The script has loaded one of the user's files, which --watch then watches."""
+
+    file: str
+    version: list[int]
+
+
+class LibraryImported(NamedTuple):
+    """The script has imported a library that a spare could import beforehand."""
+
+    step: Preload
+
+
+class SpareIdle(NamedTuple):
+    """A question from a spare. The answer is Preloads, or empty when it is to run the script."""
+
+
+class NeedsColdStart(NamedTuple):
+    """A question that is never answered: a preloaded library could change the script's result."""
+
+    reason: str
+    package: str | None = None
+
+
+class ChildReaped(NamedTuple):
+    """A question: the script has waited for one of its children. The answer can be NewRank."""
+
+    pid: int
+    code: int
+
+
+class EndingChild(NamedTuple):
+    """A question, just before the script signals one of its children, as a pool does."""
+
+    pid: int
+
+
+class ParentBecomesRank(NamedTuple):
+    """A question: the parent is to be a rank beside its children. The answer can be NewRank."""
+
+    rank: int
+    world_size: int
+
+
+class RayStarted(NamedTuple):
+    """ray.init() has started a cluster of this rank's own."""
+
+
+class RayWanted(NamedTuple):
+    """A question under --share-ray, from ray.init(). The answer is SharedRay."""
+
+
+class RayReady(NamedTuple):
+    """The rank has started the shared Ray cluster. The address is empty if that failed."""
+
+    address: str
+    pid: int | None

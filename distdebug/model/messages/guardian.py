@@ -1,0 +1,68 @@
+"""The messages between the launcher and the guardian. None is a question."""
+
+from typing import NamedTuple
+
+
+class RankCommand(NamedTuple):
+    """How to start one rank."""
+
+    argv: list[str]
+    env: dict[str, str]  # on top of the shared environment
+    descriptors: list[int]  # its output, its errors, and then those that it inherits
+    reads_stdin: bool
+
+
+class Start(NamedTuple):
+    """Start the ranks."""
+
+    run_id: str
+    folder: str | None  # to be removed if the launcher is killed
+    env: dict[str, str]
+    open_files: int
+    ranks: list[RankCommand]
+    fork: list[str]  # if there are any, import these modules once, and fork the ranks
+
+
+class End(NamedTuple):
+    """Signal the ranks, and kill all that is left after `grace` seconds."""
+
+    signal: int
+    grace: float
+
+
+class PassOn(NamedTuple):
+    """Signal each rank's process group, and do no more."""
+
+    signal: int
+
+
+class RemoveIfKilled(NamedTuple):
+    """Remove this file if the launcher is killed, unless it has been replaced by then."""
+
+    file: str
+    version: list[int]
+
+
+class Release(NamedTuple):
+    """Leave the ranks' children running."""
+
+
+class Dismiss(NamedTuple):
+    """Exit."""
+
+
+class Exited(NamedTuple):
+    """From the guardian: a rank's process has exited."""
+
+    rank: int
+    code: int
+
+
+class Failed(NamedTuple):
+    """From the guardian: the ranks could not be started."""
+
+    reason: str
+
+
+class Empty(NamedTuple):
+    """From the guardian: no process of the run is left."""

@@ -1,0 +1,63 @@
+"""What the launcher sends a rank. rank/agent/handlers.py gives each kind its handler."""
+
+from typing import NamedTuple
+
+from distdebug.model.snapshot import Frame
+
+
+class StartDebugger(NamedTuple):
+    """Start a debugger that connects to this address. Under `serve` the rank knows the way."""
+
+    token: str | None = None
+    host: str | None = None
+    port: int | None = None
+    debugpy: str | None = None  # the file to load debugpy from, if not the rank's own
+    # The rest is for a debugger that an editor has started the launcher under.
+    pydevd: str | None = None  # the folder of PyCharm's debugger, to use in place of debugpy
+    parent_pid: int | None = None
+    thread_name: str = ""
+
+
+class GetSnapshot(NamedTuple):
+    """A question, whose answer is a Snapshot."""
+
+    is_urgent: bool  # if not, it costs a running job less, and sees a wait a second later
+
+
+class GetSnapshotIfUnwinding(NamedTuple):
+    """A question, whose answer is a Snapshot if the rank is handling an exception."""
+
+
+class GetPulse(NamedTuple):
+    """A question, whose answer is a Pulse."""
+
+
+class GetHangEvidence(NamedTuple):
+    """A question, whose answer is HangEvidence."""
+
+
+class GetUsage(NamedTuple):
+    """A question, whose answer is Usage."""
+
+
+class ReadFrame(NamedTuple):
+    """A question to a rank that waits in a collective, whose answer is FrameContents."""
+
+    depth: int
+    frame: Frame  # what the launcher saw at that depth
+    expression: str | None = None  # None asks for the locals
+    is_raw: bool = False  # a string is wanted without its quotes
+
+
+class DropStore(NamedTuple):
+    """A question to the store's host, which closes the store before it answers."""
+
+
+class Heartbeat(NamedTuple):
+    """A question from `serve`, which shows the rank that `serve` is still there."""
+
+
+class Farewell(NamedTuple):
+    """`serve` is letting go of the rank, which then trains on without it."""
+
+    reason: str
