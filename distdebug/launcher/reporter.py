@@ -1,4 +1,4 @@
-"""What the launcher says, in order with what the current run's ranks print."""
+"""Prints the launcher's own lines in order with the output of the current run's ranks."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Reporter:
             self.screen.say(text)
 
     def _report_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """The loop calls this with any exception that nothing has caught."""
+        """The event loop's exception handler: report an uncaught exception as an internal error."""
         error = context.get("exception")
         debug_log.log.error("%s", context["message"], exc_info=error)
         if error is not None:

@@ -1,1 +1,1 @@
-"""Connects an editor or the prompt to the ranks, and holds ranks until it is ready."""
+"""Connects an editor or the prompt to the ranks, and holds ranks until that client is ready."""

@@ -1,4 +1,4 @@
-"""Offers the user a way in when one is needed: the editor port, or the prompt."""
+"""Tells the user how to attach when a debugger is needed: on the editor port, or at the prompt."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
 from distdebug.model.ranks import name_ranks
 
-_OPEN_PORT = "the editor port"  # the topic of the lines that announce it, so that one is shown
+_OPEN_PORT = "the editor port"  # a `say_once` topic, so that the port is announced only once
 
 
 class AttachHints:

@@ -19,12 +19,13 @@ _GREETING_SECONDS = 30.0
 
 
 class ClientKind(NamedTuple):
-    """What a kind of client can do, and needs."""
+    """How the launcher treats one kind of client."""
 
-    name: str  # in the message to another client that finds the job taken
-    takes_over: bool  # it may replace a prompt, and no other client may replace it
-    shares_screen: bool  # it writes to the launcher's terminal, so it needs no copy of that
-    is_prompt: bool  # it waits for a stop: so it gets one on entry, and is told if none can come
+    name: str  # shown to another client that finds the job taken
+    takes_over: bool  # may replace a prompt, and cannot be replaced
+    shares_screen: bool  # writes to the launcher's terminal, so needs no copy of its output
+    # Blocks until a rank stops, so gets a stop on entry, and is told if none can come.
+    is_prompt: bool
 
 
 EDITOR = ClientKind("an editor", takes_over=True, shares_screen=False, is_prompt=False)
@@ -43,7 +44,7 @@ class Clients:
         open_session: Callable[[Channel, ThreadKey | None], Session],
         on_leave: Callable[[Session, ClientKind, bool], None],
     ) -> None:
-        """`on_leave` is also told whether the session had taken stopped ranks over from another."""
+        """`on_leave` gets the session, its client's kind, and whether it took over another."""
         self._screen = screen
         self._open_session = open_session
         self._on_leave = on_leave
@@ -56,7 +57,7 @@ class Clients:
         return self.session if self.session is not None and self.session.attached else None
 
     async def greet(self, client: Channel, kind: ClientKind) -> None:
-        """A connection is a client only once it has sent `initialize`, so port scans do no harm."""
+        """Serve a connection once it has sent `initialize`, so that a port scan does no harm."""
         client.name = "the prompt" if kind.is_prompt else "the editor"
         try:
             request = await asyncio.wait_for(client.receive(), _GREETING_SECONDS)
@@ -74,7 +75,7 @@ class Clients:
             await self.serve(client, kind)
 
     async def serve(self, client: Channel, kind: ClientKind, launch: Json | None = None) -> None:
-        """With a `launch` request, the client has started the job, and the job ends with it."""
+        """Run a session until the client leaves. With `launch`, the job ends with the session."""
         focus = self.session.hand_over() if self.session is not None else None
         session = self.session = self._open_session(client, focus)
         self.kind, session.shares_screen = kind, kind.shares_screen

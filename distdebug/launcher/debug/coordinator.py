@@ -1,4 +1,4 @@
-"""distdebug's own debugging: gives the attached client each run's ranks, and then releases them."""
+"""distdebug's own debugging: adds each run's ranks to the client's session, then releases them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _RANKS_START_SECONDS = 30.0
 class DebugCoordinator(Debugging):
     """Owns the choice of ranks to debug, which like the session outlives a run.
 
-    The job sees it as `Debugging`, and the session as its `DebuggedJob`.
+    The job uses this class as its `Debugging`, and the session as its `DebuggedJob`.
     """
 
     grace_seconds = GRACE_SECONDS
@@ -80,7 +80,7 @@ class DebugCoordinator(Debugging):
         self._wanted = set(spec.debug_ranks)
         self._stops_on_entry = spec.stop_on_entry
         self._awaits_first_client = bool(spec.debug_ranks and spec.wait)
-        self._skips_holds = False  # set once a script of commands has ended: nobody will come
+        self._skips_holds = False  # set once piped prompt commands have ended: no client will come
         self._is_closed = False
         self._ranks_changed = asyncio.Event()
 
@@ -142,7 +142,7 @@ class DebugCoordinator(Debugging):
     # Processes
 
     def process_added(self, process: Process) -> None:
-        if process.info is not None:  # unlike the guardian's ranks, such ranks come one by one
+        if process.info is not None:  # joined and spawned ranks arrive one by one
             self._absence_timer = self._absence_timer or asyncio.get_running_loop().call_later(
                 ABSENT_RANK_SECONDS, self._give_up_on_absent, self._holds
             )
@@ -173,7 +173,7 @@ class DebugCoordinator(Debugging):
         if message.is_failure:
             self._holds.note_failure(process)
         if not (process.debugger.is_ordered or (self._skips_holds and self.session is None)):
-            # Started on the asking thread, debugpy needs no way into a thread that is running.
+            # Start debugpy on the thread that asks, so that it need not attach to a running thread.
             self._wanted.add(rank)
             reply(Proceed(start_debugger=self.links.order(process)))
         else:
@@ -212,7 +212,7 @@ class DebugCoordinator(Debugging):
         await self._clients.greet(channel, ATTACHED_PROMPT)
 
     def report_hang(self, headline: str) -> None:
-        """Repeat the first line, which the report's stacks push out of an editor's console."""
+        """Repeat a hang report's headline, which the stacks push out of an editor's console."""
         if (session := self._clients.attached) and not self._clients.kind.is_prompt:
             session.output.say(f"in short, {headline}. Press Pause to look inside")
 
@@ -253,7 +253,7 @@ class DebugCoordinator(Debugging):
         elif session.attached and not kind.shares_screen:
             self._hints.say_detached(kind.is_prompt)
 
-    # What the session asks
+    # Called by the session
 
     async def snapshots(self, is_urgent: bool) -> dict[int, Snapshot]:
         return await probes.snapshots(self._table, is_urgent)
@@ -356,7 +356,7 @@ class DebugCoordinator(Debugging):
             self._release()
 
     def _release(self) -> None:
-        """Answer every rank that need wait no longer. Call it after anything that could matter."""
+        """Answer each held rank that may now go on. Call this after any change of state."""
         self._ranks_changed.set()
         session, holds = self.session, self._holds
         prepared = session.prepared if session is not None and session.configured else None

@@ -1,4 +1,4 @@
-"""The port that editors attach to. It opens when it is asked for, or first needed."""
+"""The port that editors attach to, which opens on request or when it is first needed."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class EditorPort:
             )
 
     def open(self, port: int | None = None) -> str:
-        """Returns the address. Raises UsageError if the port cannot be opened."""
+        """Start listening if need be, and return the address. Raises UsageError on failure."""
         if self._listener is None:
             wanted = self._spec.port if port is None else port
             listening = self.reserved or ports.listen_for_editor(self._spec.debug_host, wanted)

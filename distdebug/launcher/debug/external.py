@@ -1,7 +1,7 @@
-"""A debugger that is already running the launcher: PyCharm's pydevd, or debugpy.
+"""Works with a debugger that is already running the launcher: PyCharm's pydevd, or debugpy.
 
-Left alone it would follow every Python child, the guardian and all workers included. So it is
-made to follow none, and the chosen ranks connect to it themselves.
+By default that debugger would follow every Python child, including the guardian and all workers. So
+it is made to follow none, and the chosen ranks connect to it themselves.
 """
 
 from __future__ import annotations
@@ -32,13 +32,14 @@ class ExternalDebugger:
     """How a rank can connect to the debugger that runs the launcher."""
 
     order: StartDebugger | None  # None if the editor would not show a subprocess
-    advice: str  # which setting makes it do so
+    advice: str  # the setting that makes the editor show subprocesses
 
 
 def take_over() -> ExternalDebugger | None:
-    """Find that debugger, and stop it following children. Call this before starting any process.
+    """Find the debugger that runs the launcher, and stop it from following child processes.
 
-    Only sys.modules is searched, since importing pydevd would start it.
+    Call this before starting any process. Only sys.modules is searched, since importing pydevd
+    would start it.
     """
     pydevd: Any = sys.modules.get("pydevd")
     pydb = pydevd.get_global_debugger() if hasattr(pydevd, "get_global_debugger") else None
@@ -69,7 +70,7 @@ def take_over() -> ExternalDebugger | None:
 
 
 class ExternalDebugging(Debugging):
-    """Tells the chosen ranks to connect to that debugger. It has the session, so we have none."""
+    """Connects the chosen ranks to the external debugger. distdebug then has no session."""
 
     grace_seconds = 0.5  # PyCharm kills the whole process tree 1 s after Stop
     has_client = True

@@ -22,7 +22,7 @@ class Holds:
 
     def __init__(self, table: ProcessTable, may_begin: bool) -> None:
         self.may_begin = may_begin  # False while the scripts wait for a client's breakpoints
-        self.waits_for_absent = True  # whether they also wait for ranks that have not connected
+        self.waits_for_absent = True  # whether the scripts also wait for unconnected ranks
         self._table = table
         self._holds: list[_Hold] = []
         self._first_failure: Process | None = None
@@ -53,7 +53,7 @@ class Holds:
             self._first_failure_is_shown = True
 
     def start_debugger(self, process: Process, order: Callable[[Process], StartDebugger]) -> None:
-        """A rank that has not yet sent Ready gets no order here. It gets one when it does."""
+        """Order a rank to start its debugger. Before its Ready, do nothing: Ready calls again."""
         if (reply := process.at_entry) is not None:
             process.at_entry = None
             reply(Proceed(start_debugger=order(process)))
@@ -61,10 +61,10 @@ class Holds:
             process.peer.send(order(process))
 
     def release(self, chosen: Set[int], prepared: Set[int] | None, stop_on_entry: bool) -> bool:
-        """Answer the ranks that need wait no longer. Returns whether any has begun its script.
+        """Answer the ranks that may now go on. Return whether any has begun its script.
 
-        `chosen` are to be debugged, and `prepared` have the client's breakpoints. `prepared` is
-        None until a client has sent all of those.
+        `chosen` are the ranks to debug, and `prepared` are the ranks that have the client's
+        breakpoints. `prepared` is None until a client has sent all of its breakpoints.
         """
         unprepared: Set[int] = set()
         if prepared is not None:
@@ -85,7 +85,7 @@ class Holds:
         self._end(lambda hold: True, stop=False)
 
     def _stop_held(self, prepared: Set[int]) -> None:
-        """The first rank that failed is shown before other failures, so that it gets the focus."""
+        """Stop the prepared ranks. The first failure stops before others, and so gets the focus."""
         first = self._first_failure
         first_is_done = self._first_failure_is_shown or bool(first and first.debugger.unavailable)
 

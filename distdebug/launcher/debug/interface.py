@@ -33,7 +33,7 @@ class ControlledJob(Protocol):
 class Debugging(Protocol):
     """A job's debugger: distdebug's own session, or one that the launcher is running under.
 
-    What a subclass leaves out does nothing, which suits a debugger that is not ours.
+    The default methods do nothing, which suits an external debugger.
     """
 
     grace_seconds: float  # how long the ranks may take to end after SIGTERM
@@ -85,7 +85,7 @@ class Debugging(Protocol):
     # Processes
 
     def process_added(self, process: Process) -> None:
-        """A rank has entered the table. It can have a debugger from an earlier run."""
+        """A rank has entered the table, possibly with a debugger from an earlier run."""
         return
 
     def process_set_aside(self, process: Process) -> None:
@@ -110,7 +110,7 @@ class Debugging(Protocol):
         """Open the editor port for `attach --listen`. Returns its address."""
 
     def check_is_free(self) -> None:
-        """Raises UsageError unless the prompt of `attach` could have the job."""
+        """Raise UsageError if the prompt of `distdebug attach` cannot attach now."""
 
     async def serve_prompt(self, channel: Channel) -> None:
         """Serve the prompt of `attach`, once `check_is_free` has passed."""
@@ -121,9 +121,9 @@ class Debugging(Protocol):
         return
 
     def notify_of_hang(self, kind: str) -> None:
-        """A reported hang goes on, so a prompt must not wait for a stop."""
+        """Tell a prompt that a reported hang goes on, so that it does not wait for a stop."""
         return
 
     def notify_of_idleness(self) -> None:
-        """--watch waits for a file to be saved, so a prompt must not wait for a stop."""
+        """Tell a prompt that --watch waits for a save, so that it does not wait for a stop."""
         return

@@ -1,4 +1,4 @@
-"""The DAP connections from one run's debuggers: ordered, authenticated, and then ready or not."""
+"""Starts one run's debuggers, authenticates their DAP connections, and tracks which are ready."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Links:
         """Returns the message that makes a process start its debugger, and connect."""
         debugger = process.debugger
         debugger.is_ordered, debugger.token = True, f"{process.id.label}:{secrets.token_hex(32)}"
-        if not self._needs_port:  # it connects to the port of `serve`, with its own debugpy
+        if not self._needs_port:  # the rank uses the port of `serve`, and its own debugpy
             return StartDebugger(debugger.token)
         if self._port is None:
             listening = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
@@ -57,7 +57,7 @@ class Links:
             for process in self._table:
                 debugger = process.debugger
                 if debugger.token and handshake.is_same(token, debugger.token):
-                    debugger.token = ""  # it is good for one connection
+                    debugger.token = ""  # a token is good for one connection
                     await link.open(process.id, process.info)
                     debugger.link = link
                     self.use_if_ready(process)

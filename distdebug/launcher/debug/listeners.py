@@ -1,4 +1,4 @@
-"""TCP listeners that speak DAP, and let in only this user and root."""
+"""TCP listeners that speak DAP. On loopback, they admit only this user and root."""
 
 from __future__ import annotations
 
@@ -65,7 +65,8 @@ class Listener:
 
 def _configure(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # An editor whose machine has gone sends no goodbye; this finds out within a minute.
+    # If an editor's machine goes down, nothing closes the connection. Keepalive notices within a
+    # minute.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, name):

@@ -1,4 +1,4 @@
-"""When the launcher's own terminal shows the prompt, and who reads its input meanwhile."""
+"""Opens the prompt in the launcher's terminal, and shares the keyboard with the script."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from distdebug.supervisor.output import Output
 
 
 class Prompt(Protocol):
-    """terminal/prompt.py, which the command line passes in since this package cannot import it."""
+    """The prompt in terminal/. The command line passes it in, since launcher/ cannot import it."""
 
     async def run(self) -> None: ...
 
@@ -65,7 +65,7 @@ class PromptHost:
             self._running = asyncio.create_task(self._run())
 
     def offer(self) -> bool:
-        """Let Enter open the prompt. Returns whether there is a terminal to press it on."""
+        """Let Enter open the prompt. Return whether there is a terminal to press Enter on."""
 
         async def on_enter() -> None:
             if await self.keyboard.read():
@@ -83,7 +83,7 @@ class PromptHost:
             self._offer = None
 
     def takes_interrupt(self) -> bool:
-        """Pass Ctrl-C to the prompt. Returns False if there is none to take it."""
+        """Pass Ctrl-C to the prompt. Return False if no interactive prompt is open."""
         if self._prompt is None or not self.keyboard.is_terminal:
             return False
         self._prompt.interrupt()

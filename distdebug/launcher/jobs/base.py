@@ -1,4 +1,4 @@
-"""What every job has, whoever starts its ranks: a screen, a debugger, a folder, and an end."""
+"""The base class of jobs: what `run` and `serve` share, whoever starts the ranks."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Job(abc.ABC):
         self._is_over = False
 
     async def run(self) -> int:
-        """Raises UsageError, before anything has started, if the job cannot start."""
+        """Return the job's exit code. If it cannot start, raise UsageError and start nothing."""
         async with contextlib.AsyncExitStack() as cleanup:
             self._debugging.reserve_port(cleanup)
             self._handle_signals()
@@ -93,18 +93,18 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     async def _finish_run(self) -> Failure | None:
-        """Wait for the run's end, and end or let go of what is left. Returns its first cause."""
+        """Wait for the run to end, and end or disconnect what is left. Return the first failure."""
 
     @abc.abstractmethod
     def _expects_another_run(self, failure: Failure | None) -> bool: ...
 
     @abc.abstractmethod
     async def _wait_for_another_run(self, exit_code: int) -> None:
-        """Returns when one is due, when none will come, or when the job is interrupted."""
+        """Return when another run is due, when none will come, or when the job is interrupted."""
 
     @abc.abstractmethod
     def _begin_another_run(self) -> bool:
-        """Returns whether one has begun."""
+        """Return whether another run has begun."""
 
     @abc.abstractmethod
     def _conclude_run(self, failure: Failure | None) -> int:
@@ -124,7 +124,7 @@ class Job(abc.ABC):
         self._run = Run(spec, self._reporter, self._debugging, self._ownership, handle, self._hung)
         return self._run
 
-    # What the debugger asks
+    # Called by the debugger
 
     @abc.abstractmethod
     def restart(self) -> None: ...
@@ -151,14 +151,14 @@ class Job(abc.ABC):
         self, failure: Failure | None, advise: Callable[[str], str | None], out_of_memory: bool
     ) -> int:
         exit_code = self._interruption[0]
-        # PyCharm's Stop signals the ranks before the launcher: that is no failure of theirs.
+        # PyCharm's Stop signals the ranks before the launcher. A rank that dies so has not failed.
         if failure is None or failure.exit_code == exit_code:
             return self._conclude_interruption()
         print_failure(failure, self._reporter.output, self._screen, advise, out_of_memory)
         return exit_code if exit_code == 128 + signal.SIGINT else failure.exit_code
 
     def _conclude_interruption(self) -> int:
-        """Returns 0, and prints nothing, if the job was not interrupted."""
+        """Print why the job was interrupted, and return the exit code: 0 if it was not."""
         exit_code, last_line = self._interruption
         if last_line:
             self._screen.say(last_line)
@@ -168,7 +168,7 @@ class Job(abc.ABC):
         try:
             folder = jobs.create_folder(self._spec.run_id)
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            # A folder with distdebug and nothing else, for a --python that lacks it.
+            # `path` holds distdebug and nothing else, for a --python that lacks distdebug.
             os.mkdir(os.path.join(folder, "path"))
             os.symlink(PACKAGE_FOLDER, os.path.join(folder, "path", "distdebug"))
             server = await control_socket.serve(
@@ -216,7 +216,8 @@ class Job(abc.ABC):
             else:
                 self._run.hangs.report_current_hang()
         cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-        # A script sees Ctrl-C as usual. An interpreter that is starting would print a traceback.
+        # Pass SIGINT on only once every script runs: an interpreter that is still starting would
+        # print a traceback.
         as_ctrl_c = number == signal.SIGINT and self._run.table.have_all_begun
         self._interrupt(128 + number, f"stopped by {cause}", number if as_ctrl_c else None)
 

@@ -1,7 +1,7 @@
-"""Ranks that a process of the job starts itself, as mp.spawn does.
+"""Follows ranks that the script starts itself, as mp.spawn does.
 
-Each group of them is a run of its own. Under `run -n 1` their parent is rank 0 before and after
-such a run. During it the parent has no rank, unless it calls init_process_group too.
+Each group of such children is a run of its own. Under `run -n 1` their parent is rank 0 before and
+after that run. During the run the parent has no rank, unless it calls init_process_group too.
 """
 
 from __future__ import annotations
@@ -55,15 +55,15 @@ class Children:
         self._begin_run = begin_run
         self.run = begin_run(spec)
         self.largest_size = spec.world_size
-        self.parent: Process | None = None  # set it if the children's parent has a channel
+        self.parent: Process | None = None  # set by the job, if the children's parent has a channel
         self._parent_has_exited = asyncio.Event()
-        self._must_send_parent_rank = False  # its rank has changed since our last answer to it
+        self._must_send_parent_rank = False  # the parent's rank has changed since our last reply
         self._ranks_are_children = False
         self._run_has_changed = asyncio.Event()
         self._parent_of_rank: dict[int, int] = {}  # under -n 2 or more, to notice copies of a rank
 
     async def wait(self) -> Failure | None:
-        """As `Run.wait`, through all groups of children."""
+        """Like `Run.wait`, but across the runs of all groups of children."""
         while True:
             self._run_has_changed.clear()
             failure: Failure | None = await first_of(self.run.wait(), self._run_has_changed.wait())
@@ -87,12 +87,12 @@ class Children:
     def pass_on_interrupt(self) -> None:
         """Send Ctrl-C to the children, as the terminal would under python."""
         for pid, child in self._children().items():
-            if child.is_connected:  # which shows that the pid is still this child's
+            if child.is_connected:  # an open channel shows that the pid has not been reused
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGINT)
 
     def admit(self, child: Child) -> None:
-        """Make a child a rank, if there is room for it."""
+        """Make a child a rank, or refuse the child if the run has no room for its rank."""
         if self._spec.world_size > 1:
             self._warn_of_copies(child)
         if not self._make_room(child.rank, child.world_size):
@@ -119,7 +119,7 @@ class Children:
 
     def handle_ending(self, parent: Process, message: EndingChild, reply: Reply) -> None:
         children = self._children()
-        for child in children.values():  # one of them may just have failed
+        for child in children.values():  # a child may just have failed
             child.peer.read_available()
         if message.pid in children and not self.run.exits.is_failing:
             children[message.pid].is_dismissed = True
@@ -138,7 +138,7 @@ class Children:
     # From one run to the next
 
     def _children(self) -> dict[int, Process]:
-        """The current run's, by pid."""
+        """The current run's child processes, by pid."""
         return {process.info.pid: process for process in self.run.table if process.info}
 
     def _group_has_succeeded(self) -> bool:

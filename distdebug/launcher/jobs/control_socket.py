@@ -49,7 +49,7 @@ def ask(job: jobs.RunningJob, kind: str, **fields: Any) -> wire.Json:
 
 
 def open_session(job: jobs.RunningJob) -> socket.socket:
-    """Returns a connection on which the launcher speaks DAP."""
+    """Return a connection to the job on which the launcher speaks DAP."""
     connection = socket.socket(socket.AF_UNIX)
     _exchange(connection, job, SESSION, {})
     return connection

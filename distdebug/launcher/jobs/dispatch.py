@@ -17,7 +17,7 @@ Handler = Callable[[Process, Any, Reply], None]
 
 
 class Receivers(NamedTuple):
-    """The objects that handle messages. A job under `serve` has only the first."""
+    """The objects that handle messages. A job under `serve` has only `run`."""
 
     run: Run
     reruns: Reruns | None = None
@@ -29,15 +29,15 @@ class WhenEnding(enum.Enum):
 
     HANDLE = enum.auto()
     ANSWER_EMPTY = enum.auto()  # the rank goes on
-    IGNORE = enum.auto()  # the rank waits until it is ended, since it must not go on
+    IGNORE = enum.auto()  # the rank must not go on, so it waits until it is ended
 
 
 class Route(NamedTuple):
-    """How one kind of message is handled. One that finds no handler gets an empty answer."""
+    """How one kind of message is handled. If `find` gives no handler, the answer is empty."""
 
     find: Callable[[Receivers], Handler | None]
     when_ending: WhenEnding = WhenEnding.ANSWER_EMPTY
-    from_parent: bool = False  # whether it is also handled from a process that is no rank
+    from_parent: bool = False  # also handle the message from a process that has no rank
 
 
 def _answer_empty(process: Process, message: Message, reply: Reply) -> None:
@@ -45,7 +45,7 @@ def _answer_empty(process: Process, message: Message, reply: Reply) -> None:
 
 
 def _never_answer(process: Process, message: Message, reply: Reply) -> None:
-    """Do nothing: the rank is to wait until it is ended."""
+    """Do nothing: the rank must wait until it is ended."""
 
 
 _ALWAYS, _IGNORE = WhenEnding.HANDLE, WhenEnding.IGNORE
@@ -81,7 +81,7 @@ ROUTES: dict[type, Route] = {
     m.RayStarted: Route(lambda r: r.run.ray.handle_started, from_parent=True),
     m.RayWanted: Route(lambda r: r.run.ray.handle_wanted, from_parent=True),
     m.RayReady: Route(lambda r: r.run.ray.handle_ready, from_parent=True),
-    # Reruns. ProcessSet answers a spare, so one that asks here is already a rank.
+    # Reruns. ProcessSet answers the spares, so a process whose message comes here is a rank.
     m.SourceLoaded: Route(lambda r: r.reruns and r.reruns.handle_source, _ALWAYS, True),
     m.LibraryImported: Route(lambda r: r.reruns and r.reruns.handle_library, _ALWAYS, True),
     m.NeedsColdStart: Route(lambda r: r.reruns and r.reruns.handle_cold_start, _ALWAYS, True),

@@ -1,4 +1,4 @@
-"""The last lines of a failed job: the first cause once, the rest in a line each."""
+"""Prints a failed job's last lines: the first cause in full, and other failures in a line each."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def print_failure(
     advise: Callable[[str], str | None],
     killed_for_memory: bool,
 ) -> None:
-    """`advise` returns a hint about the failure that is described to it, if it has one."""
+    """`advise` takes a description of the failure, and returns a hint or None."""
     culprit = ProcessId(Role.PARENT) if failure.rank is None else ProcessId.of_rank(failure.rank)
     evidence = failure.traceback.splitlines() or crashed_stack(output.fault_dump(culprit))
     if not failure.traceback:  # the reason may be in output that --show-ranks hid

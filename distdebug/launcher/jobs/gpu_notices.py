@@ -1,4 +1,4 @@
-"""What the user is told about GPUs: at the start, and when a failure is about them."""
+"""Tells the user about GPUs: at the job's start, and after a failure that concerns GPUs."""
 
 from __future__ import annotations
 

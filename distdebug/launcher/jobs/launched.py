@@ -48,7 +48,7 @@ class LaunchedJob(Job):
         owner: tuple[Channel, Json] | None = None,
         make_prompt: MakePrompt | None = None,
     ) -> None:
-        """`owner` is an editor that starts the job itself, with its launch request."""
+        """`owner` is the editor that has started the job, with its launch request."""
         super().__init__(spec, OwnRanks(), mirror_only=owner is not None)
         self._debugging = (
             ExternalDebugging(external, spec, self._screen)
@@ -120,7 +120,8 @@ class LaunchedJob(Job):
             self._master_port,
             self._folder,
             self._debugging.grace_seconds,
-            # A script of commands is ours alone. A terminal stays the rank's too, for its children.
+            # Piped prompt commands are for the launcher alone. A terminal stays the rank's standard
+            # input too, so that the rank's children can read it.
             reads_input=None if prompt and prompt.is_scripted else stdin_rank,
             relays_input=stdin_rank if prompt and prompt.shares_input else None,
             is_spare=is_spare,
@@ -161,7 +162,7 @@ class LaunchedJob(Job):
         run.is_ending = True
         run.ray.end()
         output = self._reporter.output
-        # Some of Ray's processes outlast their cluster by a minute, so they are not waited for.
+        # Do not wait for Ray's processes: some outlast their cluster by a minute.
         if has_succeeded and (self._spec.keep_children or not run.ray.is_wanted):
             await teardown.wait_for_children(
                 self._spec, processes, output, self._screen, self._unless_interrupted

@@ -34,7 +34,7 @@ class ProcessSet:
         self.idle: dict[Process, Reply] = {}  # spares that wait for work
         self.problem: NeedsColdStart | None = None  # why the spares cannot be used
         self._backlog: list[tuple[Process, Message, Reply]] = []
-        # Each set has its own marker, so that a search for one's processes misses the next one's.
+        # Each set has its own marker, so that a search for its processes finds no other set's.
         marker = f"{spec.run_id}.{number}" if number > 1 else spec.run_id
         plans = plan_ranks(spec, master_port, folder, os.environ)
         for plan in plans:
@@ -54,7 +54,7 @@ class ProcessSet:
     def activate(
         self, on_exit: Callable[[Process, int], None], on_error: Callable[[str], None]
     ) -> None:
-        """Call this once the processes have been added to a run, which then gets their messages."""
+        """Hand the processes' messages and exits to a run. Add the processes to the run first."""
         self.guardian.on_exit = lambda index, code: on_exit(self.processes[index], code)
         self.guardian.on_error = on_error
         for process, message, reply in self._backlog:
@@ -63,7 +63,7 @@ class ProcessSet:
             reply()
 
     def discard(self) -> None:
-        """Kill spares that will not be used. They have nothing to save."""
+        """Kill spares that will not be used. Spares have no state to save, so they get SIGKILL."""
         self.guardian.signal(signal.SIGKILL)
         for process, ends in zip(self.processes, self.ends, strict=True):
             process.peer.close()

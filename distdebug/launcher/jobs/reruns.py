@@ -1,4 +1,4 @@
-"""When the job is run again, and whether from spares that have imported its libraries."""
+"""Decides when the job is rerun, and whether from spares that have imported its libraries."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ from distdebug.model.wire import Reply
 from distdebug.mux.target.link import debugpy_file
 
 _TEND_SECONDS = 0.2
-# Spares would slow a job that is still starting, so they wait for a stop, its end, or this long.
+# Spares would slow a job that is still starting. They start once a rank stops, the run ends, or no
+# rank has imported a library for this long.
 _SETTLED_SECONDS = 3.0
 _BYTES_PER_SPARE = 400 << 20
 _MISSES_BEFORE_LEFT_OUT = 2
@@ -33,7 +34,7 @@ _MISSES_BEFORE_LEFT_OUT = 2
 
 @final
 class Reruns:
-    """Owns the spares, the watched sources, and the wish for another run (`wanted`)."""
+    """Owns the spares, the watched sources, and the request for another run (`wanted`)."""
 
     def __init__(
         self,
@@ -165,6 +166,7 @@ class Reruns:
     def _left_out(self) -> set[str | None]:
         """The packages that are no longer preloaded, since they keep forcing cold starts.
 
-        That happens when the script first puts the time in an environment variable, for example.
+        For example, a script may put the time in an environment variable before importing a
+        package.
         """
         return {name for name, count in self._misses.items() if count >= _MISSES_BEFORE_LEFT_OUT}

@@ -1,6 +1,6 @@
 """One run of the script: its processes, the monitors that watch them, and how it ended.
 
-A job has several runs when it is rerun. How the processes are started is not known here.
+A job has several runs when it is rerun. A run does not know how its processes are started.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Run:
         self.spec = spec
         self.debugging = debugging
         self.table = table = ProcessTable(spec.world_size)
-        self.is_ending = False  # once it is set, a rank that fails does so because we end it
+        self.is_ending = False  # once set, a rank's failure is put down to our ending the run
         self._reporter = reporter
         self._output = reporter.output
         self._ownership = ownership
@@ -81,13 +81,13 @@ class Run:
         self.table.add(process)
         process.peer.name = process.id.label
         process.peer.handle = functools.partial(self._dispatch, self, process)
-        if process.index is None:  # not the guardian's child, so only its channel shows its end
+        if process.index is None:  # the guardian cannot report this exit, so watch the channel
             process.peer.on_close = functools.partial(self._process_disconnected, process)
         if process.is_rank:
             self.debugging.process_added(process)
 
     async def wait(self) -> Failure | None:
-        """Returns when the run is over: with its first cause, or None if every rank succeeded."""
+        """Wait until the run is over. Return its first failure, or None if every rank succeeded."""
         watching = asyncio.create_task(self.hangs.run())
         try:
             return await self.exits.wait()
@@ -95,7 +95,7 @@ class Run:
             watching.cancel()
 
     def first_cause(self, failure: Failure | None) -> Failure | None:
-        """A mismatch comes first, since it can crash a rank before the others' calls are in."""
+        """Prefer a collective mismatch, which can crash a rank before its peers' calls arrive."""
         return self.collectives.failure or failure or self.exits.known_failure()
 
     # Messages that concern more than one monitor
@@ -113,7 +113,7 @@ class Run:
     def handle_ready(self, process: Process, message: from_rank.Ready, reply: Reply) -> None:
         process.pid = message.pid
         process.enter(State.RUNNING)
-        if not self.is_ending:  # otherwise it gets no answer, so that its script never begins
+        if not self.is_ending:  # in an ending run, leave Ready unanswered so that no script begins
             self._output.drain()
             self.debugging.handle_ready(process, message, reply)
 
@@ -156,11 +156,11 @@ class Run:
             self.exits.note_change()
             self.debugging.process_ended(process, ENDING)
 
-    # The ends of processes
+    # Process exits
 
     def process_exited(self, process: Process, code: int) -> None:
         """The guardian has reaped one of its children."""
-        process.peer.read_available()  # its last messages come before its exit
+        process.peer.read_available()  # handle the process's last messages before its exit
         process.peer.close()
         abort = None
         if code == -signal.SIGABRT:
@@ -181,7 +181,7 @@ class Run:
             self._note_exit(process, self.exits.disconnected(process, self._guess_end(process)))
 
     def _guess_end(self, process: Process) -> Ending:
-        has_unasked_stack = bool(self._output.read_stack(process.id))  # SIGTERM leaves one
+        has_unasked_stack = bool(self._output.read_stack(process.id))  # SIGTERM dumps a stack
         if number := faults.signal_in(self._output.crash_of(process.id)):
             return Ending(process.rank, -number)
         if process.info is not None and process.info.is_worker:

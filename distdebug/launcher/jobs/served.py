@@ -1,4 +1,4 @@
-"""A job whose ranks another launcher starts. It is watched and debugged, and never ended by us."""
+"""The job of `serve`, which watches and debugs another launcher's ranks but never ends them."""
 
 from __future__ import annotations
 
@@ -38,15 +38,15 @@ from distdebug.supervisor.plan import setup_for
 
 _DESCRIPTORS_PER_RANK = 6
 _HEARTBEAT_SECONDS = 2.0
-_DUPLICATE_SECONDS = 2.0  # the news that the rank's last process has gone may be on its way
-_OTHERS_END_SECONDS = 5.0  # for their launcher to end the other ranks after a failure
+_DUPLICATE_SECONDS = 2.0  # for a rank's old connection to close, when the same rank joins again
+_OTHERS_END_SECONDS = 5.0  # for the ranks' own launcher to end the rest after a failure
 _FAREWELL_SECONDS = 1.0
 _RESTART_SECONDS = 120.0
 _LOOK_SECONDS = 1.0
 
 
 class ServedJob(Job):
-    """Owns the job file and the port that ranks join, and decides which run each rank is of."""
+    """Owns the job file and the port that ranks join, and assigns each rank to a run."""
 
     _debugging: DebugCoordinator
 
@@ -69,7 +69,8 @@ class ServedJob(Job):
         self._address = listening.getsockname()[:2]
         addresses = ports.ways_to_reach(self._address[0])
         job = JobFile(addresses, self._address[1], secret, socket.gethostname(), os.getpid())
-        # A rank that is still to come would take a missing file for wrong use, and exit.
+        # Keep the job file while ranks are missing: a late rank would take its absence for a usage
+        # error, and exit.
         cleanup.enter_context(job_files.published(serving.job_file, job, self._is_incomplete))
         server = JoinServer(
             listening, secret, serving.version, self._admit, self._reporter.say_once
@@ -158,7 +159,7 @@ class ServedJob(Job):
         return {process.rank: process.info for process in self._table if process.info}
 
     async def _deserted(self) -> None:
-        """Returns when the ranks that joined have long been gone, and the rest never came."""
+        """Return once the ranks that joined have long been gone, and the rest have never joined."""
         alone_for = 0.0
         while alone_for < ABSENT_RANK_SECONDS:
             await asyncio.sleep(_LOOK_SECONDS)
@@ -202,7 +203,7 @@ class ServedJob(Job):
         )
 
     async def _send_heartbeats(self) -> None:
-        """A rank takes a long silence to mean that `serve` is lost."""
+        """Send regular heartbeats: a rank takes a long silence to mean that `serve` is gone."""
         while True:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             await probes.heartbeat(self._table)
@@ -251,7 +252,7 @@ class ServedJob(Job):
                 await self._admits_ranks.wait()
 
     def _is_late(self, info: RankInfo) -> bool:
-        """Whether a rank is of the same attempt of torchrun's as the run that has just ended."""
+        """Whether a rank belongs to the same torchrun attempt as the run that has just ended."""
         attempts = {each.restarts_left for each in self._infos().values()}
         return self._table.of_rank(info.rank) is None and attempts == {info.restarts_left}
 

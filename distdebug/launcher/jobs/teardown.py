@@ -1,4 +1,4 @@
-"""Ends what is left of a job."""
+"""Ends the processes that are left when a run is over."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from distdebug.supervisor.output import Output
 from distdebug.supervisor.processes import Processes
 
 CHILDREN_GRACE_SECONDS = 5.0
-_HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helpers leave just after their parent
+_HELPERS_EXIT_SECONDS = 0.5  # multiprocessing's helper processes exit just after their parent
 _CHILDREN_NAMED = 8
 
 

@@ -1,8 +1,8 @@
-"""--check-collectives: pairs up the ranks' calls, and holds those that do not fit.
+"""--check-collectives: pairs up the ranks' calls, and holds the calls that do not match.
 
-A blocking call waits a moment for the group's other ranks, so that every side can be held. After
-that it goes ahead, since some legal code relies on a rank finishing its part early. A later call
-that does not fit is still held, so the collective cannot complete.
+A blocking call waits a moment for the group's other ranks, so that every side of a mismatch can be
+held. Then the call goes ahead, since some legal code relies on a rank finishing its part early. A
+later call that does not match is still held, so the collective cannot complete.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class CollectiveCheck:
             self._fail(self.failure)
 
     def _is_unchecked(self, rank: int) -> bool:
-        """Under `serve` a rank may train on outside the session, and so cannot be checked."""
+        """Whether a rank's calls cannot be checked: under `serve`, it may train unconnected."""
         if self._can_end_ranks:
             return False
         process = self._table.of_rank(rank)

@@ -22,13 +22,15 @@ from distdebug.model.wire import Reply
 from distdebug.supervisor import blame
 from distdebug.supervisor.blame import Ending, Failure
 
-# After a failure: time for the other ranks' news, which may hold the real cause.
+# After a failure: time for the other ranks' reports, which may hold the real cause.
 SETTLE_SECONDS = 1.0
 # After a failure: time for the failed rank's own `finally` blocks and exit handlers.
 CLEAN_UP_SECONDS = 5.0
-# A rank that exits first may have done its part in a collective that is just finishing.
+# How long a wait must last to count as stuck. A rank that exits first may have done its part in a
+# collective that is just finishing.
 STRANDED_SECONDS = 5.0
-# A rank that takes an error into destroy_process_group has failed after this long without a peer.
+# A rank that enters destroy_process_group with an exception in flight counts as failed once it has
+# waited this long for a peer.
 DESTROYING_SECONDS = 2.0
 _POLL_SECONDS = {"failed": 0.25, "ending": 0.5, "running": 3.0}
 
@@ -51,7 +53,7 @@ class ExitMonitor:
         self._say = say
         self.rendezvous = Rendezvous(spec.world_size)
         self._own_finding: Failure | None = None
-        # Since when each wait has been seen, by the rank and its progress.
+        # When each wait was first seen, by rank and progress.
         self._stranded_since: dict[tuple[int, int], float] = {}
         self._unwinding_since: dict[tuple[int, int], float] = {}
         self._changed = asyncio.Event()
@@ -66,7 +68,10 @@ class ExitMonitor:
 
     @property
     def may_be_failing(self) -> bool:
-        """Whether a rank is about to be found to have failed, which explains the others' waits."""
+        """Whether a rank is stuck in destroy_process_group with an error, and about to be blamed.
+
+        That failure would explain the other ranks' waits, so they are not reported as a hang.
+        """
         return any(p.destroying and p.stuck_destroying_since is not None for p in self._table)
 
     @property
@@ -110,7 +115,7 @@ class ExitMonitor:
         self._record(process, ending, is_news=process.ending is None)
 
     def exited(self, process: Process, code: int, abort: Crash | None = None) -> Ending:
-        """`abort` is why NCCL's watchdog has aborted the rank, if it has."""
+        """Record an exit. `abort` is the reason, if NCCL's watchdog has aborted the rank."""
         ending = process.ending or (_in_destroy(process) if code != 0 else None)
         if ending is None or (ending.code == 0 and code != 0):  # an exit handler can still fail
             ending = Ending(process.id.rank or 0, code, abort)
@@ -124,14 +129,14 @@ class ExitMonitor:
         return ending
 
     def disconnected(self, process: Process, guess: Ending) -> Ending:
-        """For a rank whose exit code we cannot see. What it has said itself beats the guess."""
+        """Record an exit whose code we cannot see. The rank's own report overrides `guess`."""
         known = process.ending or guess
         self._record(process, known, is_news=known is guess)
         is_crash = guess.code < 0 and not guess.by_its_launcher
         return self.exited(process, guess.code if is_crash else known.code)
 
     def learn_exit_code(self, process: Process, code: int) -> None:
-        """Replace the guess about a silent rank, once its parent has waited for it."""
+        """Replace a silent rank's guessed ending with the exit code that its parent has reaped."""
         if (ending := process.ending) and ending.how:
             ending.code, ending.how, ending.by_its_launcher = code, "", code == -signal.SIGTERM
         self.exited(process, code)
@@ -155,11 +160,11 @@ class ExitMonitor:
         return [process.ending for process in self._in_order() if process.ending]
 
     def _in_order(self) -> list[Process]:
-        """The ranks, in the order that their ends were heard of."""
+        """The ranks, in the order that the launcher learned of their endings."""
         return sorted(self._table, key=lambda process: process.ended_at)
 
     def _blame(self, snapshots: dict[int, Snapshot]) -> Failure | None:
-        """A lost rank is at fault only if the others have failed for want of it."""
+        """Find the first failure. A lost rank is blamed only if all failures are secondary."""
         lost = [Ending(rank, 1, how=blame.LOST) for rank in sorted(self.lost)]
         endings = self._endings()
         failures = [ending for ending in endings if ending.code != 0]
@@ -169,7 +174,7 @@ class ExitMonitor:
         return blame.judge(endings, snapshots)
 
     async def wait(self) -> Failure | None:
-        """Returns when the run is over: with its first cause, or None if every rank succeeded."""
+        """Wait until the run is over. Return its first failure, or None if every rank succeeded."""
         failed_at: float | None = None
         while self._own_finding is None:
             self._changed.clear()
@@ -234,7 +239,7 @@ class ExitMonitor:
     def _failure_in_destroy(self, snapshots: dict[int, Snapshot]) -> Failure | None:
         """Blame a rank that is stuck in destroy_process_group with an error in flight.
 
-        That call blocks only on NCCL. On gloo the rank would have gone on to fail.
+        destroy_process_group blocks only on NCCL. On gloo the rank would have gone on to fail.
         """
         now, size = time.monotonic(), self._spec.world_size
         needed = {peer for rank in snapshots for peer in waits.awaited(rank, snapshots, size)}
@@ -254,9 +259,10 @@ class ExitMonitor:
         return None
 
     def _abandonment(self, snapshots: dict[int, Snapshot]) -> Failure | None:
-        """Blame a rank that has exited while others wait for it, and get no error.
+        """Blame a rank that has exited while other ranks wait for it and get no error.
 
-        They get none before init_process_group has connected them, and often none on NCCL.
+        Waiting ranks get no error before init_process_group has connected them, and often none on
+        NCCL.
         """
         now = time.monotonic()
         counts = {p.rank: last_calls.read(p).issued for p in self._table if p.ending}
@@ -300,7 +306,7 @@ class ExitMonitor:
 
 
 def _in_destroy(process: Process) -> Ending | None:
-    """How a rank would end that has taken an error into destroy_process_group."""
+    """The expected ending of a rank that is in destroy_process_group with an error in flight."""
     if (news := process.destroying) is None:
         return None
     return Ending(process.id.rank or 0, news.code, news.crash, raised=news.crash is not None)

@@ -61,7 +61,7 @@ class HangMonitor:
         self._may_be_apart = False
 
     async def run(self) -> None:
-        """Watch until the job fails or is ended. Waits after that are only consequences."""
+        """Watch for hangs until the job fails or is ended. Later waits are only consequences."""
         pause = max(_PULSE_SECONDS, self._spec.world_size / _RANKS_A_SECOND)
         while not self._is_over():
             before = time.monotonic()
@@ -72,7 +72,7 @@ class HangMonitor:
                 self._sampler.note_pause()
             if any(pulse.trains_alone for pulse in pulses.values()):
                 self.warn_if_apart("are training, but have not formed")
-            # Evidence is asked for early, since a rank needs two readings to tell if it is busy.
+            # Ask for evidence early, since a rank needs two readings to tell whether it is busy.
             if (
                 any(pulse.still_for >= LONG_WAIT_SECONDS / 2 for pulse in pulses.values())
                 or self._table.ranks(lambda p: p.pid) - pulses.keys()

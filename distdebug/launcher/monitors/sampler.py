@@ -1,4 +1,4 @@
-"""Finds out what each rank is doing, also one that cannot answer."""
+"""Finds out what each rank is doing, even a rank that cannot answer."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Sampler:
         self._paused_at = time.monotonic()
 
     async def sample(self, with_stacks: bool) -> dict[int, Rank]:
-        """A silent rank's stack costs it a signal, so ask for stacks only if they will be shown."""
+        """Classify every rank. `with_stacks` signals silent ranks: use it only to show stacks."""
         evidence = await probes.hang_evidence(self._table)
         if with_stacks:
             answering = {rank for rank, each in evidence.items() if not each.is_partial}

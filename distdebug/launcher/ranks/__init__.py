@@ -1,1 +1,1 @@
-"""The processes of one run: how they connect, and the questions that they are asked."""
+"""The processes of one run: how they connect, and how the launcher queries them."""

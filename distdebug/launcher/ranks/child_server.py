@@ -21,9 +21,9 @@ class Child(NamedTuple):
     rank: int
     world_size: int
     pid: int
-    parent: int  # the rank that has started it
+    parent: int  # the rank of the process that has started this child
     connection: socket.socket
-    descriptors: list[int]  # its output, its errors and its faults
+    descriptors: list[int]  # the pipes of the child's stdout, stderr and faulthandler
 
     def refuse(self) -> None:
         self.connection.close()

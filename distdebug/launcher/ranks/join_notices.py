@@ -12,7 +12,7 @@ _GATHER_SECONDS = 0.5
 
 
 class Batch:
-    """Collects ranks for a moment, by host, since a machine's ranks come and go together."""
+    """Collects ranks for a moment and reports them by host, since a host's ranks come together."""
 
     def __init__(self, say: Callable[[dict[str, list[int]]], None]) -> None:
         self._say = say

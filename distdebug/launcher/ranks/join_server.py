@@ -1,4 +1,4 @@
-"""The port that ranks connect to under `serve`. It reads nothing but the handshake."""
+"""The port that ranks connect to under `serve`. This module reads only the handshake."""
 
 from __future__ import annotations
 
@@ -20,18 +20,19 @@ _MAX_UNAUTHENTICATED = 512  # connections at a time
 
 
 class TooLate(UsageError):
-    """A refusal that is no fault of the rank's, which then runs without us."""
+    """A refusal that is not the rank's fault. The rank then runs without distdebug."""
 
 
 class JoinRequest(NamedTuple):
-    """Who a connection is from and what it is for, once it has proved that it has the secret."""
+    """An authenticated connection's request: which rank it is from, and what it is for."""
 
     purpose: str
     ticket: str  # the same on all of a rank's connections
     info: RankInfo
 
 
-# Raises UsageError to refuse. What it returns takes the connection, once the welcome is sent.
+# Raises UsageError to refuse a request. Otherwise returns a function that is given the connection
+# once `welcome` is sent.
 Admit = Callable[[JoinRequest], Awaitable[Callable[[socket.socket], None]]]
 
 
@@ -66,10 +67,11 @@ class JoinServer:
         while True:
             try:
                 connection, address = await self._loop.sock_accept(self._listening)
-            except OSError:  # such as no descriptor to spare
+            except OSError:  # for example, too many open files
                 await asyncio.sleep(0.1)
                 continue
-            if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:  # they must not keep ranks out
+            # Drop the oldest, so that idle connections cannot keep ranks out.
+            if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
                 self._unauthenticated.pop(next(iter(self._unauthenticated))).cancel()
             self._unauthenticated[connection] = self._tasks.start(
                 self._receive(connection, address[0])
@@ -93,7 +95,7 @@ class JoinServer:
         try:
             take = await self._admit(self._request_in(proved))
         except UsageError as error:
-            topic = None if proved else "wrong secret"  # said once, whoever connects
+            topic = None if proved else "wrong secret"  # printed once, whoever connects
             self._say_once(f"refused a rank from {address}: {error}", topic)
             refusal = wire.encode("refused", reason=str(error), is_late=isinstance(error, TooLate))
             await self._loop.sock_sendall(connection, refusal)
@@ -102,7 +104,7 @@ class JoinServer:
         return take
 
     async def _challenge(self, connection: socket.socket) -> wire.Json | None:
-        """Returns the other side's `claim` line, if that proves that it holds the secret."""
+        """Return the other side's `claim` line, or None if its proof of the secret is wrong."""
         handshake.notice_loss(connection)
         nonces = ((await self._read(connection, "hello")).get("nonce"), secrets.token_hex(16))
         ours = handshake.proof(self._secret, handshake.SERVE, *nonces)

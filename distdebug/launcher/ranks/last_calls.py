@@ -28,7 +28,7 @@ def read(process: Process) -> LastCalls:
 
 
 def complete_snapshots(table: ProcessTable, answers: Mapping[int, Snapshot]) -> dict[int, Snapshot]:
-    """A silent rank gets a snapshot only if its last calls show that it waits."""
+    """Add the waits that last calls reveal. A silent rank is included only if it waits."""
     found = dict(answers)
     for rank, (awaited, issued) in _of_silent_ranks(table, answers).items():
         found[rank] = Snapshot(
@@ -48,7 +48,7 @@ def complete_snapshots(table: ProcessTable, answers: Mapping[int, Snapshot]) -> 
 def complete_evidence(
     table: ProcessTable, answers: Mapping[int, HangEvidence]
 ) -> dict[int, HangEvidence]:
-    """Each silent rank gets partial evidence."""
+    """Add the waits that last calls reveal. Each silent rank gets partial evidence."""
     found = dict(answers)
     for rank, (awaited, issued) in _of_silent_ranks(table, answers).items():
         found[rank] = HangEvidence(

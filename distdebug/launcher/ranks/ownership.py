@@ -18,7 +18,7 @@ from distdebug.supervisor import usage
 class Ownership(Protocol):
     """How the launcher may reach a job's processes, apart from their channels."""
 
-    can_end_ranks: bool  # if not, a rank that has left the session may be training on
+    can_end_ranks: bool  # if not, a rank that has disconnected may still be training
     needs_debugger_port: bool  # if not, the debuggers connect through the port of `serve`
 
     async def usages(self, table: ProcessTable) -> dict[int, Usage]: ...
@@ -26,7 +26,7 @@ class Ownership(Protocol):
     def is_suspended(self, process: Process) -> bool: ...
 
     def request_stack_dump(self, process: Process) -> None:
-        """Make faulthandler write the process's stack. It works while the GIL is held."""
+        """Make faulthandler write the process's stack, which works even while the GIL is held."""
 
     def open_last_calls(self, process: Process, path: str) -> None: ...
 
@@ -65,7 +65,7 @@ class ServedRanks:
     def request_stack_dump(self, process: Process) -> None:
         if process.faults is not None:
             with contextlib.suppress(OSError):
-                process.faults.send(b"!", socket.MSG_OOB)  # urgent data raises SIGURG there
+                process.faults.send(b"!", socket.MSG_OOB)  # urgent data raises SIGURG in the rank
 
     def open_last_calls(self, process: Process, path: str) -> None:
         """Do nothing: the file may be on another machine."""

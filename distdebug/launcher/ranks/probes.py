@@ -1,4 +1,4 @@
-"""Questions to all ranks at once. Each returns the answers that have come by its deadline."""
+"""Queries all ranks at once. Each function returns the answers that have come by its deadline."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from distdebug.model.wire import Message
 T = TypeVar("T", bound=Message)
 
 _DEADLINE_SECONDS = 0.5
-_EVIDENCE_DEADLINE_SECONDS = 0.45  # `status` has a second in all
+_EVIDENCE_DEADLINE_SECONDS = 0.45  # `status` must answer within a second
 _USAGE_DEADLINE_SECONDS = 0.25
 
 
@@ -27,7 +27,7 @@ async def snapshots(table: ProcessTable, is_urgent: bool = True) -> dict[int, Sn
 
 
 async def snapshots_if_unwinding(table: ProcessTable) -> dict[int, Snapshot]:
-    """Snapshots of the ranks that are handling an exception. The others do next to no work."""
+    """Snapshots of the ranks that are handling an exception. Other ranks do almost no work."""
     return await _collect(table, to_rank.GetSnapshotIfUnwinding(), Snapshot)
 
 
@@ -44,14 +44,14 @@ async def heartbeat(table: ProcessTable) -> None:
 
 
 async def hang_evidence(table: ProcessTable) -> dict[int, HangEvidence]:
-    """A rank that does not answer gets partial evidence."""
+    """Each rank's hang evidence, which is partial for a rank that does not answer."""
     question = to_rank.GetHangEvidence()
     answers = await _collect(table, question, HangEvidence, _EVIDENCE_DEADLINE_SECONDS)
     return last_calls.complete_evidence(table, answers)
 
 
 def silent_since(process: Process) -> float:
-    """When the process's oldest unanswered question was asked. With none, the present time."""
+    """When the process's oldest unanswered question was asked, or now if there is none."""
     times = (at for answer, at in process.questions.values() if not answer.done())
     return min(times, default=time.monotonic())
 

@@ -1,4 +1,4 @@
-"""The launcher's part in Ray: one rank is chosen to start the shared cluster, and the rest wait."""
+"""The launcher's part in --share-ray: one rank starts the shared cluster, and the rest wait."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class RayCluster:
             self._waiting.pop()(SharedRay(message.address))
 
     def end(self) -> None:
-        """End the cluster. That matters under --keep-children, which spares every other process."""
+        """End the shared cluster, which --keep-children would otherwise leave running."""
         if self._ready and self._ready.address and self._ready.pid:
             with contextlib.suppress(OSError):
                 os.killpg(self._ready.pid, signal.SIGTERM)

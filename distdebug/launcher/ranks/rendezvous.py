@@ -1,7 +1,7 @@
-"""The launcher's part in init_process_group: arguments that cannot work, and the store's life.
+"""The launcher's part in init_process_group: checks the arguments, and keeps the store alive.
 
-torchrun's store outlives every rank. Ours is hosted by a rank, so that rank keeps it past
-destroy_process_group, and waits at its exit until the others have no more need of it.
+torchrun's store outlives every rank. Under distdebug a rank hosts the store, so that rank keeps it
+past destroy_process_group, and waits at its exit until no other rank needs it.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ class Rendezvous:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._under_way: dict[int, RendezvousArgs] = {}  # by rank
-        self._hosts: dict[int, list[Process]] = {}  # by port: who has hosted each store there
+        self._hosts: dict[int, list[Process]] = {}  # by port: the host of each store so far
         self._visits: Counter[tuple[int, int]] = Counter()  # by rank and port
-        self._clients: list[tuple[int, int, Reply]] = []  # rank and port, of those that wait
+        self._clients: list[tuple[int, int, Reply]] = []  # the waiting ranks, each with its port
         self._keeping_store: dict[int, Reply] = {}
         self._missed_since: dict[tuple[int, int], float] = {}  # by rank and its progress
 
     def begin(self, process: Process, arguments: RendezvousArgs, reply: Reply) -> str | None:
-        """Returns why the arguments cannot work, if so. The rank then gets no answer."""
+        """Return why the arguments cannot work, or None. Bad arguments get no reply."""
         rank, port = process.rank, arguments.port
         self._under_way[rank] = arguments
         if problem := rendezvous.conflict(rank, self._under_way, self._world_size):
@@ -65,7 +65,7 @@ class Rendezvous:
             self._keeping_store.popitem()[1]()
 
     def release_if_missed(self, snapshots: Mapping[int, Snapshot]) -> None:
-        """A host that others wait for has to exit, so that they fail as they would without us."""
+        """Let the store's host exit if ranks wait for it, so they fail as without distdebug."""
         now = time.monotonic()
         all_wait = all(snapshot.blocked_in for snapshot in snapshots.values())
         missing = [
@@ -79,7 +79,7 @@ class Rendezvous:
             self.release_hosts()
 
     def _admit_clients(self) -> None:
-        """A rank that comes back to a port waits until the store there is a new one."""
+        """Answer the waiting ranks. A rank that reuses a port waits for a new store there."""
         clients, self._clients = self._clients, []
         for rank, port, reply in clients:
             if 0 < len(self._hosts[port]) < self._visits[rank, port]:

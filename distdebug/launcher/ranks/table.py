@@ -1,4 +1,4 @@
-"""The table of one run's processes. All that the launcher knows about one is in its record."""
+"""The table of one run's processes. A `Process` holds all that the launcher knows about one."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from distdebug.supervisor.peer import Peer
 
 
 class State(enum.Enum):
-    """Where a process is in its life."""
+    """A process's lifecycle state."""
 
-    STARTING = enum.auto()  # it has a channel, and has not yet asked to begin
-    RUNNING = enum.auto()  # its script runs, or waits for the debugger
-    EXITING = enum.auto()  # its script has ended
-    KEEPING_STORE = enum.auto()  # it stays only because other ranks may need its store
-    LOST = enum.auto()  # its connection has broken, so it may still be training
+    STARTING = enum.auto()  # connected, but has not yet sent Ready
+    RUNNING = enum.auto()  # the script runs, or waits for the debugger
+    EXITING = enum.auto()  # the script has ended
+    KEEPING_STORE = enum.auto()  # alive only because other ranks may need its store
+    LOST = enum.auto()  # the connection has broken; the rank may still be training
     EXITED = enum.auto()
 
 
@@ -47,11 +47,11 @@ _NEXT_STATES = {
 class Debugger:
     """The debugger inside one process."""
 
-    is_ordered: bool = False  # the process has been told to start it
-    token: str = ""  # by which its connection proves which process it is from
+    is_ordered: bool = False  # the process has been told to start its debugger
+    token: str = ""  # proves which process the debugger's connection is from
     link: RankLink | None = None
-    has_started: bool = False  # the process has said that it is set up
-    unavailable: str = ""  # why it cannot be used, as the editor's list of threads shows it
+    has_started: bool = False  # the process has sent DebuggerStarted
+    unavailable: str = ""  # why the debugger cannot be used, for the editor's list of threads
 
     @property
     def ready_link(self) -> RankLink | None:
@@ -60,41 +60,41 @@ class Debugger:
 
 @dataclass(eq=False)
 class Process:
-    """One process of the job. If another takes over its rank, that one gets a new record."""
+    """One process of the job. A process that takes over another's rank gets a new record."""
 
     id: ProcessId
     peer: Peer
-    info: RankInfo | None = None  # how it introduced itself, if the guardian did not start it
-    index: int | None = None  # its place in the ProcessSet, if the guardian started it
-    ticket: str = ""  # under `serve`: the same on all of its connections
+    info: RankInfo | None = None  # only for a process that the guardian did not start
+    index: int | None = None  # the position in its ProcessSet, if the guardian started the process
+    ticket: str = ""  # under `serve`: the same on all of the process's connections
     state: State = State.STARTING
     state_since: float = 0.0
-    pid: int | None = None  # while it lives. Under `serve` it can be on another machine
+    pid: int | None = None  # None once exited or lost. Under `serve`, may be another machine's
     uses_torch: bool = False
     has_own_ray: bool = False
-    libraries: list[Preload] = field(default_factory=list)  # those that it has imported
-    libraries_sent: int | None = None  # how many it has been told to import, as a spare
+    libraries: list[Preload] = field(default_factory=list)  # the libraries imported so far
+    libraries_sent: int | None = None  # for a spare: how many libraries it was told to import
 
     debugger: Debugger = field(default_factory=Debugger)
-    at_entry: wire.Reply | None = None  # answers Ready, while it waits before its first line
-    has_begun: bool = False  # it has been let past its first line
+    at_entry: wire.Reply | None = None  # answers Ready, while the script waits to begin
+    has_begun: bool = False  # the script has been allowed to begin
 
     # The latest question of each kind, with the time that it was asked.
     questions: dict[type, tuple[asyncio.Future[Any], float]] = field(default_factory=dict)
-    last_calls: BinaryIO | None = None  # its file of NCCL calls
-    faults: socket.socket | None = None  # under `serve`: urgent data here makes it dump its stack
-    stack_dump: tuple[float, list[Frame]] = (0.0, [])  # since when it was silent, and where
+    last_calls: BinaryIO | None = None  # the file of the rank's latest NCCL calls
+    faults: socket.socket | None = None  # under `serve`: urgent data here requests a stack dump
+    stack_dump: tuple[float, list[Frame]] = (0.0, [])  # when the rank fell silent, and its stack
 
     ending: Ending | None = None
-    ended_at: float = 0.0  # when that or `destroying` was heard of, which orders the failures
-    is_dismissed: bool = False  # its parent has chosen to end it, as a pool does
-    exit_note: str = ""  # how it failed, once it has exited
+    ended_at: float = 0.0  # when `ending` or `destroying` arrived, which orders the failures
+    is_dismissed: bool = False  # the parent has ended this child on purpose, as a pool does
+    exit_note: str = ""  # how the process failed, once it has exited
     destroying: from_rank.Destroying | None = None
     stuck_destroying_since: float | None = None
 
     @classmethod
     def connect(cls, connection: socket.socket, setup: RankSetup, **facts: Any) -> Process:
-        """Take a new rank's channel, and send it its first message."""
+        """Wrap a new rank's connection, and send the rank its setup."""
         own_id = ProcessId.of_rank(setup.rank)
         process = cls(own_id, Peer(connection, own_id.label, wire.kinds_in(from_rank)), **facts)
         process.peer.send(setup)
@@ -111,7 +111,7 @@ class Process:
 
     @property
     def host(self) -> str:
-        """Empty unless it has joined `serve`."""
+        """The machine's name. Empty unless the process has joined `serve`."""
         return self.info.host if self.info else ""
 
     @property
@@ -119,7 +119,7 @@ class Process:
         return not self.peer.closed.is_set()
 
     def enter(self, state: State) -> None:
-        """Move on in life. News comes by several routes, so news of an earlier state is dropped."""
+        """Advance to `state`. Reports arrive by several routes, so an earlier state is ignored."""
         if state in _NEXT_STATES[self.state]:
             self.state, self.state_since = state, time.monotonic()
         if self.state in (State.LOST, State.EXITED):
