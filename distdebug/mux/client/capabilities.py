@@ -1,4 +1,4 @@
-"""What the session can do, as told to an editor before any rank is there to ask."""
+"""The session's DAP capabilities, which an editor asks for before any rank has connected."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ CAPABILITIES: Json = {
 
 
 def answer_initialize(editor: Channel, request: Json, owns_job: bool = False) -> bool:
-    """Returns whether the editor can be served."""
+    """Answer an `initialize` request. Return whether the editor can be served."""
     given = request.get("arguments")
     editor.abilities = given = given if isinstance(given, dict) else {}
     if given.get("linesStartAt1") is False or given.get("pathFormat") == "uri":
         reason = 'distdebug needs "linesStartAt1": true and "pathFormat": "path"; set the client so'
         editor.refuse(request, reason, show_user=True)
         return False
-    # A job that an editor owns cannot outlive it, so that editor gets no choice.
+    # A job cannot outlive the editor that owns it, so do not offer that editor a detach.
     editor.respond(request, {**CAPABILITIES, "supportTerminateDebuggee": not owns_job})
     return True

@@ -1,4 +1,4 @@
-"""For an editor that counts columns from 0. debugpy counts from 1, whatever it is told."""
+"""Converts columns for an editor that counts from 0. debugpy always counts from 1."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is printed in an editor's console. An editor that falls behind loses lines, not time."""
+"""Prints in an editor's console. Lines are dropped, not waited on, if the editor falls behind."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from distdebug.model.streams import STDOUT
 
 
 class ConsoleOutput:
+    """Owns the `output` events of one session."""
+
     def __init__(self, editor: Channel) -> None:
         self._editor = editor
         self._is_dropping = False
 
     def mirror(self, stream: int, text: str) -> None:
-        """Lines of the launcher's screen."""
+        """Copy text from the launcher's screen."""
         category = "stdout" if stream == STDOUT else "stderr"
         self._send("console" if text.startswith("distdebug: ") else category, text)
 
@@ -20,7 +22,7 @@ class ConsoleOutput:
         self._send("console", f"distdebug: {text}\n")
 
     def from_debugger(self, rank: int, category: str, text: str) -> None:
-        """Logpoints, and what an expression prints. print() sends its newline on its own."""
+        """Show logpoints and an expression's prints. print() sends its newline separately."""
         lines = "".join(f"[rank {rank}] {line}\n" for line in text.splitlines() if line.strip())
         if lines:
             self._send("console" if category == "important" else category, lines)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from distdebug.dap.framing import Json
 
-# The rest of an attach or launch request, which can hold the whole environment, stays here.
+# Only these keys go to the ranks. The rest of a request can hold the whole environment.
 _RANK_SETTINGS = (
     "autoReload",
     "breakOnSystemExit",

@@ -1,1 +1,1 @@
-"""What runs code in the ranks' frames: console commands, `compare`, and `Across ranks`."""
+"""Runs code in the ranks' frames: console commands, `compare`, and `Across ranks`."""

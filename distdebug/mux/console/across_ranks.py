@@ -21,7 +21,7 @@ NAME = "Across ranks"
 
 @dataclass(frozen=True)
 class _Row:
-    """With no name, the scope itself."""
+    """An expandable row for one local, or with no name, the scope itself."""
 
     frame: FrameRef
     name: str = ""
@@ -29,6 +29,8 @@ class _Row:
 
 
 class AcrossRanks:
+    """Owns the `Across ranks` scope, and passes requests for other scopes to `Inspection`."""
+
     def __init__(
         self,
         inspection: Inspection,
@@ -42,14 +44,15 @@ class AcrossRanks:
         self._stepping = stepping
         self._world_size = world_size
         self._refresh = refresh
-        self._shown: tuple[ThreadKey, object, Set[int]] | None = None  # a stop, and with whom
+        # The thread and the stop that the scope was last shown for, and the ranks that it covered.
+        self._shown: tuple[ThreadKey, object, Set[int]] | None = None
 
     async def scopes(self, arguments: Json) -> Json:
         body = await self._inspection.by_reference("scopes", arguments)
         if body["scopes"] and self._world_size > 1:
             thread, frame = self._inspection.frame(arguments["frameId"])
             number = self._inspection.references.issue(thread, _Row(frame))
-            # Expensive, so that editors read it only when it is opened.
+            # Mark the scope as expensive, so that editors read it only when the user opens it.
             body["scopes"].append({"name": NAME, "variablesReference": number, "expensive": True})
         return body
 
@@ -79,7 +82,7 @@ class AcrossRanks:
         return {"variables": listed}
 
     def rank_stopped(self, rank: int) -> None:
-        """The editor opens a frame as soon as the first rank stops, and would not ask again."""
+        """Refresh the scope for a late rank: editors read a frame once, at the first stop."""
         if self._shown is not None:
             thread, stop, ranks = self._shown
             if self._stepping.stops.get(thread) is stop and rank not in ranks:

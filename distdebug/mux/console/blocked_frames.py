@@ -1,4 +1,4 @@
-"""The variables of a rank that waits in a collective. They come over its probe channel."""
+"""Reads the variables of a rank that waits in a collective, over the rank's probe channel."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class _Locals:
 
 
 class BlockedFrames:
+    """Owns the scopes of ranks that wait in a collective, and passes others to `AcrossRanks`."""
+
     def __init__(
         self,
         inspection: Inspection,
@@ -43,7 +45,7 @@ class BlockedFrames:
         self._ask = ask
 
     def wait_of(self, thread: ThreadKey) -> str | None:
-        """What the thread waits in, if that is the only way to read it."""
+        """Describe the thread's wait, if it is not stopped and only the probe can read it."""
         snapshot = self._threads.snapshots.get(thread.rank)
         is_free = thread.id == MAIN and thread not in self._stepping.stops
         if is_free and snapshot and snapshot.blocked_in and snapshot.stack:
@@ -56,7 +58,7 @@ class BlockedFrames:
         return (await self._read(thread, like, expression, is_raw)).text
 
     def note_on(self, thread: ThreadKey, like: FrameRef | None) -> str:
-        """A rank that is not in the selected function is read in its own, which is named."""
+        """Describe a rank's wait, and name its function if that is not the selected one."""
         function = self._frame_like(thread, like)[1].function
         is_elsewhere = like is not None and like.function != function
         return f"in {function}, " * is_elsewhere + str(self.wait_of(thread))

@@ -12,7 +12,7 @@ from distdebug.model.wire import Reply
 
 
 class CollectiveGuard:
-    """For one expression that several ranks run at once."""
+    """Owns the collectives requested by one expression that several ranks run at once."""
 
     def __init__(self, ranks: Set[int], stopped: Set[int]) -> None:
         self._ranks = ranks
@@ -28,9 +28,10 @@ class CollectiveGuard:
     def propose(
         self, rank: int, call: Call, is_quiet: bool, count: int | None, answer: Reply
     ) -> None:
-        """`is_quiet`: none of the program's own collectives is under way in the group.
+        """A rank asks to start `call`. `answer` gets a Permission once that is decided.
 
-        `count`: how many the rank has started there, if that is known.
+        `is_quiet` means that none of the script's own collectives is under way in the group.
+        `count` is how many collectives the rank has started there, if that is known.
         """
         self._counts[rank] = count
         if outside := set(call.members) - self._ranks:

@@ -36,7 +36,7 @@ debug 2        add ranks to the session: 2, 0,3-5 or all
 distdebug status   say what every rank is doing, and why the job waits
 RANK, LOCAL_RANK and WORLD_SIZE can be used here, in conditions and in logpoints."""
 
-# None of these is a Python expression, so no variable is hidden by them.
+# No text that these patterns match is a Python expression, so they hide no variable.
 _ON_RANKS = re.compile(r"\s*(all|\d[\d,\- ]*):(?!=)\s*(.*)", re.DOTALL)
 _COMMAND = re.compile(r"\s*(lockstep|debug|help) +(\w[\w,\- ]*?)\s*")
 _ON_VALUE = re.compile(r"\s*(compare|gather|layout)\s+(\S.*)", re.DOTALL)
@@ -45,6 +45,8 @@ _PYTHON_WORDS = re.compile(r"(and|or|if|in|is|not)\b")
 
 
 class ConsoleCommands:
+    """Owns the `evaluate` request: runs the text as a command, or on the ranks that it names."""
+
     def __init__(
         self,
         links: Mapping[ProcessId, RankLink],
@@ -158,7 +160,7 @@ class ConsoleCommands:
         if command == "layout":
             call = f"__import__('distdebug').layout(({expression.strip()}\n))"
             return await self._on_focus({**arguments, "expression": call, "context": "watch"})
-        await self._inspection.frame_for(arguments.get("frameId"))  # says if it is not stopped
+        await self._inspection.frame_for(arguments.get("frameId"))  # raises if not stopped
         focus, like = self._selected(arguments)
         frames = await self._inspection.frames_like(focus, like)
         if command == "gather":
@@ -187,7 +189,7 @@ class ConsoleCommands:
         except NoAnswer:
             return f"no answer in {MANY_RANKS_DEADLINE_SECONDS:g} s"
         except Refusal as error:
-            return str(error).strip().splitlines()[-1]  # of a traceback, the error itself
+            return str(error).strip().splitlines()[-1]  # a traceback's last line is the error
         except StaleId:
             return "no longer stopped"
         return str(body["result"]) or "None"
@@ -229,7 +231,7 @@ class ConsoleCommands:
 
 
 def _without_traceback(error: Refusal) -> Refusal:
-    """Where a refused collective was called from inside torch is of no use to the user."""
+    """Keep only the reason for a refused collective: torch's frames are of no use to the user."""
     found = _REFUSED.search(str(error))
     return Refusal(found[1]) if found else error
 

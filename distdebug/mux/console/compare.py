@@ -1,4 +1,4 @@
-"""`compare` and `gather`, and the comparison of a frame's locals: errands to the stopped ranks."""
+"""`compare`, `gather`, and the comparison of a frame's locals across the stopped ranks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.target.inspection import Inspection
 from distdebug.mux.target.link import DEADLINE_SECONDS, Refusal
 
-# For reading the values, and again for finding the largest differences.
+# Two time limits each: for reading the values, and for finding the largest differences.
 LOCALS_SECONDS = (12.0, 3.0)
 COMPARE_SECONDS = (120.0, 30.0)
 ALONE = "no other rank is stopped here; `debug all` adds the other ranks to the session"
@@ -27,6 +27,8 @@ Calls = dict[int, FrameCall]
 
 
 class Comparer:
+    """Owns the frame calls that compare or gather a value across ranks."""
+
     def __init__(self, frame_calls: FrameCalls, inspection: Inspection, world_size: int) -> None:
         self._frame_calls = frame_calls
         self._inspection = inspection
@@ -169,7 +171,7 @@ def _differing(findings: Iterable[Finding]) -> list[Finding]:
 
 
 async def _measure(calls: Calls, name: str, findings: Iterable[Finding], deadline: float) -> None:
-    """Find the largest difference between any two of the ranks. Equal chunks do not travel."""
+    """Find the largest difference between any two ranks. Only chunks that differ are sent."""
     for finding in findings:
         for groups in finding.disputes:
             reference, *others = (group[0] for group in groups)

@@ -1,6 +1,6 @@
-"""Conversations with stopped threads, and the ballots of expressions that ranks run together.
+"""Calls methods on stopped threads, and guards collectives in expressions that ranks run together.
 
-debugpy only starts an errand. Orders and answers go over the probe channel, since debugpy keeps
+debugpy only starts a frame call. Methods and results go over the probe channel, since debugpy keeps
 every expression and result until the thread moves on.
 """
 
@@ -24,10 +24,12 @@ from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target.ids import StaleId
 from distdebug.mux.target.link import DEADLINE_SECONDS, NoAnswer, RankLink, Refusal
 
-_numbers = itertools.count()  # ranks outlive sessions
+_numbers = itertools.count()  # shared by all sessions, since ranks outlive a session
 
 
 class FrameCall:
+    """Owns one exchange with a stopped thread, which runs rank/evaluate/frame_calls.py."""
+
     def __init__(
         self, number: int, thread: ThreadKey, frame: int, link: RankLink, stepping: SteppingRules
     ) -> None:
@@ -45,7 +47,7 @@ class FrameCall:
     async def ask(self, method: str, deadline: float = DEADLINE_SECONDS, **fields: Any) -> Json:
         _, reply = await self._next_turn(DEADLINE_SECONDS)
         if self._stepping.stops.get(self.thread) is not self._stop:
-            raise StaleId  # the user has stepped, and the thread cannot until we let it go
+            raise StaleId  # the user has stepped; the thread can move once this call is closed
         self._turn = asyncio.Future()
         reply(FrameOrder(method, fields))
         answer, _ = await self._next_turn(deadline)
@@ -68,17 +70,20 @@ class FrameCall:
 
 
 class FrameCalls:
+    """Owns one run's open frame calls and collective guards, and routes ranks' questions."""
+
     def __init__(self, links: Mapping[ProcessId, RankLink], stepping: SteppingRules) -> None:
         self._links = links
         self._stepping = stepping
         self._frame_calls: dict[int, FrameCall] = {}
         self._guards: dict[int, CollectiveGuard] = {}
-        # A thread serves one request at a time, so two that each need all ranks would deadlock.
+        # A thread serves one request at a time, so two requests that each need all ranks would
+        # deadlock without this lock.
         self.together = asyncio.Lock()
 
     @contextlib.contextmanager
     def running(self, frames: Mapping[ThreadKey, int]) -> Iterator[dict[int, FrameCall]]:
-        """One errand in each of these frames, by rank."""
+        """Start a frame call in each of these frames, and yield the calls by rank."""
         started = {}
         try:
             for thread, frame in frames.items():
@@ -93,7 +98,7 @@ class FrameCalls:
                 call.close()
 
     def open_guard(self, ranks: Set[int]) -> int:
-        """Each of the ranks must then `leave_guard`."""
+        """Return a new guard's number. Call `leave_guard` for each rank when it is done."""
         number = next(_numbers)
         if ranks:
             self._guards[number] = CollectiveGuard(

@@ -1,4 +1,4 @@
-"""The words of the stepping rules: what they are told, and what they ask to have done."""
+"""The inputs and the outputs (effects) of the stepping rules."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class ThreadKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Stop:
+    """Why and where a thread has stopped."""
+
     reason: str
     place: Place | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
@@ -50,12 +52,16 @@ class Answer:
 
 @dataclass(frozen=True)
 class Move:
+    """Send a thread a step, continue or pause command."""
+
     thread: ThreadKey
     command: str
 
 
 @dataclass(frozen=True)
 class ShowStopped:
+    """Tell the editor that a thread has stopped, and whether that thread takes the focus."""
+
     thread: ThreadKey
     stop: Stop
     focus: bool
@@ -63,11 +69,15 @@ class ShowStopped:
 
 @dataclass(frozen=True)
 class ShowRunning:
+    """Tell the editor that a thread is running."""
+
     thread: ThreadKey
 
 
 @dataclass(frozen=True)
 class Say:
+    """Print a line in the editor's console."""
+
     text: str
 
 

@@ -26,9 +26,9 @@ from distdebug.mux.stepping.effects import (
 )
 from distdebug.mux.stepping.step import SETTLE_SECONDS, Held, Step
 
-# A stop waits this long for the other ranks' stops, so that they are shown as one.
+# A stop waits this long for the other ranks' stops, so that they are shown together.
 GATHER_SECONDS = 1.0
-# ... and this long for the focused rank's step to end.
+# A stop waits at most this long for the focused rank's step to end.
 HOLD_BACK_SECONDS = 2.0
 _MAX_TRAIL = 100
 
@@ -37,21 +37,23 @@ _MAX_TRAIL = 100
 class _Thread:
     stop: Stop | None = None
     stopped_at: float = 0.0
-    untold: bool = False  # the editor has not heard of this stop
-    shown: bool = False  # the editor takes it for stopped
+    untold: bool = False  # this stop has not been sent to the editor
+    shown: bool = False  # the editor shows the thread as stopped
     moving: bool = False  # a step or a pause is under way
     pause_at: float | None = None
-    # While it is late from a joint step: the steps that the others have taken since.
+    # While the thread lags behind in lock-step: the steps that the others have taken since.
     trail: list[tuple[Place, str]] | None = None
 
 
 class SteppingRules:
+    """Owns each thread's stop, the focus, and the step in progress."""
+
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._threads: defaultdict[ThreadKey, _Thread] = defaultdict(_Thread)
         self._debugged: set[int] = set()
         self._chosen: ThreadKey | None = None
-        self._last_chosen_rank: int | None = None  # by the user; it outlives that rank
+        self._last_chosen_rank: int | None = None  # the user's choice, kept after that rank ends
         self._focus_is_due = True
         self._step: Step | None = None
         self._expected: set[ThreadKey] = set()  # likely to stop along with the next stop
@@ -89,14 +91,14 @@ class SteppingRules:
         self._step = Step(key, alone, now, self._world_size, self._stepped_from)
         self._expected = set()
         leader.shown = False
-        if leader.stop is None:  # inside a collective: its pause will end the step
+        if leader.stop is None:  # in a collective: the pending pause will end the step
             return effects
         place = leader.stop.place
         self._stepped_from.add(place)
         effects += self._move(key, command)
         if alone or not self._lockstep or place is None or command == STEP_INTO_TARGET:
             return effects
-        moved = {key.rank}  # one thread of a rank, and its namesake if that is there
+        moved = {key.rank}  # one thread per rank, preferably the one with the leader's id
         for other, thread in sorted(
             self._threads.items(), key=lambda t: (t[0].rank, t[0].id != key.id, t[0].id)
         ):
@@ -180,7 +182,7 @@ class SteppingRules:
         return self._announce(now)
 
     def ran_on(self, key: ThreadKey) -> list[Effect]:
-        """A stopped thread has left its stop unasked: a jump, or a request from before."""
+        """A thread has left its stop without a Move: by a jump, or by an earlier request."""
         thread = self._threads[key]
         if thread.stop is None:
             return []
@@ -203,7 +205,7 @@ class SteppingRules:
         if self._chosen in gone:
             self._end_step(now)
             self._chosen = None
-            # The user was looking at a thread that is no more: show one that is still held.
+            # The focused thread has ended, so give the focus to a thread that is still held.
             if passes_focus and (held := list(self.stops)):
                 self._hand_focus_to(held[0], now)
         return effects + self._announce(now)
@@ -212,7 +214,7 @@ class SteppingRules:
         return self._pause_advanced(now) + self._announce(now)
 
     def observe(self, snapshots: Mapping[int, Snapshot], now: float) -> list[Effect]:
-        """The snapshots must have been taken after the last event."""
+        """Apply the rules to new snapshots, which must have been taken after the last event."""
         blocked = {rank for rank, snapshot in snapshots.items() if snapshot.blocked_in}
         effects = self._pause_advanced(now)
         for key, thread in sorted(self._threads.items()):
@@ -270,7 +272,7 @@ class SteppingRules:
         ]
 
     def _show_collectives(self, snapshots: Mapping[int, Snapshot], waited: float) -> list[Effect]:
-        """After Pause. debugpy cannot stop a thread until its call returns."""
+        """After Pause, show ranks in collectives as stopped: debugpy cannot stop them there."""
         if any(thread.untold for thread in self._threads.values()):
             return []  # a real stop has variables to show, so it goes first
         effects: list[Effect] = []
@@ -312,7 +314,7 @@ class SteppingRules:
                 self._threads[key].pause_at = now + SETTLE_SECONDS
 
     def _pause_advanced(self, now: float) -> list[Effect]:
-        """An advanced thread stops itself once it communicates; it may not have had to."""
+        """Pause advanced threads that still run: they stop themselves only if they communicate."""
         due = [
             k
             for k, t in sorted(self._threads.items())

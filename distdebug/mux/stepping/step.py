@@ -19,21 +19,25 @@ from distdebug.mux.stepping.effects import (
     ThreadKey,
 )
 
-# One rank leaves a collective a moment before another. That is not a wait for a held rank.
+# Ranks leave a collective at slightly different times. A wait this short is not for a held rank.
 SETTLE_SECONDS = 0.5
 EXPLAIN_AFTER_SECONDS = 3.0
-# A rank cannot tell when it has set a store's key, so it goes line by line, but only this far.
+# A rank cannot tell when it has set a store's key, so it is advanced line by line, up to this many.
 MAX_LINES_TO_ADVANCE = 30
 _BREAKPOINTS = ("breakpoint", "function breakpoint")
 
 
 class Held(NamedTuple):
+    """A held thread's stop, and when the stop began."""
+
     stop: Stop
     since: float
 
 
 @dataclass
 class Help:
+    """What a waiting step needs: lines to print, threads to advance, or a new focus."""
+
     say: list[Say] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
     new_focus: ThreadKey | None = None
@@ -41,13 +45,15 @@ class Help:
 
 @dataclass
 class Step:
+    """Owns one step's state: the leading thread, and the held threads advanced for it."""
+
     leader: ThreadKey
     alone: bool
     started: float
     world_size: int
     seen_places: Set[Place | None]  # the lines that the user has stepped from
     advances: dict[ThreadKey, int] = field(default_factory=dict)
-    _progress: dict[int, int] = field(default_factory=dict)  # of each rank when last advanced
+    _progress: dict[int, int] = field(default_factory=dict)  # each rank's, at its last advance
     _said: set[str] = field(default_factory=set)
 
     def help(
@@ -128,7 +134,7 @@ class Step:
         return held.since < self.started or was_silent or now - held.since >= SETTLE_SECONDS
 
     def _deserves_focus(self, key: ThreadKey, held: Held) -> bool:
-        """A failure, or a breakpoint that is news: advancing would hide it from the user."""
+        """Whether a stop is a failure or a new breakpoint, which advancing would hide."""
         is_news = (
             key not in self.advances
             and held.since >= self.started

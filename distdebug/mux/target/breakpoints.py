@@ -1,4 +1,4 @@
-"""The editor's breakpoints. Each has one id, and a placement on every debugged rank."""
+"""The editor's breakpoints. Each has one id, and is set on every debugged rank."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ class _Group:
 
     command: str
     arguments: Json
-    states: list[Json]  # as the editor sees them
+    states: list[Json]  # the breakpoints, as the editor sees them
     answered: bool = False
     placements: dict[tuple[ProcessId, int], Json] = field(default_factory=dict)  # by debugpy's id
 
 
 class Breakpoints:
+    """Owns the editor's breakpoints across runs, and maps each rank's ids to the editor's."""
+
     def __init__(
         self,
         links: Mapping[ProcessId, RankLink],
@@ -80,7 +82,7 @@ class Breakpoints:
         ]
 
     def ids_at(self, reason: str, frame: Json) -> list[int]:
-        """For an older debugpy, which does not say which breakpoint it has hit."""
+        """The breakpoints at a frame, for an older debugpy that does not say which it has hit."""
         if reason == "function breakpoint":
             key, field, value = ("setFunctionBreakpoints", ""), "name", frame["name"]
         else:
@@ -125,7 +127,10 @@ class Breakpoints:
 
 
 def _merge(state: Json, placement: Json) -> bool:
-    """A breakpoint is verified once any rank has verified it. Returns whether that changed it."""
+    """Merge one rank's placement into a breakpoint's state, and return whether that changed.
+
+    A breakpoint stays verified once any rank has verified it.
+    """
     if state["verified"] and not placement.get("verified"):
         return False
     before = dict(state)

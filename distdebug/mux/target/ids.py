@@ -1,4 +1,4 @@
-"""Ids for frames and variables. Every rank counts its own from 1, and uses them again."""
+"""Session-wide ids for frames and variables, since each rank counts from 1 and reuses its ids."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ _numbers = itertools.count(1)  # shared, since an editor keeps ids across a reru
 
 
 class StaleId(Exception):
-    pass
+    """The stop that a request refers to has ended."""
 
 
 class IdTable(Generic[T]):
-    """An id lives as long as the stop that it belongs to, and is never given out again."""
+    """Owns one kind of id. An id lives as long as its thread's stop, and is never reused."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[ThreadKey, T]] = {}

@@ -1,4 +1,4 @@
-"""Requests that look at a stopped rank: sent to that rank, with ids translated both ways."""
+"""Forwards requests that inspect a stopped rank to that rank, and translates ids both ways."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _STACK_SECONDS = 10.0
 
 
 class FrameRef(NamedTuple):
+    """The frame that one of the editor's frame ids stands for."""
+
     id: int | None  # None for a frame from a snapshot, of which debugpy knows nothing
     function: str
     path: str
@@ -35,6 +37,8 @@ class FrameRef(NamedTuple):
 
 
 class Inspection:
+    """Owns the editor's ids for frames, variables and sources, and the debuggers' settings."""
+
     def __init__(
         self,
         links: Mapping[ProcessId, RankLink],
@@ -47,7 +51,8 @@ class Inspection:
         self._stepping = stepping
         self._world_size = world_size
         self._frames: IdTable[FrameRef] = IdTable()
-        self.references: IdTable[Hashable] = IdTable()  # a rank's own number, or one of our rows
+        # Each value is debugpy's own reference, or a row that distdebug has added.
+        self.references: IdTable[Hashable] = IdTable()
         self._jumps: IdTable[tuple[str, int]] = IdTable()
         self._source_numbers = itertools.count(1)
         self._source_ids: dict[str, int] = {}
@@ -69,7 +74,8 @@ class Inspection:
         link = self._links[thread.process]
         body = await self.ask(thread, "stackTrace", {**arguments, "threadId": link.id_of(thread)})
         if not arguments.get("levels"):
-            body["stackFrames"] = body["stackFrames"][start:]  # debugpy ignores it then
+            # Without `levels`, debugpy ignores `startFrame`.
+            body["stackFrames"] = body["stackFrames"][start:]
         for depth, frame in enumerate(body["stackFrames"], start):
             source = frame.get("source") or {}
             ref = FrameRef(frame["id"], frame["name"], source.get("path", ""), depth)
@@ -118,9 +124,9 @@ class Inspection:
         ranks: Set[int] | None = None,
         exactly: bool = False,
     ) -> dict[ThreadKey, int]:
-        """On each stopped rank, its frame of the function that is selected on the focused one.
+        """On each stopped rank, the frame of the function that is selected on the focused rank.
 
-        A rank that is not in that function gives its top frame, or with `exactly`, none.
+        A rank that is not in that function gives its top frame, or with `exactly`, no frame.
         """
         threads: dict[int, ThreadKey] = {}
         for key in sorted(self._stepping.stops, key=lambda key: key != focus):
@@ -166,7 +172,7 @@ class Inspection:
         return {"targets": [{"id": number, "label": f"{path}:{line}", "line": line}]}
 
     async def goto(self, arguments: Json) -> Json:
-        """Only the one thread jumps."""
+        """Jump to a line on this thread alone, even in lock-step."""
         thread = self._threads.key_of(arguments["threadId"])
         path, line = self._jumps.resolve(arguments["targetId"])[1]
         found = await self.ask(thread, "gotoTargets", {"source": {"path": path}, "line": line})
@@ -182,7 +188,7 @@ class Inspection:
         return rank_names.bind(expression, numbers)
 
     async def ask(self, thread: ThreadKey, command: str, arguments: Json) -> Json:
-        """Fails if the stop ends meanwhile: the ids in the answer would outlive it."""
+        """Query a stopped thread. Raises StaleId if the stop ends, which voids the answer's ids."""
         stop = self._stepping.stops.get(thread)
         if stop is None:
             raise StaleId
@@ -200,7 +206,7 @@ class Inspection:
         return body
 
     def _source_id(self, process: ProcessId, source: Json) -> int:
-        """One id a file, so that stepping through it stays in one tab."""
+        """One id per file, so that stepping through a file stays in one tab."""
         path = source.get("path", "")
         if path not in self._source_ids:
             self._source_ids[path] = next(self._source_numbers)
@@ -239,7 +245,7 @@ class Inspection:
 
 
 def matching_depth(places: list[tuple[str, str]], like: FrameRef | None) -> int | None:
-    """`places` are a stack's functions, each with its path."""
+    """The depth of `like`'s function in `places`, a stack of (function, path); None if absent."""
     if like is None:
         return 0
     same = [depth for depth, place in enumerate(places) if place == (like.function, like.path)]

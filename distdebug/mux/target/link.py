@@ -25,7 +25,7 @@ class Refusal(Exception):
 
 
 class NoAnswer(Refusal):
-    pass
+    """A rank has not answered by the deadline."""
 
 
 def debugpy_file() -> str:
@@ -43,8 +43,9 @@ class RankLink:
         self._main_thread = 1
         self._replies: dict[int, Reply] = {}
         self._on_event: Callable[[RankLink, str, Json], None] | None = None
-        self._callers: dict[int, int] = {}  # for each of autograd's threads, whom it works for
-        self.stops: dict[int, Json] = {}  # by thread: its event, for a session that takes over
+        self._callers: dict[int, int] = {}  # by autograd thread: the caller of backward()
+        # Each stopped thread's `stopped` event, for a session that takes over.
+        self.stops: dict[int, Json] = {}
         self.reading = asyncio.create_task(self._read())
 
     @property
@@ -57,7 +58,7 @@ class RankLink:
         return body.get("clientAccessToken")
 
     async def open(self, process: ProcessId, info: RankInfo | None) -> None:
-        """Accept this as that process's debugger, and let its debugpy.connect() return."""
+        """Accept this connection as `process`'s debugger, and let debugpy.connect() return."""
         self.process, self._is_open = process, True
         self.local_rank = info.local_rank if info else self.rank
         self._channel.name = f"the debugger of {process.label}"
@@ -73,7 +74,7 @@ class RankLink:
     def begin(self, settings: Json, on_event: Callable[[RankLink, str, Json], None]) -> Reply:
         """Open an editor's session. Breakpoints can follow at once: debugpy answers in order."""
         self._on_event = on_event
-        # A stop is one thread's. Otherwise debugpy suspends the others without a word.
+        # Report each thread's stop separately, or debugpy suspends the others with no event.
         self.request("setDebuggerProperty", {"multiThreadsSingleNotification": False})
         reply = self._greet(settings)
         self.request("configurationDone", {})
@@ -90,7 +91,7 @@ class RankLink:
         """Close an editor's session: remove its breakpoints and resume the rank."""
         self._on_event = None
         self.stops.clear()
-        self.request("setFunctionBreakpoints", {"breakpoints": []})  # disconnect leaves these
+        self.request("setFunctionBreakpoints", {"breakpoints": []})  # `disconnect` keeps these
         return self.request("disconnect", {"terminateDebuggee": False})
 
     def request(self, command: str, arguments: Json) -> Reply:
@@ -118,7 +119,7 @@ class RankLink:
         return ThreadKey(self.process, MAIN if thread_id == self._main_thread else thread_id)
 
     def id_of(self, thread: ThreadKey) -> int:
-        """The thread that is stopped under this key, if any is."""
+        """debugpy's id for a key. If an autograd thread is stopped under that key, its id."""
         stopped = (number for number in self.stops if self.key_of(number) == thread)
         return next(stopped, self._main_thread if thread.id == MAIN else thread.id)
 
@@ -159,5 +160,5 @@ class RankLink:
                 if message["event"] == "stopped":
                     self.stops[body["threadId"]] = body
                 self._on_event(self, message["event"], body)
-            elif message["event"] == "stopped":  # just as the editor left
+            elif message["event"] == "stopped":  # the thread stopped just as the editor left
                 self.request("continue", {"threadId": body["threadId"]})

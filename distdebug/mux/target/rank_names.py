@@ -36,7 +36,7 @@ def bind(code: str, numbers: dict[str, int]) -> str:
         tree = binder.visit(ast.parse(code.strip()))
         return ast.unparse(tree) if binder.changed else code
     except (SyntaxError, ValueError, RecursionError):
-        return code  # the rank will say what is wrong with it
+        return code  # the rank will report the error
 
 
 def bind_log_message(message: str, numbers: dict[str, int]) -> str:

@@ -17,6 +17,8 @@ _MISSES_BEFORE_SILENT = 3
 
 
 class Threads:
+    """Owns the editor's thread ids, and the state that is shown beside each rank's name."""
+
     def __init__(
         self,
         links: Mapping[ProcessId, RankLink],
@@ -24,7 +26,7 @@ class Threads:
         host_of: Callable[[int], str | None],
         will_debug: Callable[[int], bool],
     ) -> None:
-        """`host_of` gives nothing for this machine, and None for a rank that has not joined."""
+        """`host_of` gives "" for this machine, and None for a rank that has not joined."""
         self._host_of = host_of
         self._will_debug = will_debug
         self._links = links
@@ -75,7 +77,7 @@ class Threads:
         self._observed.pop(rank, None)
 
     def observe(self, snapshots: Mapping[int, Snapshot], stopped: Set[int]) -> list[int]:
-        """Returns the ranks whose names have changed."""
+        """Update the ranks' states from snapshots. Return the ranks whose names have changed."""
         before = [self.state(rank) for rank in range(self._world_size)]
         self._observed = {}
         for rank in range(self._world_size):
@@ -86,7 +88,7 @@ class Threads:
             if self._misses[rank] >= _MISSES_BEFORE_SILENT:
                 self._observed[rank] = "not answering"
             elif now and now.blocked_in and rank not in stopped:  # noqa: SIM102
-                # Seen twice, or the names of a healthy job would flicker.
+                # Show a wait only once it is seen twice, or a healthy job's names would flicker.
                 if earlier and (earlier.blocked_in, earlier.progress) == (
                     now.blocked_in,
                     now.progress,
