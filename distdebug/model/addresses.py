@@ -1,4 +1,4 @@
-"""Tells this machine's addresses from others, without sending anything to them."""
+"""Tells whether an address is this machine's, without sending anything to the address."""
 
 from __future__ import annotations
 

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 
 class Call(NamedTuple):
+    """The arguments of one rank's collective, send or recv, as they are compared across ranks."""
+
     name: str
     group: str  # empty for send and recv
     members: tuple[int, ...]  # global ranks, in the group's order
-    shapes: str = ""  # empty where they may differ
+    shapes: str = ""  # empty where the ranks' shapes may differ
     dtype: str = ""
     reduce_op: str = ""
     root: int | None = None
-    sends: tuple[int, ...] = ()  # all_to_all: elements to each member
+    sends: tuple[int, ...] = ()  # all_to_all: how many elements go to each member
     receives: tuple[int, ...] = ()
 
     def __str__(self) -> str:

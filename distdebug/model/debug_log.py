@@ -35,7 +35,7 @@ def open_if_asked() -> None:
 
 
 def message(route: str, content: Any) -> None:
-    """Log a record or a DAP message. `route` is such as `to rank 2`."""
+    """Log a record or a DAP message. `route` is, for example, `to rank 2`."""
     if log.handlers:
         kind = "DAP" if isinstance(content, dict) else type(content).__name__
         log.debug("%s: %s %.*s", route, kind, _MAX_MESSAGE_CHARACTERS, _redacted(content, 0))

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Malformed(ValueError):
-    """Input that does not have the form that its receiver needs. It is the sender's fault."""
+    """Input that does not have the expected form. The sender is at fault, not the receiver."""
 
 
 def decode(kind: type[T], value: Any) -> T:

@@ -1,4 +1,4 @@
-"""How a rank's script failed, and whether that was only the echo of a peer's failure."""
+"""How a rank's script failed, and whether that was only the result of a peer's failure."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ _TORCH_ERROR = re.compile(r"(RuntimeError|Dist\w*Error)\b")
 
 
 class Crash(NamedTuple):
+    """An exception or an abort in a rank, as the rank describes it to the launcher."""
+
     summary: str
     traceback: str
     lost_peer: bool = False
-    operation: str | None = None  # where the peer was lost
-    peers: tuple[int, ...] | None = None  # ... and who was in it
-    # An older error, which was being handled then: the true cause, or a StopIteration.
+    operation: str | None = None  # the operation in which the peer was lost
+    peers: tuple[int, ...] | None = None  # the ranks in that operation
+    # An older exception that was being handled at the time: the true cause, or a StopIteration.
     handling: str | None = None
     at: str = ""  # " (raised at train.py:41)", for the oldest error
 

@@ -24,16 +24,16 @@ LOST_AFTER_SECONDS = 6
 
 
 class RankInfo(NamedTuple):
-    """A rank that distdebug has not started."""
+    """How a rank that distdebug has not started identifies itself."""
 
     rank: int
     local_rank: int
-    world_size: int  # 0 if it cannot tell
+    world_size: int  # 0 if the rank cannot tell
     host: str
     pid: int
     thread: str  # the name of the thread that does the rank's work
     restarts_left: int
-    is_worker: bool  # it lives in a framework's process, whose normal end is to be killed
+    is_worker: bool  # the rank is a framework's worker process, which normally ends by being killed
 
 
 def proof(secret: str, prover: str, ranks_nonce: object, serves_nonce: object) -> str:
@@ -46,7 +46,11 @@ def is_same(given: object, expected: str) -> bool:
 
 
 def notice_loss(connection: socket.socket) -> None:
-    """The kernel answers for a process that is busy or stopped, so only a true loss counts."""
+    """Turn on TCP keepalive, so that a lost machine is noticed within LOST_AFTER_SECONDS.
+
+    The kernel answers for a process that is busy or stopped, so such a process is not taken for
+    lost.
+    """
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     settings = {
         "TCP_NODELAY": 1,

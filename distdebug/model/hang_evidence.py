@@ -1,4 +1,4 @@
-"""What a rank tells when the job may be hanging: more than a snapshot, and asked for less often."""
+"""What a rank reports when the job may be hanging: more than a snapshot, and asked for less."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ COLLECTIVE, TRANSFER, MAKER, STORE = "collective", "transfer", "maker", "store"
 
 
 class Record(NamedTuple):
-    """One communication that a rank has started. A field is empty where it cannot be told."""
+    """One communication that a rank has started. A field is empty where it is unknown."""
 
     name: str
     kind: str = COLLECTIVE
     group: str = ""
-    members: Sequence[int] | None = None  # of a transfer: the ranks that could be at its other end
-    # A collective's number in its group, if the ranks count alike; a transfer's in its lane.
+    members: Sequence[int] | None = None  # for a transfer: the ranks that could be its peer
+    # A collective's number in its group, if the ranks count alike, or a transfer's number in its
+    # lane. model/counters.py defines lanes.
     number: int | None = None
     lane: str = ""  # the counter of a transfer, or of destroy_process_group
-    # As the backend runs it, if that is known. `name` is what the script called.
+    # The operation that the backend runs, if that is known. `name` is what the script called.
     operation: str = ""
     root: int | None = None
     shapes: Sequence[Sequence[int]] = ()
@@ -31,7 +32,7 @@ class Record(NamedTuple):
     on_gpu: bool = False
     is_done: bool = False
     is_connecting: bool = False  # the host is still in the call, while NCCL connects to the peers
-    is_queued: bool = False  # it cannot begin on the GPU until the rank's present wait has ended
+    is_queued: bool = False  # cannot begin on the GPU until the rank's present wait has ended
     started_ns: int = 0  # by the rank's wall clock; only for a GPU
     started_at: Frame | None = None  # the user's line
 
@@ -48,22 +49,24 @@ class Record(NamedTuple):
 
 
 class HangEvidence(NamedTuple):
+    """One rank's waits, recent communication and activity, for the diagnosis of a hang."""
+
     stack: Sequence[Frame] = ()  # the main thread's, innermost first
-    still_for: float = 0.0  # seconds that it has stayed on the user's line, starting nothing
+    still_for: float = 0.0  # seconds on the same line of user code, with nothing started
     progress: int = 0
-    waits: Sequence[Record] = ()  # what it waits for
-    is_sure: bool = True  # False if it may be waiting for something else
+    waits: Sequence[Record] = ()  # what the rank waits for
+    is_sure: bool = True  # False if the rank may be waiting for something other than `waits`
     records: Sequence[Record] = ()  # what is under way on any thread, and each group's last few
-    issued: Mapping[str, int] = {}  # how many operations it has started, by counter
+    issued: Mapping[str, int] = {}  # how many operations the rank has started, by counter
     groups_made: int = 0
     is_quiet: bool = False  # no thread that could be moving data has used the CPU lately
-    has_helper: bool = False  # another thread of the script's may yet communicate
+    has_helper: bool = False  # another of the script's threads may yet communicate
     is_paused: bool = False
-    # Whether each of `waits` must end before the rank, or at least its CUDA stream, can go on.
-    # Otherwise it waits for at least one, and torch does not say which.
+    # Whether all of `waits` must end before the rank, or at least its CUDA stream, can go on.
+    # Otherwise the rank waits for at least one of them, and torch does not say which.
     needs_all: bool = False
     # The latest GPU operations of a rank that seems to wait and cannot tell for what. The launcher
-    # takes one for its wait if a peer has not started it.
+    # treats one as the rank's wait if a peer has not started that operation.
     last_calls: Sequence[Record] = ()
     is_partial: bool = False  # the rank does not answer, so `issued` holds only lower bounds
 

@@ -14,10 +14,12 @@ _MAX_BYTES = 64 * 1024
 
 
 class NoJobFile(UsageError):
-    pass
+    """The job file does not exist, or does not exist yet."""
 
 
 class JobFile(NamedTuple):
+    """The contents of a job file."""
+
     addresses: list[str]  # to be tried in this order
     port: int
     secret: str
@@ -29,7 +31,7 @@ class JobFile(NamedTuple):
 
 
 def read(path: str) -> JobFile:
-    """Whoever wrote the file can run code in the ranks, so it has to be this user's alone."""
+    """Read a job file, unless another user can write it: its writer can run code in the ranks."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             info = os.fstat(file.fileno())

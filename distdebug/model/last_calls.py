@@ -24,12 +24,14 @@ RECORD_OFFSET = COUNT.size + CALL.size
 
 
 class LastCalls(NamedTuple):
-    awaited: list[Record]  # those that the host may be waiting for, oldest first
+    """The contents of one rank's file: its latest GPU operations, and its counts."""
+
+    awaited: list[Record]  # the operations that the host may be waiting for, oldest first
     issued: dict[str, int]
 
 
 def encode_counter(record: Record) -> bytes:
-    """What follows the packed fields. It ends with a zero byte."""
+    """The JSON that follows a slot's packed fields, ended by a zero byte."""
     return json.dumps(record, separators=(",", ":")).encode() + b"\0"
 
 

@@ -1,4 +1,4 @@
-"""What a rank says about a value, so that it can be compared without being sent."""
+"""How a rank describes a value, so that ranks can be compared without sending the value."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ MAX_LEAVES = 30_000
 MAX_LOCALS = 1000  # how many locals of one frame are read
 MAX_GATHER_BYTES = 64 * 1024 * 1024
 
-# An expression that ends in one of these comments, and a number, is the session's to the rank.
+# The session ends an expression with one of these comments and a number, to tell the rank which
+# collective guard or frame call the expression belongs to.
 GUARD_MARK = "\n#distdebug ballot "
 FRAME_CALL_MARK = "\n#distdebug errand "
 
-PENDING = "pending"  # starts the reason, where a value cannot be read until other ranks move
+PENDING = "pending"  # starts `unread` if a value cannot be read until other ranks move
 PARAMETER, GRADIENT, BUFFER, MODE = "parameter", "gradient", "buffer", "mode"
 UNPLACED = "unplaced"  # starts the `part` of a shard whose replicas are not known
 
@@ -27,8 +28,8 @@ class Leaf(NamedTuple):
     unread: str = ""  # why there is no digest
     role: str = ""  # in a module: PARAMETER, GRADIENT, BUFFER or MODE
     # Tensors only
-    shape: Sequence[int] | None = None  # of what this rank holds
-    chunks: Sequence[str] = ()  # a digest each, so that equal ones need not travel
+    shape: Sequence[int] | None = None  # the shape of this rank's part
+    chunks: Sequence[str] = ()  # one digest per chunk, so that equal chunks need not be sent
     # Distributed tensors only
     form: str = ""  # the global shape and placements
     mesh: Sequence[int] = ()

@@ -1,4 +1,4 @@
-"""What a rank has imported, as it tells the launcher, so that a spare can do so beforehand."""
+"""The imports that a rank reports to the launcher, so that a spare can make them in advance."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Preload(NamedTuple):
 
 
 def file_version(file: str) -> list[int]:
-    """Changes whenever the file is written or replaced. Empty if there is no such file."""
+    """A value that changes whenever the file is written or replaced. Empty for a missing file."""
     try:
         found = os.stat(file)
     except (OSError, ValueError):

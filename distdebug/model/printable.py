@@ -1,4 +1,4 @@
-"""Keeps users' text from acting as commands to a terminal."""
+"""Escapes control characters, so that a terminal does not run users' text as commands."""
 
 from __future__ import annotations
 

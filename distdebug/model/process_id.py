@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 
 class Role(str, enum.Enum):
-    """What a process is to the job."""
+    """The part that a process plays in the job."""
 
     RANK = "rank"
     PARENT = "parent"  # the script's first process, while the ranks are its children
 
 
 class ProcessId(NamedTuple):
-    """Tells a process from the others in the same run."""
+    """Identifies a process within one run."""
 
     role: Role
     rank: int | None = None

@@ -1,4 +1,4 @@
-"""Tells typed Python from commands and from mistakes."""
+"""Tells whether typed text is Python, as opposed to a command or a mistake."""
 
 import ast
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 CHANNEL_VARIABLE = "_DISTDEBUG_CHANNEL"
 FORK_VARIABLE = "_DISTDEBUG_FORK"
 JOIN_VARIABLE = "_DISTDEBUG_JOIN"
-# Makes a rank dump its stack. Its default action is none, so it cannot end one that is exiting.
+# Makes a rank dump its stack. SIGURG is ignored by default, so it cannot kill an exiting rank.
 STACK_SIGNAL = "SIGURG"
 BREAKPOINT_HOOK = "distdebug.rank.debugger.stops.breakpoint_hook"
 # A rank's origin is who has started it: distdebug, the script, or another launcher.

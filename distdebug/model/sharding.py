@@ -28,13 +28,16 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
+    """A distributed tensor's global shape, mesh and placements, as one rank sees them."""
+
     shape: tuple[int, ...]
     placements: tuple[Placement, ...]
     mesh_shape: tuple[int, ...]
     ranks: tuple[int, ...]  # the mesh, row by row
-    rank: int  # this one, which may be outside the mesh
+    rank: int  # the rank that has this record, which may be outside the mesh
     mesh_names: tuple[str, ...] = ()
-    order: tuple[int, ...] = ()  # the mesh dimensions in the order that they cut, if not in theirs
+    # The mesh dimensions in the order that they shard the tensor. Empty means the mesh's order.
+    order: tuple[int, ...] = ()
 
     @cached_property
     def coordinates(self) -> dict[int, tuple[int, ...]]:
@@ -92,7 +95,7 @@ def name_region(region: Region) -> str:
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
-    """As torch.chunk cuts: equal pieces, rounded up, so the last ones can be short or empty."""
+    """Piece `index` of `count`, as in torch.chunk: the last pieces can be short or empty."""
     size = -(-length(runs) // count)
     return _between(runs, index * size, (index + 1) * size)
 

@@ -13,6 +13,8 @@ DESTROYING = "destroy_process_group"
 
 
 class Frame(NamedTuple):
+    """One frame of a rank's stack. `library` is true outside the user's code."""
+
     file: str
     line: int
     function: str
@@ -25,7 +27,7 @@ class Operation(NamedTuple):
     name: str
     # Ranks in the same collective share this key. It is empty for send, recv and the like.
     group: str
-    # Global ranks that may be needed; None when that cannot be told.
+    # Global ranks that the operation may need; None if they are unknown.
     peers: tuple[int, ...] | None
     # On a GPU the host runs ahead, so peers are compared by counts. See model/counters.py.
     counter: str = ""
@@ -33,22 +35,25 @@ class Operation(NamedTuple):
 
     @property
     def names_peers(self) -> bool:
-        """False for a wait on a store: anyone may yet set the key."""
+        """Whether specific ranks are awaited. Not so for a store: any rank may set the key."""
         return bool(self.group or self.peers)
 
 
 class Snapshot(NamedTuple):
+    """One rank's stack and waits, cheap enough to request while stepping."""
+
     stack: tuple[Frame, ...] = ()  # the main thread's, innermost first
     blocked_in: Operation | None = None  # the main thread's wait
-    other_waits: tuple[Operation, ...] = ()  # those of the script's other threads
+    other_waits: tuple[Operation, ...] = ()  # the waits of the script's other threads
     entered: tuple[str, ...] = ()  # groups with a collective begun here and not finished
     progress: int = 0  # changes whenever the rank starts to communicate
-    left_group: bool = False  # it had a process group, and has destroyed it
-    handling: Crash | None = None  # the exception that is unwinding, if it has left or waits
-    issued: Mapping[str, int] = {}  # how many operations it has started, by counter
+    left_group: bool = False  # the rank had a process group, and has destroyed it
+    # The exception in flight, if the rank waits or has left its group.
+    handling: Crash | None = None
+    issued: Mapping[str, int] = {}  # how many operations the rank has started, by counter
     # What the main thread's CUDA stream waits for, oldest first, whether or not the thread does.
     gpu_queue: tuple[Operation, ...] = ()
-    last_calls: tuple[Operation, ...] = ()  # as in a Survey
+    last_calls: tuple[Operation, ...] = ()  # as in HangEvidence
 
     @property
     def where(self) -> str:
@@ -58,9 +63,9 @@ class Snapshot(NamedTuple):
 
 
 class RendezvousArgs(NamedTuple):
-    """Who a process says that it is when it calls init_process_group."""
+    """The rank, world size and store address that a process passes to init_process_group."""
 
-    attempt: int  # how many times it has called before
+    attempt: int  # how many times the process has called init_process_group before
     rank: int
     world_size: int
     host: str

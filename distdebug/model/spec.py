@@ -11,6 +11,8 @@ DEFAULT_HANG_AFTER = 30.0
 
 @dataclass(frozen=True)
 class JobSpec:
+    """The script, the number of ranks and the options of one job."""
+
     python: str
     target: str
     is_module: bool
@@ -27,7 +29,7 @@ class JobSpec:
     hang_after: float = DEFAULT_HANG_AFTER
     exit_on_hang: bool = False
     check_collectives: bool = False
-    gpus: tuple[str, ...] | None = None  # those that ranks will see; None until nvidia-smi is asked
+    gpus: tuple[str, ...] | None = None  # the ranks' GPUs; None until nvidia-smi is asked
     picks_gpus: bool = False
     share_gpus: bool = False
     cpu: bool = False
@@ -49,6 +51,8 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Serving:
+    """The settings that only `distdebug serve` has."""
+
     job_file: str
     address: str | None
     version: str

@@ -1,4 +1,4 @@
-"""The two streams that ranks write to, by their descriptors."""
+"""The file descriptors of the standard streams."""
 
 STDIN = 0
 STDOUT = 1

@@ -12,7 +12,7 @@ def numbers(version: str) -> tuple[int, ...]:
 
 
 def untested_torch(version: str) -> str | None:
-    """What to tell the user of a release that is newer than any that was tested."""
+    """The warning for a torch release newer than any that was tested; otherwise None."""
     if numbers(version)[:2] <= NEWEST_TORCH:
         return None
     return (

@@ -18,12 +18,13 @@ Json = dict[str, Any]
 Message = tuple[Any, ...]
 
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
-# A DAP event from a rank's debugpy: this thread of autograd's is stopping, and works for that one.
+# A DAP event from a rank's debugpy: an autograd thread (`threadId`) is about to stop, and runs
+# backward() for the thread `callerId`.
 BACKWARD_THREAD_EVENT = "distdebugBackwardThread"
 
 
 class Reply(Protocol):
-    """Answers one question. It does nothing if the message that came was no question."""
+    """Answers one question. Does nothing if the received message was not a question."""
 
     def __call__(self, answer: Message | None = None, /) -> None: ...
 
@@ -42,7 +43,7 @@ def pack(message: Message | None, **numbers: Any) -> bytes:
 
 
 def unpack(line: Json, expected: Collection[type[Any]]) -> Any:
-    """The record in a line. Raises Malformed unless it is a sound one of an expected kind."""
+    """The record in a line. Raises Malformed unless it is well formed and of an expected kind."""
     for kind in expected:
         if kind.__name__ == line["kind"]:
             return decode(kind, line.get("fields"))

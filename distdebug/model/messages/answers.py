@@ -7,7 +7,7 @@ from distdebug.model.preloads import Preload
 
 
 class Proceed(NamedTuple):
-    """Ends a rank's wait. With `start_debugger`, the rank does that, and then asks again."""
+    """Ends a rank's wait. With `start_debugger`, the rank starts its debugger and asks again."""
 
     stop: bool = False
     start_debugger: StartDebugger | None = None
@@ -20,7 +20,7 @@ class Input(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    """The rank's collective does not fit the others', and must not run."""
+    """The rank's collective does not match its peers' calls, and must not run."""
 
     is_culprit: bool
 
@@ -61,15 +61,15 @@ class SharedRay(NamedTuple):
 
 
 class Pulse(NamedTuple):
-    """A cheap sign of life, from which the launcher decides whether to look for a hang."""
+    """A cheap progress report, from which the launcher decides whether to check for a hang."""
 
     still_for: float
     is_paused: bool
-    trains_alone: bool  # it is in backward, with no process group as large as the job
+    trains_alone: bool  # the rank is in backward, with no process group as large as the job
 
 
 class Usage(NamedTuple):
-    """What a process has used, at one moment of its own clock."""
+    """A process's CPU time and memory, at one moment of that process's clock."""
 
     clock: float
     cpu_seconds: float

@@ -1,6 +1,7 @@
 """What a rank sends the launcher. launcher/jobs/dispatch.py gives each kind its handler.
 
-A rank waits for the answer to those that are marked as questions. An answer can always be empty.
+A rank waits for the answer to a message that is marked as a question. An answer can always be
+empty.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ class Notice(NamedTuple):
 
     text: str
     topic: str = ""
-    traceback: str = ""  # of a fault in distdebug, for the debug log
+    traceback: str = ""  # of a bug in distdebug, for the debug log
 
 
 class Ready(NamedTuple):
@@ -64,11 +65,11 @@ class Parked(NamedTuple):
 
 
 class Leaving(NamedTuple):
-    """A question, whose answer shows that the launcher has read all that came before it."""
+    """A question whose answer shows that the launcher has read all earlier messages."""
 
 
 class KeepingStore(NamedTuple):
-    """A question from the store's host, at its exit. It is answered once no rank needs that."""
+    """A question from the store's host, at its exit. Answered once no rank needs the store."""
 
 
 class RendezvousBegun(NamedTuple):
@@ -138,7 +139,7 @@ class GuardedCollective(NamedTuple):
     guard: int
     call: Call
     is_quiet: bool  # none of the script's own collectives is under way in the group
-    issued: int | None  # how many the rank has started there, if that is known
+    issued: int | None  # how many collectives the rank has started in the group, if known
 
 
 class SourceLoaded(NamedTuple):

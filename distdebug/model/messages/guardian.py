@@ -8,7 +8,7 @@ class RankCommand(NamedTuple):
 
     argv: list[str]
     env: dict[str, str]  # on top of the shared environment
-    descriptors: list[int]  # its output, its errors, and then those that it inherits
+    descriptors: list[int]  # stdout, stderr, and then the descriptors that the rank inherits
     reads_stdin: bool
 
 
@@ -20,7 +20,7 @@ class Start(NamedTuple):
     env: dict[str, str]
     open_files: int
     ranks: list[RankCommand]
-    fork: list[str]  # if there are any, import these modules once, and fork the ranks
+    fork: list[str]  # if not empty, import these modules once and fork the ranks
 
 
 class End(NamedTuple):
@@ -48,7 +48,7 @@ class Release(NamedTuple):
 
 
 class Dismiss(NamedTuple):
-    """Exit."""
+    """Tells the guardian to exit."""
 
 
 class Exited(NamedTuple):

@@ -6,13 +6,13 @@ from distdebug.model.snapshot import Frame
 
 
 class StartDebugger(NamedTuple):
-    """Start a debugger that connects to this address. Under `serve` the rank knows the way."""
+    """Start a debugger that connects to this address, or with none, to the port of `serve`."""
 
     token: str | None = None
     host: str | None = None
     port: int | None = None
     debugpy: str | None = None  # the file to load debugpy from, if not the rank's own
-    # The rest is for a debugger that an editor has started the launcher under.
+    # The remaining fields are for an external debugger that is running the launcher.
     pydevd: str | None = None  # the folder of PyCharm's debugger, to use in place of debugpy
     parent_pid: int | None = None
     thread_name: str = ""
@@ -21,7 +21,7 @@ class StartDebugger(NamedTuple):
 class GetSnapshot(NamedTuple):
     """A question, whose answer is a Snapshot."""
 
-    is_urgent: bool  # if not, it costs a running job less, and sees a wait a second later
+    is_urgent: bool  # False costs a running job less, but sees a wait a second later
 
 
 class GetSnapshotIfUnwinding(NamedTuple):
@@ -58,6 +58,6 @@ class Heartbeat(NamedTuple):
 
 
 class Farewell(NamedTuple):
-    """`serve` is letting go of the rank, which then trains on without it."""
+    """`serve` is disconnecting the rank, which then trains on alone."""
 
     reason: str
