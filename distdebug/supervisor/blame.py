@@ -25,10 +25,11 @@ class Ending:
     crash: Crash | None = None
     raised: bool = False  # False if the script caught the crash and exited by itself
     exited: bool = False
-    held: bool = False  # for the debugger
-    how: str = ""  # where there is no exit code to go by
-    by_its_launcher: bool = False  # by SIGTERM, as another launcher ends ranks after a failure
-    last_calls: tuple[Operation, ...] = ()  # on the GPU, of a rank that NCCL's watchdog has aborted
+    held: bool = False  # the rank may stay stopped in the debugger
+    how: str = ""  # the headline, if the exit code is unknown
+    by_its_launcher: bool = False  # ended by SIGTERM, as another launcher does after a failure
+    # The last GPU operations of a rank that NCCL's watchdog has aborted.
+    last_calls: tuple[Operation, ...] = ()
 
     @property
     def lost_peer(self) -> bool:
@@ -59,7 +60,7 @@ class Failure:
 
 
 def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failure | None:
-    """`endings` are in the order that they were heard; `snapshots` are of the other ranks."""
+    """Find the first failure. `endings` are in order of arrival; `snapshots` are of other ranks."""
     failures = [ending for ending in endings if ending.code != 0]
     has_cause = any(not (e.lost_peer or e.by_its_launcher) for e in failures)
     if failures and (has_cause or not failures[0].by_its_launcher):
@@ -83,7 +84,8 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failu
     lost = {echo.rank: _with_operation(echo.crash, echo) for echo in echoes if echo.crash}
     handling = {rank: crash for rank, crash in lost.items() if crash.handling}
     notes = tuple(f"rank {r} was then handling {c.handling}{c.at}" for r, c in handling.items())
-    # With no word on who was in the operation, the last to leave is likelier than the first.
+    # If the operation's ranks are unknown, the last rank to exit is a likelier cause than the
+    # first.
     first_echo = endings.index(echoes[0])
     finished = [e.rank for e in (*endings[:first_echo][::-1], *endings[first_echo:]) if e.code == 0]
     leavers = [rank for rank, snapshot in left.items() if not snapshot.handling]
@@ -106,7 +108,7 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failu
 
 
 def _with_operation(crash: Crash, ending: Ending) -> Crash:
-    """An aborted rank has no traceback to say what it was in."""
+    """Add an aborted rank's last call to its crash, since an abort has no traceback."""
     for call in ending.last_calls[-1:]:
         return crash._replace(operation=call.name, peers=call.peers)
     return crash
@@ -115,7 +117,7 @@ def _with_operation(crash: Crash, ending: Ending) -> Crash:
 def _late_rank(
     echoes: Sequence[Ending], ended: Set[int], snapshots: Mapping[int, Snapshot]
 ) -> Failure | None:
-    """The rank outside communication for want of which NCCL's watchdog has aborted others."""
+    """Blame a rank that was not communicating when NCCL's watchdog aborted its waiting peers."""
     outside = {
         r for r, snapshot in snapshots.items() if not (snapshot.blocked_in or snapshot.left_group)
     }

@@ -1,8 +1,9 @@
 """The ranks' parent: a small process, in its own session, that outlives a killed launcher.
 
-It adopts every orphan of the job, so whatever the ranks start stays its descendant. It ends them
-all when told to, or when the launcher's end of its socket closes. Once it has none it says so, and
-waits to be dismissed: until then a killed launcher still leaves it the folder and the terminal.
+The guardian adopts every orphan of the job, so whatever the ranks start stays its descendant. It
+ends all descendants when told to, or when the launcher's end of its socket closes. Once none is
+left it sends Empty, and waits to be dismissed, so that it can still remove the job's folder and
+restore the terminal if the launcher is killed.
 """
 
 from __future__ import annotations
@@ -36,7 +37,8 @@ class Guardian:
         self._decoder = wire.Decoder()
         self._terminal_modes = terminal_modes.save()
         self._ranks: dict[int, int] = {}  # by pid
-        self._started: list[subprocess.Popen[bytes]] = []  # a dropped one reaps its process
+        # Kept because a Popen that is garbage-collected reaps its process.
+        self._started: list[subprocess.Popen[bytes]] = []
         self._forker: spawning.Forker | None = None
         self._world_size = 0
         self._dismissed = False
@@ -65,7 +67,7 @@ class Guardian:
             while self._kill_at is None and not self._released and self._has_work():
                 self._listen(None if self._adopts_orphans or self._ranks else 0.1)
             if self._kill_at is not None:
-                # The ranks go first, so that they do not see their workers die and complain.
+                # End the ranks first, so that they do not see their workers die and report errors.
                 while self._has_work() and self._ranks and time.monotonic() < self._others_at:
                     self._listen(0.02)
         finally:
@@ -124,7 +126,7 @@ class Guardian:
                 self._released = True
             case messages.Dismiss():
                 self._dismissed = True
-                self._end(signal.SIGKILL, 0)  # nothing is left, unless the launcher has a fault
+                self._end(signal.SIGKILL, 0)  # nothing is left, unless the launcher has a bug
 
     def _start(self, order: messages.Start) -> None:
         self._run_id, self._folder = order.run_id, order.folder
@@ -142,10 +144,11 @@ class Guardian:
 
     def _end(self, number: int, grace: float) -> None:
         deadline = time.monotonic() + grace
-        # PyCharm's Stop signals every process, us too. A second SIGINT would cut `finally` short.
+        # PyCharm's Stop signals every process, the guardian included. A second SIGINT would cut the
+        # ranks' `finally` blocks short.
         is_repeat = number == signal.SIGINT and self._tree_was_interrupted
         if self._kill_at is None and not is_repeat:
-            for pid in self._ranks:  # not yet reaped, so the pid is still theirs
+            for pid in self._ranks:  # not yet reaped, so these pids have not been reused
                 os.kill(pid, number)
         self._others_at = min(deadline - grace / 3, self._others_at or deadline)
         self._kill_at = min(deadline, self._kill_at or deadline)

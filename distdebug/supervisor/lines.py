@@ -12,6 +12,8 @@ _MOVES = re.compile(r"(\n|\r|\x1b\[A)")
 
 
 class LineAssembler:
+    """Owns one stream's unfinished rows, which `\\r` and cursor-up can redraw, as tqdm does."""
+
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._rows = [""]

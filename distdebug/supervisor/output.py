@@ -21,7 +21,7 @@ _TAIL_LINES = 40
 _KEPT_LINES = 200  # NCCL's watchdog follows its reason with several C++ stacks
 _MAX_FAULT_BYTES = 1 << 20
 _CHUNK = 1 << 16
-_PIPE_CHUNKS = 32  # more than a pipe holds; a child that writes on cannot keep us here
+_PIPE_CHUNKS = 32  # more than a pipe holds, but finite in case a child keeps writing
 
 # The writer, its stream, its finished lines, and its unfinished rows.
 Show = Callable[[ProcessId, int, list[str], list[str]], None]
@@ -32,7 +32,7 @@ def open_logs(folder: str, world_size: int) -> dict[ProcessId, BinaryIO]:
 
 
 def _open_log(folder: str, process: ProcessId) -> BinaryIO:
-    """Earlier runs' logs are kept: a new run is added after a heading."""
+    """Open a process's log for appending, with a heading if an earlier run has written to it."""
     name = process.label.replace(" ", "") + ".log"
     try:
         os.makedirs(folder, exist_ok=True)
@@ -99,7 +99,7 @@ class Output:
             self.add_faults(new, self._fault_pipes.pop(old))
 
     def set_reading(self, reading: bool) -> None:
-        """While our own reader is slow we stop reading, so the ranks wait as under python."""
+        """Pause or resume reading. Behind a slow reader, the ranks then block as under python."""
         self._is_reading = reading
         for descriptor in self._pipes:
             if reading:
@@ -108,14 +108,14 @@ class Output:
                 self._loop.remove_reader(descriptor)
 
     def drain(self) -> None:
-        """Pass on what has been written so far. End of file may never come: children hold it."""
+        """Pass on what has been written so far. EOF may never come: children keep pipes open."""
         for descriptor in list(self._pipes):
             for _ in range(_PIPE_CHUNKS):
                 if not self._read(descriptor):
                     break
 
     def drop_unfinished(self, process: ProcessId) -> None:
-        """Forget a prompt that the user has answered: the terminal already shows it."""
+        """Forget an input prompt that the user has answered: the terminal shows it already."""
         for owner, _, assembler in self._pipes.values():
             if owner == process:
                 assembler.finish()
@@ -133,7 +133,7 @@ class Output:
             os.close(self._fault_pipes.popitem()[1])
 
     def hand_over(self) -> None:
-        """Leave a reader on each pipe that kept children hold, or their next print would fail."""
+        """Leave a reader on each pipe, or under --keep-children a child's next print would fail."""
         self.drain()
         for descriptor, (process, _, _) in list(self._pipes.items()):
             os.set_blocking(descriptor, True)

@@ -19,7 +19,7 @@ T = TypeVar("T", bound=Message)
 
 
 class Peer:
-    """Owns one socket. It never blocks, so a stopped process on the other end holds up no one."""
+    """Owns one socket, and never blocks, so that a stopped process cannot stall the launcher."""
 
     def __init__(self, connection: socket.socket, name: str, kinds: Collection[type]) -> None:
         """`kinds` are the messages that the other end may send. Set `handle` to receive them."""
@@ -27,7 +27,7 @@ class Peer:
         self.handle: Callable[[Any, Reply], None] = lambda message, reply: reply()
         self.on_close: Callable[[], None] = lambda: None
         self.closed = asyncio.Event()
-        self.was_cut = False  # whether the network ended the connection, and not the other end
+        self.was_cut = False  # whether a network fault, not the other end, ended the connection
         self._connection = connection
         self._kinds = kinds
         self._decoder = wire.Decoder()
@@ -45,7 +45,7 @@ class Peer:
             self._write()
 
     def ask(self, question: Message, kind: type[T]) -> asyncio.Future[T | None]:
-        """The answer is None if it is empty, or the socket closes. The caller sets the deadline."""
+        """Send a question. An empty answer or a closed socket gives None. There is no deadline."""
         answer: asyncio.Future[T | None] = self._loop.create_future()
         if self.closed.is_set():
             answer.set_result(None)

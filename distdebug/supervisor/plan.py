@@ -13,13 +13,16 @@ from distdebug.model.rank_setup import BREAKPOINT_HOOK, RankSetup
 from distdebug.model.spec import JobSpec
 from distdebug.supervisor.process_tree import MARKER
 
-# Left by an outer launcher. TORCHELASTIC_USE_AGENT_STORE would leave the store with no host.
+# Variables left by an outer launcher. TORCHELASTIC_USE_AGENT_STORE would leave the store with no
+# host.
 _STALE_PREFIXES = ("TORCHELASTIC_", "MASTER_", "NODE_RANK")
 _RANKS_WORTH_DYNAMO = 8
 
 
 @dataclass(frozen=True)
 class RankPlan:
+    """One rank's command line and environment variables."""
+
     rank: int
     argv: list[str]
     env: dict[str, str]  # only what distdebug sets
@@ -66,7 +69,8 @@ def setup_for(
 def forked_modules(spec: JobSpec) -> list[str]:
     """What --fork imports once. Any optimizer imports dynamo, which takes as long as torch."""
     is_many = spec.world_size > _RANKS_WORTH_DYNAMO
-    # It lists torch.cuda's functions as it loads, so must come after they are replaced.
+    # dynamo lists torch.cuda's functions as it loads, so it must load after --cpu or --share-gpus
+    # has replaced them.
     with_dynamo = is_many and not (spec.cpu or spec.share_gpus)
     return ["torch", *["torch._dynamo"] * with_dynamo] if spec.fork else []
 
@@ -102,12 +106,12 @@ def _shared_variables(spec: JobSpec, port: int, inherited: Mapping[str, str]) ->
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONBREAKPOINT": BREAKPOINT_HOOK}
     if spec.cpu or spec.picks_gpus:
         env["CUDA_VISIBLE_DEVICES"] = gpu_list(spec, inherited) or ""
-        if "HIP_VISIBLE_DEVICES" in inherited:  # on ROCm it overrides CUDA's
+        if "HIP_VISIBLE_DEVICES" in inherited:  # on ROCm, overrides CUDA_VISIBLE_DEVICES
             env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
     if spec.picks_gpus and "CUDA_VISIBLE_DEVICES" not in inherited:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the numbers are nvidia-smi's
     if spec.share_ray and not spec.keep_network:
-        defaults["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, it means loopback only
+        defaults["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # 0 keeps Ray on loopback, on Linux too
     if spec.world_size > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     env.update({name: value for name, value in defaults.items() if not inherited.get(name)})

@@ -17,10 +17,10 @@ _KILL_WAIT_SECONDS = 5.0  # a process stuck in a driver call outlives even SIGKI
 
 
 def members(guardian: int | None, run_id: str | None) -> list[psutil.Process]:
-    """The guardian's descendants, and with a run id, whatever has it in its environment.
+    """The guardian's descendants, and any process that has `run_id` in its environment.
 
-    On Linux orphans go to the guardian, so descent is exact. The run id serves elsewhere, and
-    once the guardian itself has been killed.
+    On Linux the guardian adopts orphans, so its descendants are the whole job. The run id is needed
+    on other systems, and once the guardian itself has been killed.
     """
     import psutil
 
@@ -47,9 +47,9 @@ def describe(process: psutil.Process) -> str:
 
 
 def end_all(find: Callable[[], list[psutil.Process]], kill_at: Callable[[], float]) -> None:
-    """SIGTERM, then SIGKILL from `kill_at` on, until `find` finds nothing.
+    """Send SIGTERM, then SIGKILL from `kill_at` on, until `find` finds nothing.
 
-    It looks again each round, since a process may fork while it is being ended.
+    `find` is called in each round, since a process may fork while it is being ended.
     """
     import psutil
 

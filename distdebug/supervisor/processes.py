@@ -25,7 +25,7 @@ from distdebug.supervisor.plan import RankPlan, without_stale
 
 DESCRIPTORS_PER_RANK = 10
 _GUARDIAN_DEADLINE_SECONDS = 10.0
-# Isolated and without site: it starts fast, and no file of the user's can shadow a module.
+# Run with -I and -S, so that the guardian starts fast and no user file can shadow a module.
 _GUARDIAN_CODE = (
     "import sys; sys.path += sys.argv[2:]; "
     "from distdebug.supervisor.guardian import main; main(int(sys.argv[1]))"
@@ -62,7 +62,7 @@ class Processes:
         fork: list[str],
         open_files: int,
     ) -> list[RankEnds]:
-        """With `fork`, those modules are imported once, and the ranks are forked."""
+        """Start the ranks. If `fork` names modules, import them once and fork the ranks."""
         ends, orders, passed = [], [], []
         for plan in plans:
             out, err, faults = os.pipe(), os.pipe(), os.pipe()
@@ -152,7 +152,10 @@ class Processes:
 
 
 def guard(folder: str | None) -> Processes:
-    """A guardian with no ranks. If we are killed, it restores the terminal and removes `folder`."""
+    """Start a guardian with no ranks.
+
+    If the launcher is killed, this guardian restores the terminal and removes `folder`.
+    """
     processes = Processes(str(uuid.uuid4()), GRACE_SECONDS)
     processes.start([], 0, folder, [], 0)
     return processes

@@ -1,4 +1,4 @@
-"""How the guardian starts ranks: an interpreter each, or one that forks them all."""
+"""How the guardian starts ranks: one interpreter per rank, or one that forks them all."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ class Forker:
         self._socket.sendall(json.dumps(task).encode() + b"\n")
 
     def ranks(self) -> dict[int, int]:
-        """The ranks by pid. Call it once the forker has exited, which makes them our children."""
+        """The ranks by pid. Call this once the forker has exited and the guardian has its ranks."""
         self._socket.setblocking(False)
         try:
             with self._socket, self._socket.makefile("rb") as lines:
                 return {int(pid): int(rank) for rank, pid in map(bytes.split, lines)}
-        except ConnectionResetError:  # it was ended before it had read its task
+        except ConnectionResetError:  # the forker was ended before it had read its task
             return {}
 
 

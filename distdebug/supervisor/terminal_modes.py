@@ -20,7 +20,10 @@ def save() -> list[Any] | None:
 
 
 def restore(saved: list[Any] | None) -> None:
-    """A shell may have the terminal by now. Its line editor leaves ISIG on, and ours does not."""
+    """Restore the terminal, unless a shell already has it.
+
+    A shell's line editor leaves ISIG on, and the prompt's does not, which tells the two apart.
+    """
     with contextlib.suppress(termios.error, OSError):
         if saved and saved[_LOCAL_MODES] & ~termios.tcgetattr(STDIN)[_LOCAL_MODES] & termios.ISIG:
             termios.tcsetattr(STDIN, termios.TCSANOW, saved)

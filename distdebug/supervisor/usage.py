@@ -1,4 +1,4 @@
-"""What the system says of a rank's process. psutil is imported late, since that is slow."""
+"""Reads a process's state, CPU time and memory. psutil is slow to import, so it is loaded late."""
 
 from __future__ import annotations
 
