@@ -44,7 +44,7 @@ def reporting_bugs(doing: str, then: Callable[[], None] = lambda: None) -> Itera
 async def first_of(
     work: Awaitable[Any], *others: Awaitable[Any], timeout: float | None = None
 ) -> Any:
-    """The result of `work`, or None if another ends first. What has not ended is cancelled."""
+    """The result of `work`, or None if another wait or the timeout ends first. Cancels the rest."""
     tasks = [asyncio.ensure_future(each) for each in (work, *others)]
     try:
         await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -31,7 +31,7 @@ class Channel:
         self._decoder.max_bytes = size
 
     async def receive(self) -> Json | None:
-        """None at the end of the connection. Raises FramingError on anything but DAP."""
+        """The next message, or None at the connection's end. Raises FramingError if not DAP."""
         while (message := self._decoder.next_message()) is None:
             try:
                 data = await self._reader.read(1 << 16)

@@ -12,10 +12,12 @@ from distdebug.dap.framing import FramingError, Json
 
 
 class CommandError(Exception):
-    """The message is for the user."""
+    """A command or request has failed. The message is for the user."""
 
 
 class Client:
+    """Owns the client's end of one DAP connection: matches responses, and passes on events."""
+
     def __init__(self, channel: Channel, on_event: Callable[[str, Json], None]) -> None:
         self._channel = channel
         self._on_event = on_event
@@ -23,7 +25,7 @@ class Client:
         self.reading = asyncio.create_task(self._read())
 
     async def call(self, command: str, **arguments: Any) -> Json:
-        """The launcher sets the deadlines: it answers every request."""
+        """Send a request, and return its body. No deadline: the launcher answers every request."""
         number = self._channel.request(command, arguments)
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
         try:

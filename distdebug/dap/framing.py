@@ -1,4 +1,4 @@
-"""DAP's frames: bytes in, messages out."""
+"""Encodes and decodes DAP's frames: a Content-Length header, and a JSON body."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _START = b"content-"
 
 
 class FramingError(Exception):
-    pass
+    """The stream is not DAP, or breaks a size limit, so nothing more can be read from it."""
 
 
 def encode(message: Json) -> bytes:
@@ -24,6 +24,8 @@ def encode(message: Json) -> bytes:
 
 
 class Decoder:
+    """Owns the received bytes that do not yet make a whole frame."""
+
     def __init__(self, max_bytes: int = MAX_EDITOR_FRAME_BYTES) -> None:
         self.max_bytes = max_bytes
         self._buffer = bytearray()
@@ -33,7 +35,7 @@ class Decoder:
         self._buffer += data
 
     def next_message(self) -> Json | None:
-        """None means that more bytes are needed."""
+        """The next message, or None if more bytes are needed."""
         if self._length is None:
             self._length = self._read_header()
         if self._length is None or len(self._buffer) < self._length:

@@ -9,7 +9,7 @@ from distdebug.dap.channel import Channel
 
 
 async def take_stdio() -> Channel:
-    """Moves both to new descriptors, so that no rank reads a frame and no print breaks one."""
+    """Move stdin and stdout to a channel, so that no rank reads a frame and no print breaks one."""
     source, sink = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1):

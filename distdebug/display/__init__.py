@@ -1,1 +1,1 @@
-"""The one writer to the terminal."""
+"""Writes everything that the user sees in the terminal."""

@@ -39,7 +39,7 @@ class _Partial:
 
 
 class PlainLayout:
-    """For a file or a pipe, where nothing can be redrawn: unfinished lines are held for a while."""
+    """Owns the unfinished lines of a file or pipe. Nothing can be redrawn, so they wait a while."""
 
     def __init__(self, write: Write) -> None:
         self._write = write
@@ -83,7 +83,7 @@ class PlainLayout:
 
 
 class TerminalLayout:
-    """For a terminal: finished lines scroll, and each unfinished one has a row below them."""
+    """Owns a terminal's bottom rows: one per unfinished line, below the lines that scroll."""
 
     def __init__(self, write: Write, colour: bool, height: Callable[[], int]) -> None:
         self._write = write
@@ -105,7 +105,7 @@ class TerminalLayout:
             self._render(owner, row[:1000]) for owner, rows in self._live.items() for row in rows
         ]
         rows = [] if self.hides_unfinished else rows[: max(1, self._height() - 1)]
-        if rows:  # without wrapping, so that the count of rows to erase is right
+        if rows:  # turn wrapping off, so that the count of rows to erase is right
             text += "\x1b[?7l" + "\n".join(rows) + "\x1b[?7h"
         self._drawn = len(rows)
         self._write(source[1], text)
@@ -116,10 +116,10 @@ class TerminalLayout:
         self._drawn = 0
 
     def tick(self, patience: int) -> None:
-        """Nothing is held back on a terminal."""
+        """Do nothing: a terminal shows unfinished lines at once."""
 
     def close_line(self) -> None:
-        """Unfinished rows end with their stream."""
+        """Do nothing: an unfinished row is finished when its stream ends."""
 
     def _render(self, source: Source, line: str) -> str:
         text = _CONTROL.sub(self._replace_control, line)
@@ -130,7 +130,7 @@ class TerminalLayout:
         return f"\x1b[{style}m{label(source[0])[:-1]}\x1b[0m {text}{reset}"
 
     def _replace_control(self, match: re.Match[str]) -> str:
-        """A rank may colour its text, but not move the cursor over other ranks' lines."""
+        """Keep a rank's colours, and drop codes that could overwrite other ranks' lines."""
         if match["byte"]:
             return f"\\x{ord(match['byte']) - 0xDC00:02x}"
         return match["style"] if match["style"] and self._colour else ""

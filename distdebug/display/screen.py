@@ -61,7 +61,7 @@ class Screen:
                 layout.show((author, STDERR), text.splitlines(), [])
 
     def answer_on_terminal(self, is_wanted: bool) -> None:
-        """The prompt must be seen even when the job's output goes to a file or a filter."""
+        """Send the prompt's lines to the terminal, even if the job's output is redirected."""
         if not is_wanted or os.isatty(self.answer_stream):
             self.answers_in_colour = (
                 is_wanted and self._is_styled(self.answer_stream) and _has_colour()
@@ -89,7 +89,7 @@ class Screen:
         self._writer.write(self.answer_stream, prompt)
 
     async def lend(self, write: Callable[[str], None]) -> None:
-        """Until `take_back`, what is meant for the terminal goes to a line editor to write."""
+        """Send the terminal's text through a line editor's `write`, until `take_back`."""
         self.before_answer()
         self._hide_unfinished(True)
         with contextlib.suppress(asyncio.TimeoutError):  # a pipe's reader may have stalled

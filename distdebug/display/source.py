@@ -17,7 +17,7 @@ def plain(text: str) -> list[str]:
 
 @functools.lru_cache(maxsize=16)
 def highlighted(text: str) -> list[str]:
-    """The whole file at once, since a line can lie inside a long string."""
+    """Highlight a whole file at once, since a single line can lie inside a long string."""
     from rich.console import Console
     from rich.syntax import Syntax
 

@@ -14,6 +14,8 @@ _HIGH_WATER_BYTES = 1 << 20
 
 
 class Writer:
+    """Owns the output thread and its queue, and reports when the queue is full or a write fails."""
+
     def __init__(
         self, on_pressure: Callable[[bool], None], on_error: Callable[[int, OSError], None]
     ) -> None:
@@ -65,5 +67,5 @@ def _write_all(descriptor: int, data: bytes) -> None:
     while view:
         try:
             view = view[os.write(descriptor, view) :]
-        except BlockingIOError:  # whoever shares the descriptor made it non-blocking
+        except BlockingIOError:  # another process has made the descriptor non-blocking
             select.select([], [descriptor], [])
