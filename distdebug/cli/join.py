@@ -16,7 +16,7 @@ from distdebug.cli import options
     params=[options.JOB_FILE, options.MODULE, options.command_argument()],
 )
 def join(command: tuple[str, ...], job_file: str, is_module: bool) -> None:
-    """Run a script as one rank of `distdebug serve`. torchrun or srun starts this, once a rank.
+    """Run a script as one rank of `distdebug serve`. torchrun or srun starts this, once per rank.
 
     Everything after the script or module is its own.
     """

@@ -92,7 +92,7 @@ RUN_OPTIONS = [
     _option("--gpus", metavar="LIST", help="Use only these of the visible GPUs, such as 5,7."),
     _flag("--share-gpus", "Run more ranks than there are GPUs: device numbers wrap round."),
     _flag("--cpu", "Emulate CUDA and NCCL on the CPU and gloo."),
-    _flag("--share-ray", "Give the job one Ray cluster, and not one a rank."),
+    _flag("--share-ray", "Give the job one Ray cluster, and not one per rank."),
     _flag("--watch", "Run again whenever a source file that the job imported is saved."),
     _flag("--cold", "Keep no spare interpreters: reruns are slower, and take no extra memory."),
     _flag(
@@ -103,7 +103,7 @@ RUN_OPTIONS = [
     _flag("--keep-children", "Leave children that outlive a normal exit."),
     _flag("--keep-network", "Let torch's store, gloo and NCCL listen beyond loopback."),
     PYTHON,
-    _path("--log-dir", "DIR", "Keep all output, in a file a rank.", "--log_dir"),
+    _path("--log-dir", "DIR", "Keep all output, in one file per rank.", "--log_dir"),
     _option("--show-ranks", metavar="SET", help="Show only these ranks' output."),
     _flag("--pass-local-rank", "Add the legacy --local-rank argument."),
     _flag("--dry-run", "Print the plan and start nothing."),
