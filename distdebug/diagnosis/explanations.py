@@ -25,7 +25,7 @@ def summary(verdict: Verdict, ranks: Mapping[int, Rank]) -> str:
     if verdict.kind == hangs.RUNNING:
         return "; ".join([f"no rank has waited {LONG_WAIT_SECONDS:g} s", *absent])
     is_in_init = any(
-        w.name == INIT_PROCESS_GROUP for r in verdict.waiters for w in ranks[r].survey.waits
+        w.name == INIT_PROCESS_GROUP for r in verdict.waiters for w in ranks[r].evidence.waits
     )
     culprits = list(verdict.culprits)
     if verdict.kind == hangs.UNKNOWN:
@@ -37,7 +37,7 @@ def summary(verdict: Verdict, ranks: Mapping[int, Rank]) -> str:
     has_sides = bool(verdict.calls) and len(culprits) < len(verdict.calls)
 
     def waits(rank: int) -> Phrase:
-        wait = ranks[rank].survey.waits[0]
+        wait = ranks[rank].evidence.waits[0]
         what = _name(wait, verdict) + _at(place_of(ranks[rank]))
         if rank in culprits and has_sides:
             return f"is in {what}", f"are in {what}"
@@ -66,10 +66,10 @@ def place_of(rank: Rank) -> Frame | None:
     A thread runs ahead of its GPU, so for a wait on the GPU it is the line that started the
     operation, and not the thread's current line.
     """
-    waits = rank.survey.waits if rank.state == hangs.WAITING else ()
+    waits = rank.evidence.waits if rank.state == hangs.WAITING else ()
     if waits and waits[0].on_gpu and waits[0].started_at:
         return waits[0].started_at
-    return users_frame(rank.survey.stack)
+    return users_frame(rank.evidence.stack)
 
 
 def as_json(verdict: Verdict, ranks: Mapping[int, Rank]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def as_json(verdict: Verdict, ranks: Mapping[int, Rank]) -> dict[str, Any]:
 
 def _rank_as_json(number: int, rank: Rank) -> dict[str, Any]:
     place = place_of(rank)
-    wait = rank.survey.waits[0] if rank.state == hangs.WAITING else None
+    wait = rank.evidence.waits[0] if rank.state == hangs.WAITING else None
     return {
         "rank": number,
         "state": rank.state,
@@ -105,10 +105,10 @@ def _rank_as_json(number: int, rank: Rank) -> dict[str, Any]:
             "shapes": [list(shape) for shape in wait.shapes],
             "dtype": wait.dtype or None,
             "root": wait.root,
-            "seconds": round(rank.survey.still_for, 1),
+            "seconds": round(rank.evidence.still_for, 1),
             "started_at": wait.started_at and wait.started_at._asdict(),
         },
-        "stack": [frame._asdict() for frame in rank.survey.stack],
+        "stack": [frame._asdict() for frame in rank.evidence.stack],
     }
 
 

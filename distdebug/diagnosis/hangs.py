@@ -35,7 +35,7 @@ class Rank:
     """What the launcher knows about one rank: its state, and its latest hang evidence."""
 
     state: str
-    survey: HangEvidence = field(default_factory=HangEvidence)
+    evidence: HangEvidence = field(default_factory=HangEvidence)
     seconds: float = 0.0  # how long the rank has been in this state
     detail: str = ""
     has_answered: bool = True
@@ -62,7 +62,7 @@ class _Analysis:
     def __init__(self, ranks: Mapping[int, Rank]) -> None:
         self._ranks = ranks
         self._evidence = {
-            r: rank.survey
+            r: rank.evidence
             for r, rank in ranks.items()
             if rank.has_answered or rank.state in (WAITING, UNRESPONSIVE)
         }
@@ -140,7 +140,7 @@ class _Analysis:
 
     def _is_stuck(self, rank: int) -> bool:
         """Whether the rank is certainly inside torch, waiting for peers, with no data moving."""
-        evidence = self._ranks[rank].survey
+        evidence = self._ranks[rank].evidence
         return (
             rank in self._long_waiters
             and evidence.is_sure

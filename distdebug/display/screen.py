@@ -37,7 +37,7 @@ class Screen:
             self._layouts = dict.fromkeys(self._layouts, PlainLayout(lambda stream, text: None))
         self._mirror: PlainLayout | None = None
         self._mirrors_ranks = False
-        self._borrower: Callable[[str], None] | None = None
+        self._line_editor_write: Callable[[str], None] | None = None
         self.answer_stream = STDOUT
         self.answers_in_colour = False
         self.before_answer: Callable[[], None] = lambda: None
@@ -94,10 +94,10 @@ class Screen:
         self._hide_unfinished(True)
         with contextlib.suppress(asyncio.TimeoutError):  # a pipe's reader may have stalled
             await asyncio.wait_for(self._writer.idle.wait(), _TICK_SECONDS)
-        self._borrower = write
+        self._line_editor_write = write
 
     def take_back(self) -> None:
-        self._borrower = None
+        self._line_editor_write = None
         self._hide_unfinished(False)
 
     def note_echo(self, reader: Author = OURS) -> bool:
@@ -120,10 +120,10 @@ class Screen:
             layout.show((ANSWER, stream), [], [])
 
     def _write(self, stream: int, text: str) -> None:
-        if self._borrower is None:
+        if self._line_editor_write is None:
             self._writer.write(stream, text)
         elif text:
-            self._borrower(text)
+            self._line_editor_write(text)
 
     def show_unfinished(self, patience: int = 0) -> None:
         for layout in {*self._layouts.values(), self._mirror}:

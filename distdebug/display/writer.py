@@ -23,7 +23,7 @@ class Writer:
         self._on_error = on_error
         self._queue: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
         self._waiting = 0
-        self._pressed = False
+        self._is_full = False
         self._broken: set[int] = set()
         self._loop = asyncio.get_running_loop()
         self.idle = asyncio.Event()
@@ -45,9 +45,9 @@ class Writer:
             self.idle.clear()
         else:
             self.idle.set()
-        if self._pressed != (self._waiting > _HIGH_WATER_BYTES):
-            self._pressed = not self._pressed
-            self._on_pressure(self._pressed)
+        if self._is_full != (self._waiting > _HIGH_WATER_BYTES):
+            self._is_full = not self._is_full
+            self._on_pressure(self._is_full)
 
     def _run(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

@@ -69,25 +69,31 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failu
     if not failures:
         return None
     causes = [ending for ending in failures if not ending.lost_peer]
-    echoes = [ending for ending in failures if ending.lost_peer]
+    secondary = [ending for ending in failures if ending.lost_peer]
     if causes:
-        return _blame(causes[0], causes[1:], echoes)
+        return _blame(causes[0], causes[1:], secondary)
 
     left = {rank: snapshot for rank, snapshot in sorted(snapshots.items()) if snapshot.left_group}
     for rank, snapshot in left.items():
         if snapshot.handling and not snapshot.handling.lost_peer:
-            return _blame(Ending(rank, 1, snapshot.handling, raised=True), [], echoes)
+            return _blame(Ending(rank, 1, snapshot.handling, raised=True), [], secondary)
 
-    if late := _late_rank(echoes, {e.rank for e in endings}, snapshots):
+    if late := _late_rank(secondary, {e.rank for e in endings}, snapshots):
         return late
 
-    lost = {echo.rank: _with_operation(echo.crash, echo) for echo in echoes if echo.crash}
+    lost = {
+        victim.rank: _with_operation(victim.crash, victim) for victim in secondary if victim.crash
+    }
     handling = {rank: crash for rank, crash in lost.items() if crash.handling}
     notes = tuple(f"rank {r} was then handling {c.handling}{c.at}" for r, c in handling.items())
     # If the operation's ranks are unknown, the last rank to exit is a likelier cause than the
     # first.
-    first_echo = endings.index(echoes[0])
-    finished = [e.rank for e in (*endings[:first_echo][::-1], *endings[first_echo:]) if e.code == 0]
+    first_secondary = endings.index(secondary[0])
+    finished = [
+        e.rank
+        for e in (*endings[:first_secondary][::-1], *endings[first_secondary:])
+        if e.code == 0
+    ]
     leavers = [rank for rank, snapshot in left.items() if not snapshot.handling]
     for suspects, action in ((finished, "exited"), (leavers, "destroyed its process group")):
         for crash in lost.values():
@@ -102,8 +108,8 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failu
                     involved[0], victims, crash.operation or "communication", action
                 )
                 return replace(verdict, notes=notes[:_MAX_NOTES])
-    first = next((echo for echo in echoes if echo.rank in handling), echoes[0])
-    verdict = _blame(first, [], [echo for echo in echoes if echo is not first])
+    first = next((victim for victim in secondary if victim.rank in handling), secondary[0])
+    verdict = _blame(first, [], [victim for victim in secondary if victim is not first])
     return replace(verdict, headline=lost[first.rank].handling or verdict.headline)
 
 
@@ -115,20 +121,20 @@ def _with_operation(crash: Crash, ending: Ending) -> Crash:
 
 
 def _late_rank(
-    echoes: Sequence[Ending], ended: Set[int], snapshots: Mapping[int, Snapshot]
+    secondary: Sequence[Ending], ended: Set[int], snapshots: Mapping[int, Snapshot]
 ) -> Failure | None:
     """Blame a rank that was not communicating when NCCL's watchdog aborted its waiting peers."""
     outside = {
         r for r, snapshot in snapshots.items() if not (snapshot.blocked_in or snapshot.left_group)
     }
     size = max((*ended, *snapshots)) + 1
-    for echo in echoes:
-        for call in echo.last_calls:
-            if ended - {other.rank for other in echoes} & set(call.peers or ()):
+    for victim in secondary:
+        for call in victim.last_calls:
+            if ended - {other.rank for other in secondary} & set(call.peers or ()):
                 continue  # a peer that has exited is the likelier cause
-            known = {**snapshots, echo.rank: Snapshot(blocked_in=call)}
-            for rank in sorted(waits.needed_among(echo.rank, outside, known, size)):
-                victims = name_ranks([other.rank for other in echoes])
+            known = {**snapshots, victim.rank: Snapshot(blocked_in=call)}
+            for rank in sorted(waits.needed_among(victim.rank, outside, known, size)):
+                victims = name_ranks([other.rank for other in secondary])
                 at = f" at {snapshots[rank].where}" if snapshots[rank].where else ""
                 headline = f"was still{at} when NCCL's watchdog aborted {victims} in {call.name}"
                 return Failure(rank, headline, 128 + signal.SIGABRT, is_late=True)
@@ -139,15 +145,15 @@ def abandoned(rank: int, victims: Set[int], operation: str, action: str = "exite
     return Failure(rank, f"{action} while {name_ranks(victims, 'was', 'were')} in {operation}", 1)
 
 
-def _blame(first: Ending, others: Sequence[Ending], echoes: Sequence[Ending]) -> Failure:
+def _blame(first: Ending, others: Sequence[Ending], secondary: Sequence[Ending]) -> Failure:
     by_headline = group_ranks({other.rank: other.headline for other in others})
     notes = []
     if same := by_headline.pop(first.headline, None):
         how = "raised the same error" if first.raised else "ended the same way"
         notes.append(f"{name_ranks([first.rank, *same])} {how}")
     notes += [f"{name_ranks(ranks)} also failed: {text}" for text, ranks in by_headline.items()]
-    if echoes:
-        ranks = [echo.rank for echo in echoes]
+    if secondary:
+        ranks = [victim.rank for victim in secondary]
         notes.append(f"{name_ranks(ranks)} then lost a connection, as a consequence")
     return Failure(
         first.rank,

@@ -63,21 +63,21 @@ class Guardian:
     def run(self) -> None:
         try:
             while self._run_id is None and self._kill_at is None:
-                self._listen(None)
+                self._poll(None)
             while self._kill_at is None and not self._released and self._has_work():
-                self._listen(None if self._adopts_orphans or self._ranks else 0.1)
+                self._poll(None if self._adopts_orphans or self._ranks else 0.1)
             if self._kill_at is not None:
                 # End the ranks first, so that they do not see their workers die and report errors.
                 while self._has_work() and self._ranks and time.monotonic() < self._others_at:
-                    self._listen(0.02)
+                    self._poll(0.02)
         finally:
             if not self._released and self._has_work():
                 self._end(signal.SIGTERM, GRACE_SECONDS)
                 process_tree.end_all(self._members, lambda: self._kill_at or 0.0)
                 self._reap()
-            self._tell(messages.Empty())
+            self._send(messages.Empty())
             while self._launcher is not None and not self._dismissed:
-                self._listen(None)
+                self._poll(None)
             if not self._dismissed:
                 self._remove_files()
 
@@ -92,7 +92,7 @@ class Guardian:
             with contextlib.suppress(OSError):
                 os.unlink(self._to_remove.file)
 
-    def _listen(self, timeout: float | None) -> None:
+    def _poll(self, timeout: float | None) -> None:
         ready = [key.fileobj for key, _ in self._selector.select(timeout)]
         if self._wakeup in ready:
             self._tree_was_interrupted |= signal.SIGINT in os.read(self._wakeup, 4096)
@@ -158,7 +158,7 @@ class Guardian:
         return has_children or (not self._adopts_orphans and bool(self._members()))
 
     def _members(self) -> list[psutil.Process]:
-        self._listen(0)
+        self._poll(0)
         self._reap()
         return process_tree.members(os.getpid(), None if self._adopts_orphans else self._run_id)
 
@@ -174,7 +174,7 @@ class Guardian:
             if self._forker is not None and pid == self._forker.process.pid:
                 self._adopt_forked(self._forker)
             if pid in self._ranks:
-                self._tell(messages.Exited(self._ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+                self._send(messages.Exited(self._ranks.pop(pid), os.waitstatus_to_exitcode(status)))
 
     def _adopt_forked(self, forker: spawning.Forker) -> None:
         self._forker, self._ranks = None, forker.ranks()
@@ -182,10 +182,10 @@ class Guardian:
             self._fail("the process that forks the ranks has died; try without --fork")
 
     def _fail(self, reason: str) -> None:
-        self._tell(messages.Failed(reason))
+        self._send(messages.Failed(reason))
         self._end(signal.SIGKILL, 0)
 
-    def _tell(self, message: wire.Message) -> None:
+    def _send(self, message: wire.Message) -> None:
         if self._launcher is not None:
             with contextlib.suppress(OSError):
                 self._launcher.sendall(wire.pack(message))

@@ -23,7 +23,7 @@ async def serve(
     answer: Callable[[wire.Json], Awaitable[wire.Json]],
     serve_prompt: Callable[[Channel], Awaitable[None]],
 ) -> asyncio.Server:
-    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         faults = (OSError, ValueError, wire.WireError, asyncio.TimeoutError, asyncio.CancelledError)
         with contextlib.suppress(*faults), contextlib.closing(writer):
             line = await asyncio.wait_for(reader.readline(), _DEADLINE_SECONDS)
@@ -40,7 +40,7 @@ async def serve(
     listening = socket.socket(socket.AF_UNIX)
     with socket_address(folder, CONTROL_SOCKET) as address:
         listening.bind(address)
-    return await asyncio.start_unix_server(converse, sock=listening)
+    return await asyncio.start_unix_server(handle_connection, sock=listening)
 
 
 def ask(job: jobs.RunningJob, kind: str, **fields: Any) -> wire.Json:

@@ -33,21 +33,21 @@ def announce(spec: JobSpec, say: Callable[[str], None]) -> asyncio.Future[None]:
 
     warnings: list[str] = []
 
-    def tell(visible: list[str]) -> None:
+    def report(visible: list[str]) -> None:
         if not done.done():
             done.set_result(None)
             for line in [*warnings, *_lines(spec, visible)]:
                 say(line)
 
-    def ask() -> None:
+    def query() -> None:
         visible = gpus.visible_gpus(warnings.append, is_awaited=False)
         with contextlib.suppress(RuntimeError):  # the job has ended
-            loop.call_soon_threadsafe(tell, visible)
+            loop.call_soon_threadsafe(report, visible)
 
     if spec.gpus is None:
-        threading.Thread(target=ask, daemon=True).start()
+        threading.Thread(target=query, daemon=True).start()
     else:
-        tell(list(spec.gpus))
+        report(list(spec.gpus))
     return done
 
 

@@ -33,7 +33,7 @@ from distdebug.model.spec import JobSpec
 from distdebug.supervisor.blame import Failure
 from distdebug.supervisor.output import open_logs
 
-_LAST_NEWS_SECONDS = 1.0
+_LAST_MESSAGES_SECONDS = 1.0
 
 
 class LaunchedJob(Job):
@@ -188,7 +188,7 @@ class LaunchedJob(Job):
         waits = [task, *(asyncio.ensure_future(stop.wait()) for stop in stops)]
         await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if not task.done() and gone.is_set() and not self._run.is_ending:
-            await asyncio.wait([task], timeout=_LAST_NEWS_SECONDS)
+            await asyncio.wait([task], timeout=_LAST_MESSAGES_SECONDS)
             if not task.done():
                 self._interrupt(1, "the guardian process was killed, so the job is ended")
         for wait in waits:

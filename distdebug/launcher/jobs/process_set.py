@@ -40,8 +40,8 @@ class ProcessSet:
         for plan in plans:
             plan.env[MARKER] = marker
         self.guardian = Processes(marker, grace)
-        self.guardian.on_exit = lambda *_: self._spoil("a spare has died")
-        self.guardian.on_error = self._spoil
+        self.guardian.on_exit = lambda *_: self._mark_unusable("a spare has died")
+        self.guardian.on_error = self._mark_unusable
         limit = open_files.allow(spec.world_size, DESCRIPTORS_PER_RANK)
         self.ends = self.guardian.start(plans, reads_input, folder, forked_modules(spec), limit)
         self.processes: list[Process] = []
@@ -78,5 +78,5 @@ class ProcessSet:
         else:
             self._backlog.append((process, message, reply))
 
-    def _spoil(self, reason: str) -> None:
+    def _mark_unusable(self, reason: str) -> None:
         self.problem = self.problem or NeedsColdStart(reason)

@@ -24,7 +24,7 @@ from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Reply
 from distdebug.mux.target.link import debugpy_file
 
-_TEND_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 # Spares would slow a job that is still starting. They start once a rank stops, the run ends, or no
 # rank has imported a library for this long.
 _SETTLED_SECONDS = 3.0
@@ -65,7 +65,7 @@ class Reruns:
         if not self._spec.is_module:
             self._sources.add(os.path.abspath(self._spec.target))
         if not self._spec.cold:
-            self._tasks.start(self._tend_spares())
+            self._tasks.start(self._maintain_spares())
         if self._spec.watch:
             self._tasks.start(self._watch_sources())
 
@@ -88,13 +88,13 @@ class Reruns:
         self._cold_because = self._cold_because or message
         self.want("")
 
-    def want(self, news: str) -> None:
+    def want(self, announcement: str) -> None:
         """End the current run, so that another can begin."""
         if not self.wanted.is_set():
             self.wanted.set()
             self._end_run()
-            if news:
-                self._reporter.say_after_output(news)
+            if announcement:
+                self._reporter.say_after_output(announcement)
 
     def wait_for_change(self, exit_code: int) -> None:
         self._is_idle = True
@@ -128,16 +128,16 @@ class Reruns:
         async for file in self._sources.saves():
             self.want(f"{os.path.basename(file)} was saved; running again")
 
-    async def _tend_spares(self) -> None:
+    async def _maintain_spares(self) -> None:
         debugging = self._debugging
         while not self._lacks_room:
-            await asyncio.sleep(_TEND_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             if self.wanted.is_set() or not (self._spec.watch or debugging.session):
                 continue
             has_settled = time.monotonic() - self._imported_at >= _SETTLED_SECONDS
             has_libraries = any(process.libraries for process in self._current.processes)
             if self._is_idle or debugging.stopped_ranks or (has_libraries and has_settled):
-                self._feed(self._spares or self._start_spares())
+                self._send_preloads(self._spares or self._start_spares())
 
     def _start_spares(self) -> ProcessSet | None:
         self._lacks_room = memory.available_bytes() < self._spec.world_size * _BYTES_PER_SPARE
@@ -151,7 +151,7 @@ class Reruns:
             )
         return self._spares
 
-    def _feed(self, spares: ProcessSet | None) -> None:
+    def _send_preloads(self, spares: ProcessSet | None) -> None:
         """Tell each idle spare what its rank has imported since the spare was last told."""
         self._sources.read_new()
         left_out = self._left_out()

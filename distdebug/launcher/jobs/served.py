@@ -42,7 +42,7 @@ _DUPLICATE_SECONDS = 2.0  # for a rank's old connection to close, when the same 
 _OTHERS_END_SECONDS = 5.0  # for the ranks' own launcher to end the rest after a failure
 _FAREWELL_SECONDS = 1.0
 _RESTART_SECONDS = 120.0
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 class ServedJob(Job):
@@ -123,7 +123,7 @@ class ServedJob(Job):
         run = self._run
         stops = [self._interrupted.wait, self._next_run_waits.wait]
         failure: Failure | None = await first_of(
-            run.wait(), self._deserted(), *(s() for s in stops)
+            run.wait(), self._give_up_on_absent(), *(s() for s in stops)
         )
         self._admits_ranks.clear()
         self._arrivals.flush()
@@ -158,14 +158,14 @@ class ServedJob(Job):
     def _infos(self) -> dict[int, RankInfo]:
         return {process.rank: process.info for process in self._table if process.info}
 
-    async def _deserted(self) -> None:
+    async def _give_up_on_absent(self) -> None:
         """Return once the ranks that joined have long been gone, and the rest have never joined."""
-        alone_for = 0.0
-        while alone_for < ABSENT_RANK_SECONDS:
-            await asyncio.sleep(_LOOK_SECONDS)
-            is_alone = self._is_incomplete() and not self._present()
-            alone_for = alone_for + _LOOK_SECONDS if is_alone else 0.0
-            if alone_for == _LOOK_SECONDS:
+        empty_for = 0.0
+        while empty_for < ABSENT_RANK_SECONDS:
+            await asyncio.sleep(_POLL_SECONDS)
+            is_empty = self._is_incomplete() and not self._present()
+            empty_for = empty_for + _POLL_SECONDS if is_empty else 0.0
+            if empty_for == _POLL_SECONDS:
                 self._screen.say(
                     f"{name_ranks(self._table.ranks(), 'has', 'have')} ended; "
                     f"waiting {ABSENT_RANK_SECONDS:g} s more for {name_ranks(self._table.absent())}"

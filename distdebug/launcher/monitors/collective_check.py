@@ -21,7 +21,7 @@ from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.wire import Reply
 from distdebug.supervisor.blame import Failure
 
-_PATIENCE_SECONDS = 1.0
+_PEER_WAIT_SECONDS = 1.0
 _SIDES_NAMED = 8
 
 
@@ -64,7 +64,7 @@ class CollectiveCheck:
         pairing.calls[rank], pairing.places[rank], pairing.held[rank] = call, message.place, reply
         if is_wrong and not pairing.is_wrong:
             pairing.is_wrong = True
-            self._after_a_moment(pairing, self._conclude)
+            self._schedule(pairing, self._conclude)
         if all(member in pairing.calls or self._is_unchecked(member) for member in call.members):
             del self._pairings[key]
             (self._conclude if pairing.is_wrong else self._release)(pairing)
@@ -72,7 +72,7 @@ class CollectiveCheck:
             if not message.blocks:
                 pairing.held.pop(rank)()
             elif pairing.timer is None:
-                self._after_a_moment(pairing, self._release)
+                self._schedule(pairing, self._release)
 
     def handle_mismatch_seen(self, process: Process, message: MismatchSeen, reply: Reply) -> None:
         if self.failure is not None:
@@ -85,10 +85,10 @@ class CollectiveCheck:
         process = self._table.of_rank(rank)
         return process is None or not process.is_connected
 
-    def _after_a_moment(self, pairing: _Pairing, action: Callable[[_Pairing], None]) -> None:
+    def _schedule(self, pairing: _Pairing, action: Callable[[_Pairing], None]) -> None:
         if pairing.timer is not None:
             pairing.timer.cancel()
-        pairing.timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, action, pairing)
+        pairing.timer = asyncio.get_running_loop().call_later(_PEER_WAIT_SECONDS, action, pairing)
 
     def _release(self, pairing: _Pairing) -> None:
         if pairing.timer is not None:

@@ -112,7 +112,7 @@ class ExitMonitor:
         ending = Ending(
             process.id.rank or 0, ended.code, ended.crash, ended.raised, held=ended.held
         )
-        self._record(process, ending, is_news=process.ending is None)
+        self._record(process, ending, is_new=process.ending is None)
 
     def exited(self, process: Process, code: int, abort: Crash | None = None) -> Ending:
         """Record an exit. `abort` is the reason, if NCCL's watchdog has aborted the rank."""
@@ -123,7 +123,7 @@ class ExitMonitor:
                 calls = last_calls.read(process).awaited
                 ending.last_calls = tuple(call.as_operation() for call in calls)
         ending.exited, ending.held, process.destroying = True, False, None
-        self._record(process, ending, is_news=ending is not process.ending)
+        self._record(process, ending, is_new=ending is not process.ending)
         if process.is_rank:
             self.rendezvous.end(process.rank)
         return ending
@@ -131,7 +131,7 @@ class ExitMonitor:
     def disconnected(self, process: Process, guess: Ending) -> Ending:
         """Record an exit whose code we cannot see. The rank's own report overrides `guess`."""
         known = process.ending or guess
-        self._record(process, known, is_news=known is guess)
+        self._record(process, known, is_new=known is guess)
         is_crash = guess.code < 0 and not guess.by_its_launcher
         return self.exited(process, guess.code if is_crash else known.code)
 
@@ -148,9 +148,9 @@ class ExitMonitor:
         fatal = [p for p in self._in_order() if p.destroying and p.destroying.is_fatal]
         return blame.judge(list(filter(None, map(_in_destroy, fatal))), {})
 
-    def _record(self, process: Process, ending: Ending, is_news: bool) -> None:
+    def _record(self, process: Process, ending: Ending, is_new: bool) -> None:
         process.ending = ending
-        if is_news:
+        if is_new:
             process.ended_at = time.monotonic()
         if not (process.is_rank or self.is_failing) and (failure := blame.judge([ending], {})):
             self.fail(dataclasses.replace(failure, rank=None))
@@ -307,9 +307,11 @@ class ExitMonitor:
 
 def _in_destroy(process: Process) -> Ending | None:
     """The expected ending of a rank that is in destroy_process_group with an error in flight."""
-    if (news := process.destroying) is None:
+    if (destroying := process.destroying) is None:
         return None
-    return Ending(process.id.rank or 0, news.code, news.crash, raised=news.crash is not None)
+    return Ending(
+        process.id.rank or 0, destroying.code, destroying.crash, raised=destroying.crash is not None
+    )
 
 
 def _is_same(wait: Operation | None, other: Operation) -> bool:

@@ -122,13 +122,15 @@ class HangMonitor:
         if self._may_be_failing():
             return
         if verdict.kind not in hangs.HANGS:
-            waiting = {(r, rank.survey.progress) for r, rank in ranks.items() if rank.survey.waits}
+            waiting = {
+                (r, rank.evidence.progress) for r, rank in ranks.items() if rank.evidence.waits
+            }
             # A rank that is being killed falls silent first.
             is_known = all(rank.state != hangs.UNRESPONSIVE for rank in ranks.values())
             self._note_no_hang(has_moved=is_known and not waiting & self._reported)
             return
         earlier, self._hang = self._hang, self._as_json(verdict, ranks)
-        waits = {(rank, ranks[rank].survey.progress) for rank in verdict.waiters or ranks}
+        waits = {(rank, ranks[rank].evidence.progress) for rank in verdict.waiters or ranks}
         if waits & self._reported:  # the same hang, which more ranks may have joined
             self._reported |= waits
         else:

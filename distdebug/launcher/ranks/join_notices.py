@@ -16,20 +16,20 @@ class Batch:
 
     def __init__(self, say: Callable[[dict[str, list[int]]], None]) -> None:
         self._say = say
-        self._untold: dict[int, str] = {}
+        self._pending: dict[int, str] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, process: Process) -> None:
-        self._untold[process.rank] = process.host
+        self._pending[process.rank] = process.host
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.flush)
 
     def flush(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        untold, self._untold, self._timer = self._untold, {}, None
-        if untold:
-            self._say(group_ranks(untold))
+        pending, self._pending, self._timer = self._pending, {}, None
+        if pending:
+            self._say(group_ranks(pending))
 
 
 def losses(say: Callable[[str], None]) -> Batch:
@@ -42,9 +42,9 @@ def losses(say: Callable[[str], None]) -> Batch:
 
 def arrivals(table: ProcessTable, say: Callable[[str], None]) -> Batch:
     def say_joined(by_host: dict[str, list[int]]) -> None:
-        news = (f"{name_ranks(ranks)} joined from {host}" for host, ranks in by_host.items())
+        joined = (f"{name_ranks(ranks)} joined from {host}" for host, ranks in by_host.items())
         absent = table.absent()
         rest = f"waiting for {name_ranks(absent)}" if absent else "no rank is missing"
-        say(f"{', '.join(news)}; {rest}")
+        say(f"{', '.join(joined)}; {rest}")
 
     return Batch(say_joined)

@@ -217,14 +217,14 @@ class ConsoleCommands:
         reply = link.request("evaluate", {**arguments, "expression": bound, "frameId": frame})
         reply.add_done_callback(leave_guard)
 
-        def tell_late(late: Reply) -> None:
+        def report_late(late: Reply) -> None:
             answer = (late.result().get("body") or {}).get("result") or late.result().get("message")
             self._say(f"rank {thread.rank} has now answered `{expression}`: {answer}")
 
         try:
             return await link.result(reply, deadline)
         except NoAnswer:
-            reply.add_done_callback(tell_late)
+            reply.add_done_callback(report_late)
             raise
         except Refusal as error:
             raise _without_traceback(error) from None

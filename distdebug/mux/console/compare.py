@@ -40,7 +40,7 @@ class Comparer:
         async with self._frame_calls.together:
             with self._frame_calls.running(frames) as calls:
                 answers, failures = await _ask_all(
-                    calls, lambda e: e.ask("digest_locals", 2 * reading, seconds=reading)
+                    calls, lambda call: call.ask("digest_locals", 2 * reading, seconds=reading)
                 )
                 if not answers:
                     raise Refusal(_name_failures(failures))
@@ -60,7 +60,9 @@ class Comparer:
                 results, failures = await self._evaluate(calls, expression)
                 answers, late = await _ask_all(
                     {rank: calls[rank] for rank in results},
-                    lambda e: e.ask("digest_value", reading + DEADLINE_SECONDS, seconds=reading),
+                    lambda call: call.ask(
+                        "digest_value", reading + DEADLINE_SECONDS, seconds=reading
+                    ),
                 )
                 failures.update(late)
                 if len(answers) < 2:
@@ -117,7 +119,7 @@ class Comparer:
 
 
 async def _collect(collector: FrameCall, mesh: Calls, holders: list[list[int]]) -> str:
-    answers, failures = await _ask_all(mesh, lambda e: e.ask("digest_value", seconds=20))
+    answers, failures = await _ask_all(mesh, lambda call: call.ask("digest_value", seconds=20))
     if failures:
         raise Refusal(_name_failures(failures))
     findings = _findings(answers, "")

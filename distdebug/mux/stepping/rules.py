@@ -37,7 +37,7 @@ _MAX_TRAIL = 100
 class _Thread:
     stop: Stop | None = None
     stopped_at: float = 0.0
-    untold: bool = False  # this stop has not been sent to the editor
+    unreported: bool = False  # this stop has not been sent to the editor
     shown: bool = False  # the editor shows the thread as stopped
     moving: bool = False  # a step or a pause is under way
     pause_at: float | None = None
@@ -59,7 +59,7 @@ class SteppingRules:
         self._expected: set[ThreadKey] = set()  # likely to stop along with the next stop
         self._stepped_from: set[Place | None] = set()
         self._paused_at: float | None = None
-        self._told_of_slow_pause: set[int] = set()
+        self._reported_slow_pauses: set[int] = set()
         self._failure_has_focus = False
         self._lockstep = True
 
@@ -132,7 +132,7 @@ class SteppingRules:
         self._step = None
         self._choose(key)
         self._paused_at = now
-        self._told_of_slow_pause.clear()
+        self._reported_slow_pauses.clear()
         effects: list[Effect] = [Answer()]
         wanted = {ThreadKey.main(rank) for rank in self._debugged}
         if key.rank in self._debugged:
@@ -164,7 +164,7 @@ class SteppingRules:
 
     def stopped(self, key: ThreadKey, stop: Stop, now: float) -> list[Effect]:
         thread = self._threads[key]
-        thread.stop, thread.stopped_at, thread.untold, thread.moving = stop, now, True, False
+        thread.stop, thread.stopped_at, thread.unreported, thread.moving = stop, now, True, False
         trail, thread.trail, thread.pause_at = thread.trail or [], None, None
         places = [place for place, _ in trail]
         if stop.place in places and stop.reason != "exception":
@@ -186,7 +186,7 @@ class SteppingRules:
         thread = self._threads[key]
         if thread.stop is None:
             return []
-        thread.stop, thread.untold = None, False
+        thread.stop, thread.unreported = None, False
         return self._show_running(key)
 
     def ended(
@@ -242,17 +242,19 @@ class SteppingRules:
         return effects
 
     def _announce(self, now: float, blocked: set[int] | None = None) -> list[Effect]:
-        untold = {key: t for key, t in sorted(self._threads.items()) if t.untold}
+        unreported = {key: t for key, t in sorted(self._threads.items()) if t.unreported}
         if self._step is not None:
-            overdue = [key for key, t in untold.items() if now - t.stopped_at >= HOLD_BACK_SECONDS]
+            overdue = [
+                key for key, t in unreported.items() if now - t.stopped_at >= HOLD_BACK_SECONDS
+            ]
             return [self._show_stopped(key, False) for key in overdue]
-        if not untold:
+        if not unreported:
             return []
         takes_focus = self._focus_is_due or not self._threads[self.focus].shown
         coming = [key for key in self._expected if self._threads[key].stop is None]
         coming = [key for key in coming if key.rank not in (blocked or ())]
-        oldest = min(thread.stopped_at for thread in untold.values())
-        since = untold[self.focus].stopped_at if self.focus in untold else oldest
+        oldest = min(thread.stopped_at for thread in unreported.values())
+        since = unreported[self.focus].stopped_at if self.focus in unreported else oldest
         if (
             takes_focus
             and coming
@@ -263,17 +265,19 @@ class SteppingRules:
         self._expected.clear()
         first = None
         if takes_focus:
-            of_same_rank = [key for key in untold if key.rank == self.focus.rank]
-            first = self.focus if self.focus in untold else (of_same_rank or list(untold))[0]
+            of_same_rank = [key for key in unreported if key.rank == self.focus.rank]
+            first = (
+                self.focus if self.focus in unreported else (of_same_rank or list(unreported))[0]
+            )
             self._chosen, self._focus_is_due = first, False
         return [
             self._show_stopped(key, key == first)
-            for key in sorted(untold, key=lambda k: k != first)
+            for key in sorted(unreported, key=lambda k: k != first)
         ]
 
     def _show_collectives(self, snapshots: Mapping[int, Snapshot], waited: float) -> list[Effect]:
         """After Pause, show ranks in collectives as stopped: debugpy cannot stop them there."""
-        if any(thread.untold for thread in self._threads.values()):
+        if any(thread.unreported for thread in self._threads.values()):
             return []  # a real stop has variables to show, so it goes first
         effects: list[Effect] = []
         for rank in sorted(snapshots, key=lambda rank: (rank != self.focus.rank, rank)):
@@ -289,9 +293,11 @@ class SteppingRules:
                 if self._focus_is_due:
                     self._chosen, self._focus_is_due = key, False
             elif (
-                thread.moving and waited >= GATHER_SECONDS and rank not in self._told_of_slow_pause
+                thread.moving
+                and waited >= GATHER_SECONDS
+                and rank not in self._reported_slow_pauses
             ):
-                self._told_of_slow_pause.add(rank)
+                self._reported_slow_pauses.add(rank)
                 effects.append(
                     Say(f"rank {rank} will pause when its call at {snapshot.where} returns")
                 )
@@ -304,7 +310,7 @@ class SteppingRules:
     def _hand_focus_to(self, key: ThreadKey, now: float) -> None:
         self._end_step(now)
         self._chosen, self._focus_is_due = key, True
-        self._threads[key].untold = True
+        self._threads[key].unreported = True
 
     def _end_step(self, now: float) -> None:
         step, self._step = self._step, None
@@ -326,7 +332,7 @@ class SteppingRules:
 
     def _move(self, key: ThreadKey, command: str) -> list[Effect]:
         thread = self._threads[key]
-        thread.stop, thread.untold, thread.trail = None, False, None
+        thread.stop, thread.unreported, thread.trail = None, False, None
         thread.moving, thread.pause_at = command != "continue", None
         return [Move(key, command), *self._show_running(key)]
 
@@ -337,5 +343,5 @@ class SteppingRules:
     def _show_stopped(self, key: ThreadKey, focus: bool) -> Effect:
         thread = self._threads[key]
         assert thread.stop is not None
-        thread.untold, thread.shown = False, True
+        thread.unreported, thread.shown = False, True
         return ShowStopped(key, thread.stop, focus)

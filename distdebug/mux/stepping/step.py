@@ -135,12 +135,12 @@ class Step:
 
     def _deserves_focus(self, key: ThreadKey, held: Held) -> bool:
         """Whether a stop is a failure or a new breakpoint, which advancing would hide."""
-        is_news = (
+        is_new = (
             key not in self.advances
             and held.since >= self.started
             and held.stop.place not in self.seen_places
         )
-        return held.stop.reason == "exception" or (held.stop.reason in _BREAKPOINTS and is_news)
+        return held.stop.reason == "exception" or (held.stop.reason in _BREAKPOINTS and is_new)
 
     def _once(self, text: str) -> list[Say]:
         if not text or text in self._said:

@@ -63,7 +63,7 @@ class RankLink:
         self.local_rank = info.local_rank if info else self.rank
         self._channel.name = f"the debugger of {process.label}"
         self._channel.allow_frames_up_to(_MAX_RANK_FRAME_BYTES)
-        self._greet({})
+        self._initialize({})
         threads = (await self.call("threads", {}))["threads"]
         named = [thread for thread in threads if info and thread["name"] == info.thread]
         for main in (named or threads)[:1]:
@@ -76,7 +76,7 @@ class RankLink:
         self._on_event = on_event
         # Report each thread's stop separately, or debugpy suspends the others with no event.
         self.request("setDebuggerProperty", {"multiThreadsSingleNotification": False})
-        reply = self._greet(settings)
+        reply = self._initialize(settings)
         self.request("configurationDone", {})
         return reply
 
@@ -130,7 +130,7 @@ class RankLink:
         self._channel.close()
         self.reading.cancel()  # a forked child may hold the socket open
 
-    def _greet(self, settings: Json) -> Reply:
+    def _initialize(self, settings: Json) -> Reply:
         self.request("initialize", {"adapterID": "debugpy"})
         return self.configure(settings)
 
