@@ -45,7 +45,7 @@ class Client:
             while (message := await self._channel.receive()) is not None:
                 if message.get("type") == "event":
                     self._on_event(message["event"], message.get("body") or {})
-                elif (
-                    reply := self._replies.get(message.get("request_seq", 0))
-                ) and not reply.done():
+                    continue
+                reply = self._replies.get(message.get("request_seq", 0))
+                if reply and not reply.done():
                     reply.set_result(message)

@@ -21,7 +21,7 @@ class Screen:
     def __init__(
         self,
         on_pressure: Callable[[bool], None],
-        on_error: Callable[[int, OSError], None],
+        on_error: Callable[[OSError], None],
         mirror_only: bool,
     ) -> None:
         def note_pressure(is_full: bool) -> None:

@@ -17,7 +17,7 @@ class Writer:
     """Owns the output thread and its queue, and reports when the queue is full or a write fails."""
 
     def __init__(
-        self, on_pressure: Callable[[bool], None], on_error: Callable[[int, OSError], None]
+        self, on_pressure: Callable[[bool], None], on_error: Callable[[OSError], None]
     ) -> None:
         self._on_pressure = on_pressure
         self._on_error = on_error
@@ -58,7 +58,7 @@ class Writer:
                         _write_all(descriptor, data)
                 except OSError as error:
                     self._broken.add(descriptor)
-                    self._loop.call_soon_threadsafe(self._on_error, descriptor, error)
+                    self._loop.call_soon_threadsafe(self._on_error, error)
                 self._loop.call_soon_threadsafe(self._account, -len(data))
 
 

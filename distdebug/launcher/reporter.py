@@ -15,7 +15,7 @@ from distdebug.supervisor.output import Output
 class Reporter:
     """Owns the job's screen, and the output of its current run."""
 
-    def __init__(self, on_error: Callable[[int, OSError], None], mirror_only: bool) -> None:
+    def __init__(self, on_error: Callable[[OSError], None], mirror_only: bool) -> None:
         self.screen = Screen(self._note_pressure, on_error, mirror_only)
         self.screen.before_answer = lambda: self.output.drain()
         self._is_full = False

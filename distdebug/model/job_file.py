@@ -7,6 +7,7 @@ import os
 import stat
 from typing import NamedTuple
 
+from distdebug.model.decoding import decode
 from distdebug.model.errors import UsageError
 
 SCHEMA = 1
@@ -54,11 +55,9 @@ def read(path: str) -> JobFile:
 def _parse(text: bytes) -> JobFile | None:
     try:
         fields = json.loads(text)
-        job = JobFile(*(fields[name] for name in JobFile._fields))
+        job = decode(JobFile, [fields[name] for name in JobFile._fields])
         is_known = fields["schema"] == SCHEMA
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
-    if not is_known or list(map(type, job)) != [list, int, str, str, int]:
-        return None
     is_sound = 0 < job.port < 65536 and job.secret.isascii() and job.addresses
-    return job if is_sound and all(isinstance(a, str) for a in job.addresses) else None
+    return job if is_known and is_sound else None

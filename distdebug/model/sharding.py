@@ -87,7 +87,7 @@ def global_index(region: Region, local: list[int]) -> list[int]:
 
 def name_runs(runs: Runs) -> str:
     shown = "+".join(f"{start}:{stop}" for start, stop in runs[:4])
-    return shown + "+..." * (len(runs) > 4) or "0:0"
+    return f"{shown}+..." if len(runs) > 4 else shown or "0:0"
 
 
 def name_region(region: Region) -> str:

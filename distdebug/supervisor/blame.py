@@ -81,19 +81,13 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failu
     if late := _late_rank(secondary, {e.rank for e in endings}, snapshots):
         return late
 
-    lost = {
-        victim.rank: _with_operation(victim.crash, victim) for victim in secondary if victim.crash
-    }
+    lost = {e.rank: _with_operation(e.crash, e) for e in secondary if e.crash}
     handling = {rank: crash for rank, crash in lost.items() if crash.handling}
     notes = tuple(f"rank {r} was then handling {c.handling}{c.at}" for r, c in handling.items())
     # If the operation's ranks are unknown, the last rank to exit is a likelier cause than the
     # first.
-    first_secondary = endings.index(secondary[0])
-    finished = [
-        e.rank
-        for e in (*endings[:first_secondary][::-1], *endings[first_secondary:])
-        if e.code == 0
-    ]
+    split = endings.index(secondary[0])
+    finished = [e.rank for e in (*endings[:split][::-1], *endings[split:]) if e.code == 0]
     leavers = [rank for rank, snapshot in left.items() if not snapshot.handling]
     for suspects, action in ((finished, "exited"), (leavers, "destroyed its process group")):
         for crash in lost.values():

@@ -208,6 +208,5 @@ class Output:
             self._last_errors.setdefault(process, deque(maxlen=_KEPT_LINES)).extend(lines)
 
     def _is_shown(self, process: ProcessId) -> bool:
-        return (
-            self._shown is None or (process.rank or 0) in self._shown
-        )  # a parent goes with rank 0
+        """Whether --show-ranks includes a process. The parent counts as rank 0."""
+        return self._shown is None or (process.rank or 0) in self._shown

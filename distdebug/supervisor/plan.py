@@ -68,11 +68,13 @@ def setup_for(
 
 def forked_modules(spec: JobSpec) -> list[str]:
     """What --fork imports once. Any optimizer imports dynamo, which takes as long as torch."""
+    if not spec.fork:
+        return []
     is_many = spec.world_size > _RANKS_WORTH_DYNAMO
     # dynamo lists torch.cuda's functions as it loads, so it must load after --cpu or --share-gpus
     # has replaced them.
     with_dynamo = is_many and not (spec.cpu or spec.share_gpus)
-    return ["torch", *["torch._dynamo"] * with_dynamo] if spec.fork else []
+    return ["torch", "torch._dynamo"] if with_dynamo else ["torch"]
 
 
 def gpu_list(spec: JobSpec, inherited: Mapping[str, str]) -> str | None:

@@ -116,10 +116,7 @@ class Processes:
     async def wait(self) -> list[str]:
         """Wait for the guardian after `signal` or `release`. Returns what could not be ended."""
         started = time.monotonic()
-        try:
-            await asyncio.wait_for(self.gone.wait(), _GUARDIAN_DEADLINE_SECONDS)
-        except asyncio.TimeoutError:
-            self._process.kill()
+        await self._wait_or_kill(self.gone)
         if not self._is_empty:
             kill_at = time.monotonic() + GRACE_SECONDS
             await asyncio.to_thread(
@@ -134,11 +131,14 @@ class Processes:
     async def dismiss(self) -> None:
         """Let the guardian exit."""
         self._guardian.send(messages.Dismiss())
+        await self._wait_or_kill(self._guardian.closed)
+        self._process.wait()
+
+    async def _wait_or_kill(self, event: asyncio.Event) -> None:
         try:
-            await asyncio.wait_for(self._guardian.closed.wait(), _GUARDIAN_DEADLINE_SECONDS)
+            await asyncio.wait_for(event.wait(), _GUARDIAN_DEADLINE_SECONDS)
         except asyncio.TimeoutError:
             self._process.kill()
-        self._process.wait()
 
     def _handle(self, message: wire.Message, reply: wire.Reply) -> None:
         match message:

@@ -231,7 +231,7 @@ class Job(abc.ABC):
         else:
             self._debugging.report_hang(headline)
 
-    def _cannot_write(self, stream: int, error: OSError) -> None:
+    def _cannot_write(self, error: OSError) -> None:
         if error.errno == errno.EPIPE:
             self._interrupt(128 + signal.SIGPIPE, None)
         else:  # a full disk or a closed terminal is no reason to lose a running job

@@ -137,7 +137,10 @@ class Reruns:
             has_settled = time.monotonic() - self._imported_at >= _SETTLED_SECONDS
             has_libraries = any(process.libraries for process in self._current.processes)
             if self._is_idle or debugging.stopped_ranks or (has_libraries and has_settled):
-                self._send_preloads(self._spares or self._start_spares())
+                spares = self._spares or self._start_spares()
+                self._sources.read_new()
+                if spares:
+                    self._send_preloads(spares)
 
     def _start_spares(self) -> ProcessSet | None:
         self._lacks_room = memory.available_bytes() < self._spec.world_size * _BYTES_PER_SPARE
@@ -151,14 +154,13 @@ class Reruns:
             )
         return self._spares
 
-    def _send_preloads(self, spares: ProcessSet | None) -> None:
+    def _send_preloads(self, spares: ProcessSet) -> None:
         """Tell each idle spare what its rank has imported since the spare was last told."""
-        self._sources.read_new()
         left_out = self._left_out()
-        for spare in list(spares.idle) if spares else ():
+        for spare in list(spares.idle):
             imported = self._current.processes[spare.rank].libraries
             steps = list(itertools.takewhile(lambda step: step.package not in left_out, imported))
-            if spares and len(steps) != spare.libraries_sent:
+            if len(steps) != spare.libraries_sent:
                 debugpy = debugpy_file() if self._debugging.will_debug(spare.rank) else ""
                 spares.idle.pop(spare)(Preloads(steps[spare.libraries_sent or 0 :], debugpy))
                 spare.libraries_sent = len(steps)

@@ -181,13 +181,12 @@ class ExitMonitor:
             endings = self._endings()
             if sum(ending.exited for ending in endings) + len(self.lost) == self._spec.world_size:
                 return self._blame({})
-            phase = (
-                "failed"
-                if any(e.code != 0 for e in endings)
-                else "ending"
-                if endings or any(process.destroying for process in self._table)
-                else "running"
-            )
+            if self.has_failed_rank:
+                phase = "failed"
+            elif endings or any(process.destroying for process in self._table):
+                phase = "ending"
+            else:
+                phase = "running"
             if phase == "failed" or len(endings) == self._spec.world_size:
                 self.rendezvous.release_hosts()
             failure = None
@@ -253,7 +252,8 @@ class ExitMonitor:
             )
             since = (process.stuck_destroying_since or now) if is_stuck else None
             process.stuck_destroying_since = since
-            stuck += [process] if is_stuck else []
+            if is_stuck:
+                stuck.append(process)
         if any(now - (p.stuck_destroying_since or now) >= DESTROYING_SECONDS for p in stuck):
             return blame.judge(list(filter(None, map(_in_destroy, stuck))), {})
         return None

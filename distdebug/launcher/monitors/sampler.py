@@ -64,12 +64,8 @@ class Sampler:
         return {rank: self._classify(rank, evidence.get(rank, silent), held) for rank in ranks}
 
     def _classify(self, rank: int, evidence: HangEvidence, held: Mapping[int, str]) -> Rank:
-        now, answered, process = (
-            time.monotonic(),
-            not evidence.is_partial,
-            self._table.of_rank(rank),
-        )
-        if process is None:
+        now, answered = time.monotonic(), not evidence.is_partial
+        if (process := self._table.of_rank(rank)) is None:
             return Rank(hangs.STARTING, detail="not joined", has_answered=False)
         if process.state in _FINISHED:
             is_keeping = process.state is State.KEEPING_STORE

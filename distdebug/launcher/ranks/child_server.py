@@ -47,8 +47,11 @@ def listening(folder: str, admit: Callable[[Child], None]) -> Iterator[None]:
             child = Child(**json.loads(request), connection=connection, descriptors=descriptors)
         except (OSError, ValueError, TypeError):
             connection.close()
+            return
+        if len(descriptors) == _PIPES:
+            admit(child)
         else:
-            admit(child) if len(descriptors) == _PIPES else child.refuse()
+            child.refuse()
 
     with socket.socket(socket.AF_UNIX) as server:
         with socket_address(folder, CHILDREN_SOCKET) as address:

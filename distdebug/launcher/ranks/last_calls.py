@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping
 
@@ -12,12 +11,6 @@ from distdebug.model import last_calls
 from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.last_calls import LastCalls
 from distdebug.model.snapshot import Snapshot
-
-
-def open_file(process: Process, path: str) -> None:
-    with contextlib.suppress(OSError):  # the job's folder has gone
-        process.last_calls = open(path, "rb", buffering=0)  # noqa: SIM115
-        os.unlink(path)
 
 
 def read(process: Process) -> LastCalls:

@@ -8,7 +8,7 @@ import signal
 import socket
 from typing import Protocol
 
-from distdebug.launcher.ranks import last_calls, probes
+from distdebug.launcher.ranks import probes
 from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.messages.answers import Usage
 from distdebug.model.rank_setup import STACK_SIGNAL
@@ -48,7 +48,9 @@ class OwnRanks:
                 os.kill(process.pid, getattr(signal, STACK_SIGNAL))
 
     def open_last_calls(self, process: Process, path: str) -> None:
-        last_calls.open_file(process, path)
+        with contextlib.suppress(OSError):  # the job's folder has gone
+            process.last_calls = open(path, "rb", buffering=0)  # noqa: SIM115
+            os.unlink(path)
 
 
 class ServedRanks:

@@ -70,14 +70,14 @@ class AcrossRanks:
         found, ranks = await self._comparer.locals(frames)
         if self._stepping.stops.get(thread) is not stop:
             raise StaleId
-        among = f" (among {name_ranks(ranks)})" * (len(ranks) < self._world_size)
+        among = f" (among {name_ranks(ranks)})" if len(ranks) < self._world_size else ""
         places = {stop.place for key, stop in self._stepping.stops.items() if key in frames}
         listed = []
         for name, findings in found.items():
             parts = differences.by_suspicion(findings)[: differences.MAX_LISTED]
             differing = tuple((name + f.path, differences.describe(f)) for f in parts if f.path)
             number = self._inspection.references.issue(thread, _Row(row.frame, name, differing))
-            apart = " (the ranks are on different lines)" * bool(parts and len(places) > 1)
+            apart = " (the ranks are on different lines)" if parts and len(places) > 1 else ""
             listed.append(read_only(name, differences.summarize(findings) + among + apart, number))
         return {"variables": listed}
 

@@ -60,8 +60,8 @@ class BlockedFrames:
     def note_on(self, thread: ThreadKey, like: FrameRef | None) -> str:
         """Describe a rank's wait, and name its function if that is not the selected one."""
         function = self._frame_like(thread, like)[1].function
-        is_elsewhere = like is not None and like.function != function
-        return f"in {function}, " * is_elsewhere + str(self.wait_of(thread))
+        wait = str(self.wait_of(thread))
+        return wait if like is None or like.function == function else f"in {function}, {wait}"
 
     async def scopes(self, arguments: Json) -> Json:
         thread, frame = self._inspection.frame(arguments["frameId"])

@@ -37,39 +37,35 @@ class Comparer:
     async def locals(self, frames: Frames) -> tuple[dict[str, list[Finding]], list[int]]:
         """The findings by name, and the ranks that they cover."""
         reading, measuring = LOCALS_SECONDS
-        async with self._frame_calls.together:
-            with self._frame_calls.running(frames) as calls:
-                answers, failures = await _ask_all(
-                    calls, lambda call: call.ask("digest_locals", 2 * reading, seconds=reading)
-                )
-                if not answers:
-                    raise Refusal(_name_failures(failures))
-                names = sorted({name for answer in answers.values() for name in answer["values"]})
-                found = {name: _findings(answers, name) for name in names}
-                deadline = time.monotonic() + measuring
-                for name, findings in found.items():
-                    await _measure(calls, name, _differing(findings)[:1], deadline)
+        async with self._frame_calls.running(frames) as calls:
+            answers, failures = await _ask_all(
+                calls, lambda call: call.ask("digest_locals", 2 * reading, seconds=reading)
+            )
+            if not answers:
+                raise Refusal(_name_failures(failures))
+            names = sorted({name for answer in answers.values() for name in answer["values"]})
+            found = {name: _findings(answers, name) for name in names}
+            deadline = time.monotonic() + measuring
+            for name, findings in found.items():
+                await _measure(calls, name, _differing(findings)[:1], deadline)
         return found, sorted(answers)
 
     async def compare(self, frames: Frames, expression: str) -> str:
         if len(frames) < 2:
             raise Refusal(ALONE)
         reading, measuring = COMPARE_SECONDS
-        async with self._frame_calls.together:
-            with self._frame_calls.running(frames) as calls:
-                results, failures = await self._evaluate(calls, expression)
-                answers, late = await _ask_all(
-                    {rank: calls[rank] for rank in results},
-                    lambda call: call.ask(
-                        "digest_value", reading + DEADLINE_SECONDS, seconds=reading
-                    ),
-                )
-                failures.update(late)
-                if len(answers) < 2:
-                    raise Refusal(_name_failures(failures))
-                findings = _findings(answers, "")
-                listed = differences.by_suspicion(findings)[: differences.MAX_LISTED]
-                await _measure(calls, "", listed, time.monotonic() + measuring)
+        async with self._frame_calls.running(frames) as calls:
+            results, failures = await self._evaluate(calls, expression)
+            answers, late = await _ask_all(
+                {rank: calls[rank] for rank in results},
+                lambda call: call.ask("digest_value", reading + DEADLINE_SECONDS, seconds=reading),
+            )
+            failures.update(late)
+            if len(answers) < 2:
+                raise Refusal(_name_failures(failures))
+            findings = _findings(answers, "")
+            listed = differences.by_suspicion(findings)[: differences.MAX_LISTED]
+            await _measure(calls, "", listed, time.monotonic() + measuring)
         name = expression.strip()
         if all(answer["is_module"] for answer in answers.values()) and findings[0].path:
             lines = [differences.report_on_module(name, findings, sorted(answers))]
@@ -83,19 +79,18 @@ class Comparer:
         return "\n".join([*lines, *filter(None, [_name_failures(failures)])])
 
     async def gather(self, frames: Frames, focus: ThreadKey, expression: str) -> Json:
-        async with self._frame_calls.together:
-            with self._frame_calls.running(frames) as calls:
-                results, failures = await self._evaluate(calls, expression)
-                if focus.rank not in results:
-                    raise Refusal(_name_failures(failures) or f"rank {focus.rank} is not stopped")
-                collector = calls[focus.rank]
-                holders = (await collector.ask("begin_gathering"))["holders"]
-                if missing := [group[0] for group in holders if not results.keys() & group]:
-                    advice = "stop there too; `debug all` adds all ranks"
-                    reason = _name_failures(failures) or advice
-                    raise Refusal(f"gather needs the part on {name_ranks(missing)}: {reason}")
-                mesh = {r: calls[r] for group in holders for r in group if r in results}
-                text = await _collect(collector, mesh, holders)
+        async with self._frame_calls.running(frames) as calls:
+            results, failures = await self._evaluate(calls, expression)
+            if focus.rank not in results:
+                raise Refusal(_name_failures(failures) or f"rank {focus.rank} is not stopped")
+            collector = calls[focus.rank]
+            holders = (await collector.ask("begin_gathering"))["holders"]
+            if missing := [group[0] for group in holders if not results.keys() & group]:
+                advice = "stop there too; `debug all` adds all ranks"
+                reason = _name_failures(failures) or advice
+                raise Refusal(f"gather needs the part on {name_ranks(missing)}: {reason}")
+            mesh = {r: calls[r] for group in holders for r in group if r in results}
+            text = await _collect(collector, mesh, holders)
         shown: Json = {}
         with contextlib.suppress(asyncio.TimeoutError):
             ending = await asyncio.wait_for(asyncio.shield(collector.ending), DEADLINE_SECONDS)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import AsyncIterator, Mapping, Set
 from typing import Any
 
 from distdebug.dap.framing import Json
@@ -34,7 +34,6 @@ class FrameCall:
         self, number: int, thread: ThreadKey, frame: int, link: RankLink, stepping: SteppingRules
     ) -> None:
         self.thread = thread
-        self.frame = frame
         self._stepping = stepping
         self._stop = stepping.stops.get(thread)
         self._turn: asyncio.Future[tuple[Json, Reply]] = asyncio.Future()
@@ -81,21 +80,22 @@ class FrameCalls:
         # deadlock without this lock.
         self.together = asyncio.Lock()
 
-    @contextlib.contextmanager
-    def running(self, frames: Mapping[ThreadKey, int]) -> Iterator[dict[int, FrameCall]]:
-        """Start a frame call in each of these frames, and yield the calls by rank."""
+    @contextlib.asynccontextmanager
+    async def running(self, frames: Mapping[ThreadKey, int]) -> AsyncIterator[dict[int, FrameCall]]:
+        """Take the lock `together`, start a call in each frame, and yield the calls by rank."""
         started = {}
-        try:
-            for thread, frame in frames.items():
-                if (link := self._links.get(thread.process)) and thread in self._stepping.stops:
-                    number = next(_numbers)
-                    started[number] = FrameCall(number, thread, frame, link, self._stepping)
-            self._frame_calls.update(started)
-            yield {call.thread.rank: call for call in started.values()}
-        finally:
-            for number, call in started.items():
-                self._frame_calls.pop(number, None)
-                call.close()
+        async with self.together:
+            try:
+                for thread, frame in frames.items():
+                    if (link := self._links.get(thread.process)) and thread in self._stepping.stops:
+                        number = next(_numbers)
+                        started[number] = FrameCall(number, thread, frame, link, self._stepping)
+                self._frame_calls.update(started)
+                yield {call.thread.rank: call for call in started.values()}
+            finally:
+                for number, call in started.items():
+                    self._frame_calls.pop(number, None)
+                    call.close()
 
     def open_guard(self, ranks: Set[int]) -> int:
         """Return a new guard's number. Call `leave_guard` for each rank when it is done."""

@@ -82,17 +82,14 @@ class Threads:
         self._observed = {}
         for rank in range(self._world_size):
             now, earlier = snapshots.get(rank), self.snapshots.get(rank)
-            self._misses[rank] = (
-                0 if now or self._host_of(rank) is None else self._misses.get(rank, 0) + 1
-            )
+            is_silent = not now and self._host_of(rank) is not None
+            self._misses[rank] = self._misses.get(rank, 0) + 1 if is_silent else 0
             if self._misses[rank] >= _MISSES_BEFORE_SILENT:
                 self._observed[rank] = "not answering"
-            elif now and now.blocked_in and rank not in stopped:  # noqa: SIM102
+            elif now and now.blocked_in and earlier and rank not in stopped:
                 # Show a wait only once it is seen twice, or a healthy job's names would flicker.
-                if earlier and (earlier.blocked_in, earlier.progress) == (
-                    now.blocked_in,
-                    now.progress,
-                ):
+                is_same = earlier.blocked_in == now.blocked_in and earlier.progress == now.progress
+                if is_same:
                     self._observed[rank] = f"waiting in {now.blocked_in.name}, {now.where}"
         self.snapshots = snapshots
         return [rank for rank, state in enumerate(before) if state != self.state(rank)]
