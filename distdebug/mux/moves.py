@@ -10,10 +10,12 @@ from distdebug.mux.stepping.effects import RUN_TO_COMMUNICATION, STEP_INTO_TARGE
 from distdebug.mux.target.link import RankLink
 
 _ADVANCE = "__import__('importlib').import_module('distdebug.rank.debugger.advance')"
-_numbers = itertools.count()  # ranks outlive sessions, and remember what was cancelled
+_numbers = itertools.count()  # shared by all sessions: ranks remember cancelled numbers
 
 
 class Mover:
+    """Owns the moves in progress: advances, and pauses that wait for a thread to resume."""
+
     def __init__(self, links: Mapping[ProcessId, RankLink]) -> None:
         self._links = links
         self._top_frames: dict[ThreadKey, int | None] = {}  # of threads that are still in a stop
@@ -37,7 +39,8 @@ class Mover:
         self._pause_when_running.discard(thread)
         self._cancel_advance(thread)
         if command == "pause" and thread in self._top_frames:
-            # It has been told to go and has not yet gone: a pause would keep it there, unannounced.
+            # The thread was told to resume and has not yet. A pause now would keep it stopped, with
+            # no `stopped` event.
             self._pause_when_running.add(thread)
         elif command == RUN_TO_COMMUNICATION and (frame := self._top_frames.get(thread)):
             number = self._advancing[thread] = next(_numbers)
@@ -52,7 +55,7 @@ class Mover:
             link.request(command, arguments)
 
     def close(self) -> None:
-        """Else the next editor would get a stop that nobody asked for."""
+        """Cancel the advances, or the next editor would get a stop that it did not ask for."""
         for thread in list(self._advancing):
             self._cancel_advance(thread)
 

@@ -41,12 +41,16 @@ _PLACE_DEADLINE_SECONDS = 5.0
 
 
 class Watched(Protocol):
+    """What run control needs from the job: snapshots, and a way to print stops."""
+
     async def snapshots(self, is_urgent: bool) -> dict[int, Snapshot]: ...
 
     def report_stop(self, text: str) -> None: ...
 
 
 class RunControl:
+    """Owns one run's step, continue and pause requests, and the stops sent to the editor."""
+
     def __init__(
         self,
         editor: Channel,
@@ -90,7 +94,7 @@ class RunControl:
             if command == "stepIn" and arguments.get("targetId") is not None:
                 command, self._mover.step_target = STEP_INTO_TARGET, arguments["targetId"]
             effects = self._stepping.step(key, command, alone, now)
-        if key not in self._stepping.stops:  # it may have been shown inside a collective
+        if key not in self._stepping.stops:  # the thread may be shown inside a collective
             self._inspection.expire(key)
         self._apply(effects, request)
 
@@ -98,7 +102,7 @@ class RunControl:
         self._mover.close()
 
     def adopt_stops(self, focus: ThreadKey) -> None:
-        """Those that the session before this one has left."""
+        """Show the stops that the previous session has left."""
         self._stepping.prefer(focus)
         for link in self._links.values():
             for body in list(link.stops.values()):
@@ -117,7 +121,7 @@ class RunControl:
         self.rename(rank)
 
     def rename(self, rank: int) -> None:
-        # DAP has no event for this, but editors fetch the names again when a thread starts.
+        # DAP has no rename event, but editors fetch the names again when a thread starts.
         self._editor.event(
             "thread", reason="started", threadId=self._threads.id_of(ThreadKey.main(rank))
         )
@@ -139,7 +143,7 @@ class RunControl:
             self._forget(key)
 
     async def watch(self) -> None:
-        """Look at the ranks: often just after a change, seldom while nothing happens."""
+        """Poll the ranks' snapshots: often just after a change, seldom while nothing happens."""
         changed_at = time.monotonic()
         while True:
             pause = (time.monotonic() - changed_at) / 4
@@ -150,7 +154,7 @@ class RunControl:
             await asyncio.sleep(_FASTEST_WATCH_SECONDS)  # most steps are over by then
             self._changed.clear()
             snapshots = await self._job.snapshots(self._stepping.is_in_use)
-            if self._changed.is_set():  # they may be from before the change
+            if self._changed.is_set():  # the snapshots may be from before the change
                 self._carry_out(self._stepping.tick(time.monotonic()))
                 continue
             stopped = {key.rank for key in self._stepping.stops if key.id == MAIN}
@@ -240,7 +244,7 @@ class RunControl:
         self._changed.set()
 
     def _report_stops(self, shown: list[ShowStopped]) -> None:
-        """So that a terminal whose output has gone quiet says why."""
+        """Print the stops in the launcher's terminal, to explain why its output has paused."""
         groups: dict[str, list[int]] = {}
         for effect in shown:
             if effect.stop.place and effect.stop.reason not in ("step", "goto"):

@@ -40,8 +40,10 @@ _INTERNAL_ERROR = "distdebug: internal error; the job's own output says how to r
 
 
 class DebuggedJob(run_control.Watched, Protocol):
+    """What a session needs from the job that it debugs."""
+
     async def client_attached(self, session: Session) -> None:
-        """Hand the session its ranks. Returns when they are there, or too late to wait for."""
+        """Add the ranks to the session. Return once they are prepared, or after a timeout."""
 
     def client_configured(self) -> None: ...
 
@@ -65,13 +67,15 @@ class DebuggedJob(run_control.Watched, Protocol):
 
 
 class Session:
+    """Owns one client's DAP connection, its links to the ranks, and its breakpoints."""
+
     def __init__(
         self, editor: Channel, job: DebuggedJob, world_size: int, inherited: ThreadKey | None = None
     ) -> None:
         """`inherited` is the focus of a session that this one takes over from."""
         self._inherited = inherited
         self.is_handed_over = False
-        self.shares_screen = False  # with the launcher, which shows what the ranks print
+        self.shares_screen = False  # the client is in the terminal that shows the ranks' output
         self._editor = editor
         self._job = job
         self.output = ConsoleOutput(editor)
@@ -92,7 +96,7 @@ class Session:
         self._assemble(world_size)
 
     def _assemble(self, world_size: int) -> None:
-        """All that lasts for one run."""
+        """Build the objects that last for one run."""
         editor, job = self._editor, self._job
         self.prepared: set[int] = set()  # ranks that hold the editor's breakpoints
         self._stepping = SteppingRules(world_size)
@@ -175,7 +179,7 @@ class Session:
             self._watching.cancel()
             self._watching = self._tasks.start(self._control.watch())
             self._control.rename(0)
-            if self._request.get("distdebugPreparesRuns"):  # and then sends configurationDone
+            if self._request.get("distdebugPreparesRuns"):  # the client will configure the new run
                 self.configured = False
                 self._editor.event("distdebugNewRun")
 

@@ -12,7 +12,7 @@ from distdebug.model.decoding import Malformed
 
 _INTEGERS = "column frameId levels line sourceReference startFrame targetId threadId"
 _TEXTS = "condition context expression localRoot logMessage name path remoteRoot"
-# Only the arguments that the session itself reads. A list holds the type of its items.
+# Only the arguments that the session itself reads. `[dict]` means a list of dicts.
 _TYPES: dict[str, Any] = {
     **dict.fromkeys([*_INTEGERS.split(), "variablesReference"], int),
     **dict.fromkeys(_TEXTS.split(), str),
