@@ -21,12 +21,3 @@ def socket_address(folder: str, name: str) -> Iterator[str]:
         )
     finally:
         os.close(descriptor)
-
-
-def is_installed(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file
-
-
-def package_of(file: str) -> str:
-    """The top package of an installed file; empty for any other file."""
-    return file.rpartition("-packages/")[2].partition("/")[0].removesuffix(".py")

@@ -7,11 +7,11 @@ import re
 import signal
 from collections.abc import Sequence
 
+from distdebug.model import user_code
 from distdebug.model.failure import Crash
-from distdebug.model.paths import is_installed
 from distdebug.model.snapshot import Frame
 
-# Not by our own folder: on another machine it can be anywhere.
+# distdebug's frames are matched by pattern, since a joined rank may have it installed anywhere.
 _HIDDEN = re.compile(r"/distdebug/(rank/|__init__\.py)|/debugpy/")
 _SIGNALS = {
     "Aborted": signal.SIGABRT,
@@ -22,7 +22,6 @@ _SIGNALS = {
 }
 FATAL = "Fatal Python error"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/")
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _WATCHDOG_REASONS = {
     "lost a peer": re.compile(r"ncclRemoteError|remote process exited"),
@@ -33,7 +32,7 @@ _WATCHDOG_REASONS = {
 
 
 def watchdog_abort(errors: Sequence[str]) -> Crash | None:
-    """From the standard error of a rank that has aborted: whether that was for want of a peer."""
+    """Read an aborted rank's standard error. Returns a crash if it aborted for want of a peer."""
     for reason, pattern in _WATCHDOG_REASONS.items():
         if any(pattern.search(line[:1000]) for line in errors):
             return Crash(f"SIGABRT, from NCCL's watchdog, which {reason}", "", lost_peer=True)
@@ -45,8 +44,7 @@ def parse_stack(dump: str) -> list[Frame]:
     for found in _FRAME.finditer(dump):
         if not _HIDDEN.search(found[1]):
             file, function = map(_unescaped, (found[1], found[3]))
-            is_library = is_installed(file) or bool(_STANDARD_LIBRARY.search(file))
-            stack.append(Frame(file, int(found[2]), function, is_library))
+            stack.append(Frame(file, int(found[2]), function, not user_code.is_users(file)))
     return stack
 
 

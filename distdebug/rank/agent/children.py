@@ -22,7 +22,7 @@ from distdebug.model.wire import Message
 from distdebug.rank.agent import shutdown, startup
 from distdebug.rank.c10d import rendezvous
 from distdebug.rank.core import channel, frames, import_hook
-from distdebug.rank.core.patching import Function, bind, wrap
+from distdebug.rank.core.patching import Around, Function, PatchedCall, observe
 from distdebug.rank.debugger import lifecycle as debugger
 
 # The child runs this before it has the parent's sys.path, and may lack distdebug.
@@ -70,12 +70,13 @@ class _Arming:
 
 
 def _follow_spawning(spawn: Any) -> None:
-    def prepare(original: Function, *args: Any, **kwargs: Any) -> Any:
-        data = original(*args, **kwargs)
-        return data if _is_helper() else {**data, "distdebug": _Arming()}
+    def prepare(call: PatchedCall) -> Around:
+        yield
+        if not _is_helper():
+            call.result = {**call.result, "distdebug": _Arming()}
 
     with channel.degrading("follow spawned children"):
-        wrap(spawn, "get_preparation_data", prepare)
+        observe(spawn, "get_preparation_data", prepare)
 
 
 def _is_helper() -> bool:
@@ -87,37 +88,35 @@ def _is_helper() -> bool:
 
 
 def _follow_processes(module: Any) -> None:
-    def start(original: Function, process: Any) -> None:
+    def start(_: PatchedCall) -> None:
         global _has_children
         _has_children = _has_children or not _is_helper()
-        original(process)
 
-    def bootstrap(original: Function, process: Any, *args: Any, **kwargs: Any) -> Any:
-        process.run = functools.partial(_reporting, process.run)
-        return original(process, *args, **kwargs)
+    def bootstrap(call: PatchedCall) -> None:
+        call["self"].run = functools.partial(_reporting, call["self"].run)
 
-    def join(original: Function, process: Any, *args: Any, **kwargs: Any) -> None:
-        original(process, *args, **kwargs)
+    def join(call: PatchedCall) -> Around:
+        yield
+        process = call["self"]
         if _follows_children() and process.exitcode is not None:
             # After the last of its ranks, the parent is rank 0 again.
             _ask_for_rank(ChildReaped(process.pid, process.exitcode))
 
     with channel.degrading("follow child processes"):
-        wrap(module.BaseProcess, "start", start)
-        wrap(module.BaseProcess, "_bootstrap", bootstrap)
-        wrap(module.BaseProcess, "join", join)
+        observe(module.BaseProcess, "start", start)
+        observe(module.BaseProcess, "_bootstrap", bootstrap)
+        observe(module.BaseProcess, "join", join)
 
 
 def _follow_signals(module: Any) -> None:
     """A pool ends its workers by a signal, and that is no failure of theirs."""
 
-    def send(original: Function, child: Any, *args: Any) -> None:
-        if _follows_children() and child.returncode is None:
-            channel.ask(EndingChild(child.pid))
-        original(child, *args)
+    def send(call: PatchedCall) -> None:
+        if _follows_children() and call["self"].returncode is None:
+            channel.ask(EndingChild(call["self"].pid))
 
     with channel.degrading("follow the end of a child"):
-        wrap(module.Popen, "_send_signal", send)
+        observe(module.Popen, "_send_signal", send)
 
 
 def _follows_children() -> bool:
@@ -152,20 +151,19 @@ def _ask_for_rank(question: Message) -> None:
 def _follow_init(torch: Any) -> None:
     """Scripts import init_process_group by name, so what it calls is wrapped."""
 
-    def meet(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if place := rendezvous.place_in(bind(("url", "rank", "world_size"), args, kwargs)):
+    def meet(call: PatchedCall) -> None:
+        if place := rendezvous.place_in(call.arguments):
             _enlist(*place)
-        return original(*args, **kwargs)
 
-    def new_group(original: Function, size: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+    def new_group(call: PatchedCall) -> Around:
         if not torch.distributed.is_initialized():  # given a store, it has made no rendezvous
-            _enlist(rank, size)
+            _enlist(call["group_rank"], call["group_size"])
         with _without_parents_local_rank():
-            return original(size, rank, *args, **kwargs)
+            yield
 
     with channel.degrading("follow ranks that the script starts"):
-        wrap(torch.distributed.distributed_c10d, "rendezvous", meet)
-        wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+        observe(torch.distributed.distributed_c10d, "rendezvous", meet)
+        observe(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
 
 
 @contextlib.contextmanager

@@ -15,35 +15,29 @@ from distdebug.model import counters
 from distdebug.model.hang_evidence import MAKER, Record
 from distdebug.model.messages.from_rank import Destroyed, Destroying
 from distdebug.model.snapshot import DESTROYING
-from distdebug.rank.c10d import call_log, groups, last_calls, nccl_calls, waits
+from distdebug.rank.c10d import call_log, groups, last_calls, nccl_calls
 from distdebug.rank.core import channel, frames
-from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import Around, PatchedCall, loaded_torch, observe
 from distdebug.rank.debugger import stops
 from distdebug.rank.status import crashes, uncaught
 
 
 def follow(torch: Any) -> None:
     for module in (torch.distributed, torch.distributed.distributed_c10d):
-        wrap(module, DESTROYING, _destroy)
+        observe(module, DESTROYING, _destroy)
 
 
-def _destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
-    ending: list[Any] = []
-    with channel.degrading(f"follow {DESTROYING}"):
-        ending = _groups_ended_by(args[0] if args else kwargs.get("group"))
-    if not ending:
-        return original(*args, **kwargs)
-    has_told, wait = False, None
-    with channel.degrading(f"follow {DESTROYING}"):
-        has_told = _tell_of_error(sys.exc_info()[1], sys._getframe(1))
-        wait = _count(ending)
+def _destroy(call: PatchedCall) -> Around:
+    if not (ending := _groups_ended_by(call["group"])):
+        return
+    has_told = _tell_of_error(sys.exc_info()[1], sys._getframe(1))
+    call.note = _count(ending)
     try:
-        return waits.call_that_waits(wait, original, *args, **kwargs)
+        yield
     finally:
-        with channel.degrading(f"follow {DESTROYING}"):
-            _forget(ending)
         if has_told:
             channel.send(Destroyed())
+        _forget(ending)
 
 
 def _groups_ended_by(chosen: Any) -> list[Any]:

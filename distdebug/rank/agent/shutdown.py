@@ -9,12 +9,11 @@ import threading
 import time
 import traceback
 from types import TracebackType
-from typing import Any
 
 from distdebug.model.failure import Crash
 from distdebug.model.messages.from_rank import Ended, Leaving, Released
 from distdebug.rank.core import channel, frames
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import PatchedCall, assign, observe
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.debugger import stops
 from distdebug.rank.loading import imports
@@ -34,7 +33,7 @@ def silence_reported_errors() -> None:
         if not any(error is reported for reported in _reported):
             previous(kind, error, trace)
 
-    sys.excepthook = hook
+    assign(sys, excepthook=hook)
 
 
 def let_gloo_settle() -> None:
@@ -60,29 +59,23 @@ def _is_running_gloo_worker(thread: str) -> bool:
 def report_abrupt_exit() -> None:
     """For a launcher that sees no exit code."""
 
-    def exit_now(original: Function, status: int) -> None:
-        if isinstance(status, int) and not has_ended():
-            _send_end(Ended(status & 0xFF))
+    def exit_now(call: PatchedCall) -> None:
+        if isinstance(call["status"], int) and not has_ended():
+            _send_end(Ended(call["status"] & 0xFF))
             channel.ask(Leaving())
-        original(status)
 
-    wrap(os, "_exit", exit_now)
+    observe(os, "_exit", exit_now, ("status",))
 
 
 def report_uncaught_errors() -> None:
     """In a worker, whose main thread does not run under our `try`."""
 
-    def on_main(original: Function, kind: Any, error: BaseException, trace: Any) -> None:
-        tell_of(error)
-        original(kind, error, trace)
+    def on_thread(call: PatchedCall) -> None:
+        if call["details"].thread is frames.main_thread():
+            tell_of(call["details"].exc_value)
 
-    def on_thread(original: Function, details: Any) -> None:
-        if details.thread is frames.main_thread():
-            tell_of(details.exc_value)
-        original(details)
-
-    wrap(sys, "excepthook", on_main)
-    wrap(threading, "excepthook", on_thread)
+    observe(sys, "excepthook", lambda call: tell_of(call["error"]), ("kind", "error", "trace"))
+    observe(threading, "excepthook", on_thread, ("details",))
 
 
 def report_thread_end() -> None:

@@ -64,7 +64,7 @@ def install_patches(setup: RankSetup) -> None:
     import_hook.after_import("pdb", stops.replace_pdb_set_trace)
     frameworks.adapt_when_imported()
     with channel.degrading("follow imports"):
-        imports.observe(records=setup.origin == LAUNCHED)
+        imports.follow(records=setup.origin == LAUNCHED)
 
 
 def _report_faults_to(descriptor: int, with_sigterm: bool) -> None:
@@ -112,7 +112,7 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
     steps: list[tuple[bool, str, Callable[[Any], None]]] = [
         (setup.lift_timeouts, "lift timeouts", lambda t: timeouts.lift(t, debugger.is_running)),
         (setup.loopback_only, "keep the store on loopback", rendezvous.keep_store_on_loopback),
-        (True, "check the ranks that init_process_group is given", rendezvous.report_claims),
+        (True, "check the ranks that init_process_group is given", rendezvous.report_arguments),
         (True, "follow communication", waits.follow),
         (True, "follow destroy_process_group", destroy_group.follow),
         (True, "follow backward", backward.follow),

@@ -9,6 +9,7 @@ from typing import Any
 from distdebug.model.messages.answers import Input
 from distdebug.model.messages.from_rank import ReadInput
 from distdebug.rank.core import channel
+from distdebug.rank.core.patching import assign
 
 
 class _Relayed(io.RawIOBase):
@@ -40,4 +41,5 @@ def relay() -> None:
     original = sys.stdin
     if original is not None:
         buffer = io.BufferedReader(_Relayed(original))
-        sys.stdin = io.TextIOWrapper(buffer, original.encoding, original.errors, newline="\n")
+        relayed = io.TextIOWrapper(buffer, original.encoding, original.errors, newline="\n")
+        assign(sys, stdin=relayed)

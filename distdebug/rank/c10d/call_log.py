@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -12,14 +11,15 @@ from typing import Any, NamedTuple
 from distdebug.model import counters
 from distdebug.model.hang_evidence import TRANSFER, Record
 from distdebug.rank.c10d import groups, nccl2, nccl_calls
-from distdebug.rank.core import channel, import_hook
+from distdebug.rank.core import import_hook
 from distdebug.rank.core.patching import (
-    Function,
+    Around,
+    PatchedCall,
     c10d,
-    hidden_from_compiler,
+    call_in,
     loaded_torch,
+    observe,
     short_name,
-    wrap,
 )
 
 _MAX_LANES = 4096
@@ -58,19 +58,20 @@ _of_work: weakref.WeakKeyDictionary[Any, _Transfer] = weakref.WeakKeyDictionary(
 
 def follow(torch: Any) -> None:
     group_class = c10d(torch).ProcessGroup
-    for method in ("send", "recv", "recv_anysource"):
-        wrap(group_class, method, functools.partial(_start_transfer, method[:4]))
+    observe(group_class, "send", _start_transfer, ("self", "tensors", "dstRank", "tag"))
+    observe(group_class, "recv", _start_transfer, ("self", "tensors", "srcRank", "tag"))
+    observe(group_class, "recv_anysource", _start_transfer, ("self", "tensors", "tag"))
     for method in ("broadcast", "reduce", "gather", "gather_single", "scatter"):
         if hasattr(group_class, method):
-            wrap(group_class, method, functools.partial(_note_root, method))
-    wrap(group_class, "monitored_barrier", _note_gap)
+            observe(group_class, method, _note_root)
+    observe(group_class, "monitored_barrier", _note_gap)
     import_hook.after_import("torch.distributed._functional_collectives", _follow_functional)
 
 
 def transfer_in(frame: FrameType) -> Record | None:
     """The send or recv that this frame is starting, if it is our wrapper's."""
-    transfer = frame.f_locals.get("transfer") if frame.f_code is _start_transfer.__code__ else None
-    return _as_record(transfer) if transfer else None
+    call = call_in(frame, _start_transfer)
+    return _as_record(call.note) if call and call.note else None
 
 
 def transfer_of(work: Any) -> Record | None:
@@ -161,36 +162,30 @@ def _as_record(transfer: _Transfer) -> Record:
     return record._replace(members=ends[1:], lane=lane, number=transfer.number)
 
 
-@hidden_from_compiler
-def _start_transfer(
-    direction: str, original: Function, group: Any, *args: Any, **named: Any
-) -> Any:
-    """It is counted before the call, since NCCL's first transfer to a peer blocks in there."""
+def _start_transfer(call: PatchedCall) -> Around:
+    """Count a transfer before the call, since NCCL's first transfer to a peer blocks in there."""
     global transfers_started
     transfers_started += 1
-    transfer = None
-    with channel.degrading("follow a send or recv"):
-        transfer = _count(direction, group, args)
+    direction, group = call.patch.name[:4], call["self"]
+    transfer = call.note = _count(direction, group, call.arguments)
     try:
-        work = original(group, *args, **named)
-    except BaseException:
+        yield
+    except GeneratorExit:
         nccl2.abandon()
         _notes(group, transfer is not None and transfer.on_gpu).posted = None
         raise
-    if transfer is not None and work is not None:
-        _of_work[work] = transfer
+    if transfer is not None and call.result is not None:
+        _of_work[call.result] = transfer
     if transfer is not None and transfer.on_gpu and transfer.number is not None:
-        with channel.degrading("follow a send or recv"):
-            constant = _as_record(transfer)._replace(shapes=(), dtype="")
-            nccl_calls.note_start(constant, direction, transfer.number, work)
-    return work
+        constant = _as_record(transfer)._replace(shapes=(), dtype="")
+        nccl_calls.note_start(constant, direction, transfer.number, call.result)
 
 
-def _count(direction: str, group: Any, args: tuple[Any, ...]) -> _Transfer | None:
-    tensor = args[0][0] if args and args[0] else None
+def _count(direction: str, group: Any, given: dict[str, Any]) -> _Transfer | None:
+    tensor = given["tensors"][0] if given.get("tensors") else None
     on_gpu = tensor is not None and tensor.is_cuda and groups.gpu_backend(group) is not None
-    peer, tag = args[1:] if len(args) == 3 else (None, 0)
-    tag = 0 if on_gpu else tag  # NCCL ignores tags
+    peer = given.get("dstRank", given.get("srcRank"))
+    tag = 0 if on_gpu or peer is None else given["tag"]  # NCCL ignores tags
     notes, number = _notes(group, on_gpu), None
     notes.has_gaps = True
     if peer is None or notes.posted is None or len(notes.posted) > _MAX_LANES:
@@ -204,29 +199,26 @@ def _count(direction: str, group: Any, args: tuple[Any, ...]) -> _Transfer | Non
     return _Transfer(direction, weakref.ref(group), peer, tag, number, *facts)
 
 
-@hidden_from_compiler
-def _note_root(method: str, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
-    before = groups.sequence_number(group, on_gpu=True)
-    work = original(group, *args, **kwargs)
-    root = getattr(kwargs.get("opts") or (args[-1] if args else None), "rootRank", None)
+def _note_root(call: PatchedCall) -> Around:
+    group = call.args[0]
+    root = getattr(call.kwargs.get("opts") or call.args[-1], "rootRank", None)
     if root is not None:
+        before = groups.sequence_number(group, on_gpu=True)
+        yield
         on_gpu = groups.sequence_number(group, on_gpu=True) != before
-        _notes(group, on_gpu).roots.append((groups.sequence_number(group, on_gpu), root, method))
-    return work
+        number = groups.sequence_number(group, on_gpu)
+        _notes(group, on_gpu).roots.append((number, root, call.patch.name))
 
 
-def _note_gap(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
-    _notes(group, on_gpu=False).has_gaps = True
-    return original(group, *args, **kwargs)
+def _note_gap(call: PatchedCall) -> None:
+    _notes(call.args[0], on_gpu=False).has_gaps = True
 
 
 def _follow_functional(module: Any) -> None:
-    def transfer(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def note_transfer(_: PatchedCall) -> None:
         global has_functional_transfers
-        if not loaded_torch().compiler.is_compiling():
-            has_functional_transfers = True
-        return original(*args, **kwargs)
+        has_functional_transfers |= not loaded_torch().compiler.is_compiling()
 
     for name in ("isend_inplace", "irecv_inplace", "batch_p2p_ops_inplace"):
         if hasattr(module, name):
-            wrap(module, name, transfer)
+            observe(module, name, note_transfer)

@@ -8,7 +8,7 @@ from typing import Any
 from distdebug.model.calls import Call
 from distdebug.rank.c10d import groups
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import bind, c10d, loaded_torch, short_name
+from distdebug.rank.core.patching import c10d, loaded_torch, short_name
 
 # Each operator's usual name, and the argument whose shapes are the same on every rank.
 COLLECTIVES = {
@@ -40,7 +40,7 @@ _has_told_of_reduce_op = False
 def read(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """None if the operator does not communicate, or its group is not one of torch.distributed's."""
     schema = operator._schema
-    given = bind(tuple(argument.name for argument in schema.arguments), args, kwargs)
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False), **kwargs)
     group = _group(given.get("process_group", given.get("group_name")))
     members = groups.members(group) if group is not None else None
     if not members:

@@ -10,7 +10,7 @@ from distdebug.model import counters
 from distdebug.model.hang_evidence import Record
 from distdebug.model.messages.from_rank import FormedGroup, UsesTorch
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe
 
 is_followed = False
 has_full_group = False
@@ -45,16 +45,12 @@ class GpuBackend:
 def follow(torch: Any) -> None:
     global is_followed
 
-    def joined(original: Function, group: Any) -> Any:
-        _note_default(group)
-        return original(group)
-
-    def destroy(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def destroy(_: PatchedCall) -> None:
         _destroyed.update({id(group): members(group) for group in world().pg_group_ranks})
-        return original(*args, **kwargs)
 
-    wrap(torch.distributed.distributed_c10d, "_update_default_pg", joined)
-    wrap(torch.distributed, "destroy_process_group", destroy)
+    python_side = torch.distributed.distributed_c10d
+    observe(python_side, "_update_default_pg", lambda call: _note_default(call["pg"]))
+    observe(torch.distributed, "destroy_process_group", destroy)
     is_followed = True
     channel.send(UsesTorch())
     _note_default(world().default_pg)  # a worker may join after it has made its group

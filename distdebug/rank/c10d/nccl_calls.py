@@ -22,14 +22,22 @@ from distdebug.model.snapshot import Frame
 from distdebug.rank.c10d import groups, last_calls, nccl2
 from distdebug.rank.c10d.groups import GpuBackend
 from distdebug.rank.core import backward, channel, frames
-from distdebug.rank.core.patching import Function, c10d, hidden_from_compiler, loaded_torch, wrap
+from distdebug.rank.core.patching import (
+    Around,
+    PatchedCall,
+    c10d,
+    call_in,
+    hidden_from_compiler,
+    loaded_torch,
+    observe,
+)
 from distdebug.rank.cuda import graph_capture, stream_order, streams
 
 _COLLECTIVE_METHODS = ("all", "_allgather", "barrier", "broadcast", "gather", "scatter")
 _REDUCING_METHODS = ("reduce", "_reduce_scatter")
 _HOOK_ID = 0x64697374  # any number that the script's own hooks are unlikely to use
 _MAX_NOTES = 4096
-_WRAPPER_DEPTH = 12  # frames between a hook and `_start_collective`, at most
+_WRAPPER_DEPTH = 12  # frames between a hook and the wrapper of a group's method, at most
 
 
 @dataclass
@@ -100,7 +108,7 @@ def placed(record: Record) -> stream_order.Operation:
 
 def is_starting(frame: FrameType) -> bool:
     """Whether this is the frame from which a collective or a batch is handed to NCCL."""
-    return frame.f_code is _start_collective.__code__ or frame.f_code is _end_batch.__code__
+    return call_in(frame, _start_collective, _end_batch) is not None
 
 
 def is_held(work: Any) -> bool:
@@ -112,7 +120,6 @@ def is_from_python(record: Record) -> bool:
     return (record.counter, record.number) in _notes
 
 
-@hidden_from_compiler
 def note_start(constant: Record, name: str, number: int, work: Any) -> None:
     """`work` is None for a synchronous operation, which runs on the current stream."""
     if graph_capture.is_capturing():
@@ -131,14 +138,11 @@ def note_start(constant: Record, name: str, number: int, work: Any) -> None:
         _attach([note], work)
 
 
-@hidden_from_compiler
 def note_wait(work: Any) -> None:
     if notes := _of_work.pop(work, None):
-        with channel.degrading("follow a wait on the GPU"):
-            _attach(notes, None)
+        _attach(notes, None)
 
 
-@hidden_from_compiler
 def _publish_counts(is_awaited: bool) -> None:
     """Covers what C++ has started, on a torch whose groups have no hooks."""
     for backend in groups.gpu_backends():
@@ -153,59 +157,51 @@ def _install(torch: Any) -> None:
     group_class = c10d(torch).ProcessGroup
     for method in list(vars(group_class)):
         if method.startswith(_COLLECTIVE_METHODS + _REDUCING_METHODS):
-            wrap(group_class, method, functools.partial(_start_collective, _usual_name(method)))
-    wrap(group_class, "_start_coalescing", _start_batch)
-    wrap(group_class, "_end_coalescing", _end_batch)
+            observe(group_class, method, _start_collective)
+    observe(group_class, "_start_coalescing", _start_batch)
+    observe(group_class, "_end_coalescing", _end_batch)
     if not hasattr(group_class, "register_post_hook"):
-        wrap(torch.autograd, backward.ENGINE, hidden_from_compiler(_after_backward, False))
+        observe(torch.autograd, backward.ENGINE, _after_backward)
     streams.follow(torch)
     atexit.register(_before_exit)
 
 
+@functools.cache
 def _usual_name(method: str) -> str:
     name = method.strip("_").removesuffix("_base").replace("alltoall", "all_to_all")
     return name.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
 
 
-@hidden_from_compiler
-def _start_collective(name: str, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
-    if (backend := groups.gpu_backend(group)) is None:
-        return original(group, *args, **kwargs)
+def _start_collective(call: PatchedCall) -> Around:
+    if (backend := groups.gpu_backend(call.args[0])) is None:
+        return
     before = backend.sequence_number()
     try:
-        work = original(group, *args, **kwargs)
+        yield
     finally:
         nccl2.abandon()
     # In a group with two backends, the number stays as it was for an operation on the CPU.
     if (number := backend.sequence_number()) != before:
-        with channel.degrading("follow a collective on the GPU"):
-            note_start(backend.constant, name, number, work)
-    return work
+        note_start(backend.constant, _usual_name(call.patch.name), number, call.result)
 
 
-@hidden_from_compiler
-def _start_batch(original: Function, group: Any, *args: Any, **kwargs: Any) -> None:
-    original(group, *args, **kwargs)
-    with channel.degrading("follow a batch on the GPU"):
-        (device,) = (*args, *kwargs.values())
-        if str(device) != "cpu" and groups.gpu_backend(group) is not None:
-            _batches[threading.get_ident()] = []
-            nccl2.begin_batch()
+def _start_batch(call: PatchedCall) -> Around:
+    yield
+    group, device = (*call.args, *call.kwargs.values())
+    if str(device) != "cpu" and groups.gpu_backend(group) is not None:
+        _batches[threading.get_ident()] = []
+        nccl2.begin_batch()
 
 
-@hidden_from_compiler
-def _end_batch(original: Function, *args: Any, **kwargs: Any) -> Any:
-    work = None
+def _end_batch(call: PatchedCall) -> Around:
     try:
-        work = original(*args, **kwargs)
-        return work
+        yield
     finally:
-        with channel.degrading("follow a batch on the GPU"):
-            nccl2.end_batch(work)
-            notes, batch = _batches.pop(threading.get_ident(), []), next(_batch_ids)
-            for note in notes:
-                note.batch = batch
-            _attach(notes, work)
+        nccl2.end_batch(call.result)
+        notes, batch = _batches.pop(threading.get_ident(), []), next(_batch_ids)
+        for note in notes:
+            note.batch = batch
+        _attach(notes, call.result)
 
 
 def _attach(notes: list[_Note], work: Any) -> None:
@@ -238,11 +234,9 @@ def _after_call(backend: GpuBackend, call: Any) -> None:
             last_calls.publish(backend.constant, backend.sequence_number(), name, place, True)
 
 
-def _after_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
-    with channel.degrading("follow DDP's collectives"):
-        _publish_counts(is_awaited=True)
-    return result
+def _after_backward(_: PatchedCall) -> Around:
+    yield
+    _publish_counts(is_awaited=True)
 
 
 def _before_exit() -> None:

@@ -1,4 +1,4 @@
-"""How ranks find each other: a store on loopback, and a word to the launcher on who joins."""
+"""How ranks find each other: a store on loopback, and their arguments sent to the launcher."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from distdebug.model.messages.from_rank import KeepingStore, RendezvousBegun, Re
 from distdebug.model.rank_setup import LAUNCHED
 from distdebug.model.snapshot import RendezvousArgs
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Function, bind, c10d, wrap
+from distdebug.rank.core.patching import Around, PatchedCall, c10d, observe
 
-_STORE_ARGUMENTS = (
+_STORE_PARAMETERS = (
+    "self",
     "host_name",
     "port",
     "world_size",
@@ -35,12 +36,11 @@ _hosted: list[Any] = []  # a slower rank may need it after this one has destroye
 def keep_store_on_loopback(torch: Any) -> None:
     """torch listens on every interface, unless it is handed a socket."""
 
-    def create(original: Function, store: Any, *args: Any, **kwargs: Any) -> None:
-        call = bind(_STORE_ARGUMENTS, args, kwargs)
-        host, port = call.get("host_name"), call.get("port")
+    def create(call: PatchedCall) -> None:
+        host, port = call["host_name"], call["port"]
         if isinstance(host, str) and isinstance(port, int) and is_this_machine(host):
             call["host_name"] = LOOPBACK
-            needs_socket = call.get("is_master") and call.get("master_listen_fd") is None
+            needs_socket = call["is_master"] and call["master_listen_fd"] is None
             if needs_socket and _hosted and _hosted[0].port == port:
                 drop_store()
             if needs_socket and (listener := _bind(port)):
@@ -48,9 +48,8 @@ def keep_store_on_loopback(torch: Any) -> None:
                 call["master_listen_fd"] = listener.detach()
                 if torch.__version__ < (2, 8):  # its libuv server cannot take a socket
                     call["use_libuv"] = False
-        original(store, **call)
 
-    wrap(c10d(torch).TCPStore, "__init__", create)
+    observe(c10d(torch).TCPStore, "__init__", create, _STORE_PARAMETERS)
 
 
 def _bind(port: int) -> socket.socket | None:
@@ -60,32 +59,36 @@ def _bind(port: int) -> socket.socket | None:
         return None  # torch shares a store that this process already hosts, or reports the error
 
 
-def report_claims(torch: Any) -> None:
-    """Only the launcher sees all ranks, so it judges whether their claims can work together."""
+def report_arguments(torch: Any) -> None:
+    """Only the launcher sees all ranks, so it judges whether their arguments can work together."""
 
-    def rendezvous(original: Function, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    def rendezvous(call: PatchedCall) -> Around:
+        yield  # torch returns a generator, which has not yet tried to connect
         is_ours = channel.setup is not None and channel.setup.origin == LAUNCHED
-        claim = _claim(bind(("url", "rank", "world_size"), args, kwargs)) if is_ours else None
-        if claim is not None:
-            # The answer comes before any connection is tried, so a wrong address is never dialled.
-            channel.ask(RendezvousBegun(claim))
-        try:
-            for store, rank, world_size in original(*args, **kwargs):
-                if claim is not None and rank == 0 and world_size > 1:
-                    _hosted[:] = [store]
-                yield store, rank, world_size
-        except Exception:
-            channel.send(RendezvousEnded())
-            raise
+        if is_ours and (arguments := _describe(call.arguments)):
+            call.result = _following(call.result)
+            channel.ask(RendezvousBegun(arguments))
 
-    def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def new_group(_: PatchedCall) -> Around:
         try:
-            return original(*args, **kwargs)
+            yield
         finally:
             channel.send(RendezvousEnded())
 
-    wrap(torch.distributed.distributed_c10d, "rendezvous", rendezvous)
-    wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+    observe(torch.distributed.distributed_c10d, "rendezvous", rendezvous)
+    observe(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+
+
+def _following(results: Iterator[tuple[Any, int, int]]) -> Iterator[tuple[Any, int, int]]:
+    """Keep the store that this rank hosts, and tell the launcher if the rendezvous fails."""
+    try:
+        for store, rank, world_size in results:
+            if rank == 0 and world_size > 1:
+                _hosted[:] = [store]
+            yield store, rank, world_size
+    except Exception:
+        channel.send(RendezvousEnded())
+        raise
 
 
 def drop_store() -> None:
@@ -115,7 +118,7 @@ def place_in(call: dict[str, Any]) -> tuple[int, int] | None:
     return rank, world_size
 
 
-def _claim(call: dict[str, Any]) -> RendezvousArgs | None:
+def _describe(call: dict[str, Any]) -> RendezvousArgs | None:
     from urllib.parse import urlparse
 
     if (place := place_in(call)) is None:

@@ -6,7 +6,6 @@ own are noted, for a rank that loses its launcher and trains on.
 
 from __future__ import annotations
 
-import inspect
 import os
 import weakref
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from distdebug.model.limits import LIFTED_SECONDS, NCCL_WITHOUT_TIMEOUTS
 from distdebug.model.rank_setup import JOINED
 from distdebug.rank.c10d import call_log, groups
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Function, c10d, wrap
+from distdebug.rank.core.patching import Around, Function, PatchedCall, assign, c10d, observe
 
 LIFTED = timedelta(seconds=LIFTED_SECONDS)
 
@@ -138,38 +137,33 @@ def _set_nccls_variables() -> None:
 
 
 def _lift_groups(torch: Any) -> None:
-    python_side = torch.distributed.distributed_c10d
-    signature = inspect.signature(python_side._new_process_group_helper)
-
-    def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def new_group(call: PatchedCall) -> Around:
         if not _is_lifting:
-            return original(*args, **kwargs)
+            return
         _set_nccls_variables()
-        call = signature.bind(*args, **kwargs)
-        own, call.arguments["timeout"] = call.arguments.get("timeout") or LIFTED, LIFTED
+        own, call["timeout"] = call["timeout"] or LIFTED, LIFTED
         _note_shortest(own)
         options = call.arguments.get("backend_options") or call.arguments.get("pg_options")
         if options is not None and hasattr(options, "_timeout"):
             options._timeout = LIFTED  # torch warns when the two differ
-        made = original(*call.args, **call.kwargs)
-        with channel.degrading("note the script's own timeout"):
-            _note_group(made[0], made[1], own)
-            if not _is_lifting:  # the launcher was lost meanwhile
-                restore()
-        return made
+        yield
+        _note_group(call.result[0], call.result[1], own)
+        if not _is_lifting:  # the launcher was lost meanwhile
+            restore()
 
-    def meet(original: Function, *args: Any, **kwargs: Any) -> Any:
-        _note_shortest(kwargs.get("timeout") or LIFTED)
-        return _with_lifted_arguments(original, *args, **kwargs)
+    def meet(call: PatchedCall) -> None:
+        _note_shortest(call.kwargs.get("timeout") or LIFTED)
+        _lift_arguments(call)
 
-    wrap(python_side, "_new_process_group_helper", new_group)
-    wrap(python_side, "rendezvous", meet)
-    wrap(python_side, "_store_based_barrier", _with_lifted_arguments)
+    python_side = torch.distributed.distributed_c10d
+    observe(python_side, "_new_process_group_helper", new_group)
+    observe(python_side, "rendezvous", meet)
+    observe(python_side, "_store_based_barrier", _lift_arguments)
 
 
 def _lift_methods(torch: Any) -> None:
-    special: dict[str, Function] = dict.fromkeys(_SETTERS, _set_lifted)
-    special["split_group"] = _split_lifted
+    special: dict[str, Function] = dict.fromkeys(_SETTERS, _lift_setting)
+    special["split_group"] = _lift_split
     methods = dict(_TIMED_METHODS)
     for class_name in _TIMED_CLASSES:
         owner = getattr(c10d(torch), class_name)
@@ -178,33 +172,36 @@ def _lift_methods(torch: Any) -> None:
         owner = getattr(c10d(torch), class_name, None)
         for name in names:
             if hasattr(owner, name):
-                around = special.get(name, _with_lifted_arguments)
-                wrap(owner, name, _wait_lifted if class_name == "Work" else around)
+                observer = special.get(name, _lift_arguments)
+                observe(owner, name, _lift_wait if class_name == "Work" else observer)
 
 
-def _wait_lifted(original: Function, work: Any, *args: Any, **kwargs: Any) -> Any:
+def _lift_wait(call: PatchedCall) -> None:
     """gloo's send and recv keep the timeout that their group was made with, unless given one."""
-    if args or kwargs:
-        return _with_lifted_arguments(original, work, *args, **kwargs)
-    if call_log.transfers_started and (group := call_log.group_of_cpu_transfer(work)) in _own:
-        return original(work, LIFTED if _is_lifting else _own[group])
-    return original(work)
+    if len(call.args) > 1 or call.kwargs:
+        _lift_arguments(call)
+    elif call_log.transfers_started:
+        group = call_log.group_of_cpu_transfer(call.args[0])
+        if group in _own:
+            call.args.append(LIFTED if _is_lifting else _own[group])
 
 
-def _split_lifted(original: Function, *args: Any, **kwargs: Any) -> Any:
-    group = _with_lifted_arguments(original, *args, **kwargs)
-    if isinstance(kwargs.get("timeout"), timedelta):
-        _note_group(group, None, kwargs["timeout"])
-    return group
+def _lift_split(call: PatchedCall) -> Around:
+    own = call.kwargs.get("timeout")
+    _lift_arguments(call)
+    yield
+    if isinstance(own, timedelta):
+        _note_group(call.result, None, own)
 
 
-def _set_lifted(original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
-    for timeout in (*args, *kwargs.values()):
+def _lift_setting(call: PatchedCall) -> None:
+    owner = call.args[0]
+    for timeout in (*call.args, *call.kwargs.values()):
         if _is_lifting and isinstance(timeout, timedelta) and timeout != LIFTED:
             # A backend's Python object may not outlive this call, but its group's does.
             holders = [group for group in list(_own) if owner in _backends(group)]
             _own[holders[0] if holders else owner] = timeout
-    return _with_lifted_arguments(original, owner, *args, **kwargs)
+    _lift_arguments(call)
 
 
 def _takes_timedelta(owner: type, name: str) -> bool:
@@ -222,80 +219,77 @@ def _lift_options(torch: Any) -> None:
 def _lift_property(owner: type, name: str) -> None:
     original = vars(owner).get(name)
     if isinstance(original, property) and (setter := original.fset):
-        setattr(owner, name, original.setter(lambda self, value: setter(self, _lifted(value))))
+        assign(owner, **{name: original.setter(lambda self, value: setter(self, _lifted(value)))})
 
 
 def _lift_stores(torch: Any) -> None:
     """Constructors have a default timeout, so there may be no argument to replace."""
 
-    def with_timeout(original: Function, *args: Any, **kwargs: Any) -> None:
-        options = c10d(torch).ProcessGroupGloo._Options
-        given = [a for a in (*args, *kwargs.values()) if isinstance(a, (timedelta, options))]
+    def with_timeout(call: PatchedCall) -> Around:
+        timed = (timedelta, c10d(torch).ProcessGroupGloo._Options)
+        given = [a for a in (*call.args, *call.kwargs.values()) if isinstance(a, timed)]
         if not given and _is_lifting:
-            kwargs["timeout"] = LIFTED
-        _with_lifted_arguments(original, *args, **kwargs)
-        if isinstance(args[0], c10d(torch).Store) and given != [LIFTED]:
-            _own[args[0]] = given[0] if given else _STORES_DEFAULT
+            call.kwargs["timeout"] = LIFTED
+        _lift_arguments(call)
+        yield
+        if isinstance(call.args[0], c10d(torch).Store) and given != [LIFTED]:
+            _own[call.args[0]] = given[0] if given else _STORES_DEFAULT
 
-    def then_set_timeout(original: Function, store: Any, *args: Any, **kwargs: Any) -> None:
-        original(store, *args, **kwargs)
-        store.set_timeout(_STORES_DEFAULT)  # which lifts it
+    def then_set_timeout(call: PatchedCall) -> Around:
+        yield
+        call.args[0].set_timeout(_STORES_DEFAULT)  # our patch of set_timeout notes and lifts it
 
-    wrap(c10d(torch).TCPStore, "__init__", with_timeout)
-    wrap(c10d(torch).ProcessGroupGloo, "__init__", with_timeout)
-    wrap(c10d(torch).FileStore, "__init__", then_set_timeout)
+    observe(c10d(torch).TCPStore, "__init__", with_timeout)
+    observe(c10d(torch).ProcessGroupGloo, "__init__", with_timeout)
+    observe(c10d(torch).FileStore, "__init__", then_set_timeout)
 
 
 def _lift_nccl(torch: Any) -> None:
     """A backend that the script makes itself has a timeout in its options, or else a default."""
 
-    def construct(original: Function, backend: Any, *args: Any, **kwargs: Any) -> None:
+    def construct(call: PatchedCall) -> Around:
         if _is_lifting:
             _set_nccls_variables()
-        _with_lifted_arguments(original, backend, *args, **kwargs)
-        if _is_lifting and backend.options._timeout != LIFTED:
-            _setter(backend)(LIFTED)
+        _lift_arguments(call)
+        yield
+        if _is_lifting and call.args[0].options._timeout != LIFTED:
+            _setter(call.args[0])(LIFTED)
 
     for kind in {getattr(c10d(torch), name, None) for name in _NCCL_BACKENDS} - {None}:
-        wrap(kind, "__init__", construct)
+        observe(kind, "__init__", construct)
 
 
 def _lift_loader(torch: Any) -> None:
-    def without_timeout(original: Function, iterator: Any, *args: Any, **kwargs: Any) -> None:
-        original(iterator, *args, **kwargs)
+    def without_timeout(call: PatchedCall) -> Around:
+        yield
         if _is_lifting:
-            iterator._timeout = 0
+            call["self"]._timeout = 0
 
-    wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__", without_timeout)
+    observe(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__", without_timeout)
 
 
 def _lift_rpc(torch: Any) -> None:
-    rpc = getattr(torch.distributed, "rpc", None)
-    if rpc is None or not rpc.is_available():
-        return
-    invoke_signature = inspect.signature(rpc.api._invoke_rpc)
-
-    def invoke(original: Function, *args: Any, **kwargs: Any) -> Any:
-        call = invoke_signature.bind(*args, **kwargs)
+    def invoke(call: PatchedCall) -> None:
         if _is_lifting:
-            call.arguments["rpc_timeout"] = float(LIFTED_SECONDS)
-        return original(*call.args, **call.kwargs)
+            call["rpc_timeout"] = float(LIFTED_SECONDS)
 
-    def start(original: Function, *args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
-            if _is_lifting and isinstance(argument, rpc.RpcBackendOptions):
-                argument.rpc_timeout = float(LIFTED_SECONDS)
-        return original(*args, **kwargs)
+    def start(call: PatchedCall) -> None:
+        if _is_lifting and (options := call["rpc_backend_options"]) is not None:
+            options.rpc_timeout = float(LIFTED_SECONDS)
 
-    wrap(rpc.api, "_invoke_rpc", invoke)
-    wrap(rpc, "_init_rpc_backend", start)
+    rpc = getattr(torch.distributed, "rpc", None)
+    if rpc is not None and rpc.is_available():
+        observe(rpc.api, "_invoke_rpc", invoke)
+        observe(rpc, "_init_rpc_backend", start)
 
 
-def _with_lifted_arguments(original: Function, *args: Any, **kwargs: Any) -> Any:
-    for value in (*args, *kwargs.values()):  # few calls have one, and each call of ours is traced
+def _lift_arguments(call: PatchedCall) -> None:
+    # Few calls have a timeout, and a debugger slows each Python call, so check before mapping.
+    for value in (*call.args, *call.kwargs.values()):
         if isinstance(value, timedelta):
-            return original(*map(_lifted, args), **{n: _lifted(v) for n, v in kwargs.items()})
-    return original(*args, **kwargs)
+            call.args = list(map(_lifted, call.args))
+            call.kwargs = {name: _lifted(each) for name, each in call.kwargs.items()}
+            return
 
 
 def _lifted(value: Any) -> Any:

@@ -11,12 +11,13 @@ from distdebug.model.snapshot import INIT_PROCESS_GROUP, Operation
 from distdebug.rank.c10d import call_log, flight_recorder, groups, nccl_calls
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import (
-    Function,
+    Around,
+    PatchedCall,
     c10d,
-    hidden_from_compiler,
+    call_in,
     loaded_torch,
+    observe,
     short_name,
-    wrap,
 )
 
 _ROOTED = ("broadcast", "gather", "reduce", "scatter")
@@ -25,23 +26,23 @@ _GROUP_MAKERS = (INIT_PROCESS_GROUP, "new_group", "new_subgroups", "split_group"
 _TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
 _BATCH = "batch_isend_irecv"
 _TENSOR_ARGUMENTS = ("tensor", "input_tensor", "input")
-WAITING_FOR_WORK = "_wait_for_work"  # the name of the frame that stands for Work.wait
 
 store_waits = 0
 
 
 def follow(torch: Any) -> None:
-    def register(original: Function, name: str, group: Any) -> None:
-        original(name, group)
-        _follow_group(group)
+    def register(call: PatchedCall) -> Around:
+        yield
+        _follow_group(call["group"])
 
-    wrap(c10d(torch).Work, "wait", _wait_for_work)
-    wrap(c10d(torch).Store, "wait", _wait_for_store)
-    wrap(c10d(torch).Store, "get", _wait_for_store)
+    observe(c10d(torch).Work, "wait", _wait_for_work)
+    observe(c10d(torch).Store, "wait", _wait_for_store)
+    observe(c10d(torch).Store, "get", _wait_for_store)
     flight_recorder.switch_on(torch)
     call_log.follow(torch)
     groups.follow(torch)
-    wrap(torch.distributed.distributed_c10d, "_register_process_group", register)
+    python_side = torch.distributed.distributed_c10d
+    observe(python_side, "_register_process_group", register, ("group_name", "group"))
     for group in groups.by_name().values():  # a worker may join after it has made its groups
         _follow_group(group)
 
@@ -58,22 +59,19 @@ def _follow_group(group: Any) -> None:
             )
 
 
-@hidden_from_compiler
-def _wait_for_work(original: Function, work: Any, *args: Any, **kwargs: Any) -> Any:
-    """Puts a frame on the stack, so that the wait and its work can be seen."""
-    nccl_calls.note_wait(work)
-    return original(work, *args, **kwargs)
+def _wait_for_work(call: PatchedCall) -> None:
+    nccl_calls.note_wait(call.args[0])
 
 
-def _wait_for_store(original: Function, *args: Any, **kwargs: Any) -> Any:
+def _wait_for_store(_: PatchedCall) -> None:
     global store_waits
     store_waits += 1
-    return original(*args, **kwargs)
 
 
-def call_that_waits(wait: Record | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Puts a frame on the stack that names the wait inside `function`."""
-    return function(*args, **kwargs)
+def awaited_in(frame: FrameType) -> Any:
+    """The Work that this frame waits for, if it is the frame of our wrapper of Work.wait."""
+    call = call_in(frame, _wait_for_work)
+    return call.args[0] if call else None
 
 
 def is_communication(name: str) -> bool:
@@ -96,22 +94,17 @@ def called_on(stack: list[FrameType], on_cpu: list[Record] | None) -> Record | N
     if name in _GROUP_MAKERS:
         return Record(name, MAKER, members=_needed_to_make(stack))
     for frame in stack:
-        if frame.f_code is call_that_waits.__code__:
-            wait: Record | None = frame.f_locals["wait"]
-            return wait
-        if frame.f_code is _wait_for_store.__code__:
+        if (patched := call_in(frame)) and isinstance(patched.note, Record):
+            return patched.note  # an observer has named the wait, as for destroy_process_group
+        if call_in(frame, _wait_for_store):
             return Record(name or "a store wait", STORE)
-        is_wait = frame.f_code is _wait_for_work.__code__
-        transfer = (
-            call_log.transfer_of(frame.f_locals["work"]) if is_wait else call_log.transfer_in(frame)
-        )
+        is_wait = (work := awaited_in(frame)) is not None
+        transfer = call_log.transfer_of(work) if is_wait else call_log.transfer_in(frame)
         if transfer is not None and (is_wait or transfer.on_gpu):
             return transfer._replace(name=name if name in _TRANSFERS else transfer.name)
     record = None if call is None else _from_arguments(name, call.f_locals, on_cpu)
     # Elsewhere in such a call, it may be pickling or copying, and have started nothing yet.
-    is_in_backend = any(
-        nccl_calls.is_starting(f) or f.f_code is _wait_for_work.__code__ for f in stack
-    )
+    is_in_backend = any(nccl_calls.is_starting(f) or call_in(f, _wait_for_work) for f in stack)
     return record if record is None or is_in_backend or not record.on_gpu else None
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from distdebug.model.snapshot import Frame
 from distdebug.rank.core import frames
-from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, wrap
+from distdebug.rank.core.patching import Around, PatchedCall, loaded_torch, observe
 
 ENGINE = "_engine_run_backward"
 
@@ -36,27 +36,20 @@ _recent: deque[Call] = deque(maxlen=256)  # the host can be many steps ahead of 
 
 
 def follow(torch: Any) -> None:
-    def run(original: Function, *args: Any, **kwargs: Any) -> Any:
-        call = _begin()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            if call is not None:
-                call.ended_ns = time.time_ns()
-                del _running[threading.get_ident()]
-
-    wrap(torch.autograd, ENGINE, hidden_from_compiler(run, with_callees=False))
+    observe(torch.autograd, ENGINE, _note_call)
 
 
-@hidden_from_compiler
-def _begin() -> Call | None:
-    """None for a nested call, which belongs to the outer one."""
+def _note_call(_: PatchedCall) -> Around:
     if threading.get_ident() in _running or is_in_engine():
-        return None
+        return  # a nested call belongs to the outer one
     call = Call(threading.current_thread(), users_line(sys._getframe(1)), time.time_ns())
     _running[threading.get_ident()] = call
     _recent.append(call)
-    return call
+    try:
+        yield
+    finally:
+        call.ended_ns = time.time_ns()
+        del _running[threading.get_ident()]
 
 
 def is_running_on(thread: threading.Thread) -> bool:

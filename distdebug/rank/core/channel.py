@@ -39,6 +39,7 @@ _sending = threading.RLock()
 _answering = threading.Lock()
 _is_exiting = False
 _ids = itertools.count()
+_reported_faults: set[tuple[str, type]] = set()
 # For each open question: the kinds of answer, an event, and a list to put the answer in.
 _questions: dict[int, tuple[list[type], threading.Event, list[Any]]] = {}
 
@@ -123,8 +124,14 @@ def degrading(purpose: str) -> Iterator[None]:
 
 
 def warn_of_fault(purpose: str, error: Exception) -> None:
-    text = f"warning: cannot {purpose} here ({type(error).__name__}: {error}); going on"
-    send(Notice(text, traceback="".join(traceback.format_exception(error))))
+    """Warn once. If a signal handler of the script's raised the error, raise it again instead."""
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+    if is_open() and (purpose, type(error)) not in _reported_faults:
+        _reported_faults.add((purpose, type(error)))
+        text = f"warning: cannot {purpose} here ({type(error).__name__}: {error}); going on"
+        send(Notice(text, traceback="".join(traceback.format_exception(error))))
 
 
 def hide_from_debugger(thread: threading.Thread) -> None:

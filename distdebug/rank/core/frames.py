@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from distdebug.model.paths import PACKAGE_FOLDER, is_installed
+from distdebug.model import user_code
+from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.snapshot import Frame
 
 _OURS = PACKAGE_FOLDER + os.sep
 _CHANNEL = os.path.join(PACKAGE_FOLDER, "rank", "core", "channel.py")
-_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _MAX_FRAMES = 200
 
 _chosen: threading.Thread | None = None
@@ -65,27 +65,18 @@ def is_debugger(file: str) -> bool:
     return bool(home and file.startswith((os.path.dirname(home) + os.sep, "_pydevd_")))
 
 
-def is_standard(file: str) -> bool:
-    return file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
-
-
 def is_users(frame: FrameType) -> bool:
     return is_users_file(frame.f_code.co_filename)
 
 
 @functools.lru_cache(maxsize=4096)  # this runs at each NCCL call, on several frames
 def is_users_file(file: str) -> bool:
-    is_generated = file.startswith("<")  # such as a dataclass's __init__
-    return not (is_generated or is_library(file) or is_ours(file) or is_debugger(file))
+    return user_code.is_users(file) and not (is_ours(file) or is_debugger(file))
 
 
 def is_suspended(top: FrameType | None) -> bool:
     """Whether a thread is stopped in the debugger. It may be running an expression there."""
     return any(frame.f_code.co_name == "do_wait_suspend" for frame in outward(top))
-
-
-def is_library(file: str) -> bool:
-    return file.startswith(_STANDARD_LIBRARY) or is_installed(file)
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -114,7 +105,7 @@ def visible_frames(whole: Iterable[FrameType]) -> list[FrameType]:
 
 def describe(frame: FrameType) -> Frame:
     file = frame.f_code.co_filename
-    return Frame(file, frame.f_lineno or 0, frame.f_code.co_name, is_library(file))
+    return Frame(file, frame.f_lineno or 0, frame.f_code.co_name, not is_users_file(file))
 
 
 def visible_stack(whole: Iterable[FrameType]) -> tuple[Frame, ...]:

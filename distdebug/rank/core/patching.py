@@ -1,42 +1,201 @@
-"""Wraps torch's functions and methods in place."""
+"""The one registry of what distdebug changes in a rank: in torch, Python and the debugger.
+
+`observe` adds code around a function, and a fault in that code costs one warning. `replace` and
+`assign` change what a function does, as --cpu must, so their exceptions reach the script.
+"""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
-from types import CodeType, FunctionType
+from collections.abc import Callable, Generator
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from distdebug.rank.core import channel
 
 Function = Callable[..., Any]
+Around = Generator[None, None, None]
+Observer = Callable[["PatchedCall"], Around | None]
 _F = TypeVar("_F", bound=Function)
 
-_to_hide: list[tuple[CodeType, bool]] = []  # from the compiler, once torch is loaded
+patches: dict[tuple[Any, str], Patch] = {}  # by module or class, and attribute
+_to_hide: list[tuple[CodeType, bool]] = []  # code to hide from the compiler once torch has loaded
 
 
-def wrap(owner: Any, name: str, around: Function) -> None:
-    """Make `owner.name(...)` call `around(original, ...)`."""
-    original = getattr(owner, name)
-    if isinstance(owner, type) and not isinstance(original, FunctionType):
-        original = _called_by_name(original, name)
+class Refusal(RuntimeError):
+    """What an observer raises to stop the call. Any other exception counts as its fault."""
 
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return around(original, self, *args, **kwargs)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+class Patch:
+    """One changed attribute: what it held before, and the code that distdebug has added."""
 
-    wrapper: Any = method if isinstance(owner, type) else function
-    hidden_from_compiler(wrapper, with_callees=False)
-    setattr(owner, name, functools.wraps(original)(wrapper))
+    def __init__(self, owner: Any, name: str) -> None:
+        self.name = name
+        self.original: Any = getattr(owner, name, None)
+        self.function: Any = self.original  # the original, inside any replacements
+        self.observers: tuple[Observer, ...] = ()  # the newest first
+        self.wrapper: Function | None = None
+
+    @functools.cached_property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of the parameters that can be passed by position."""
+        declared = inspect.signature(self.original).parameters.values()
+        return tuple(each.name for each in declared if each.kind < each.VAR_POSITIONAL)
+
+
+class PatchedCall:
+    """One call, as its observers see it. `call["name"]` reads or sets an argument by name.
+
+    An argument that was left out reads as None. Observers may also change `args` and `kwargs`
+    before the call, and `result` after it. `note` is for whoever finds the call with `call_in`.
+    """
+
+    result: Any = None
+    note: Any = None
+
+    def __init__(self, patch: Patch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.patch, self.args, self.kwargs = patch, list(args), kwargs
+        self.suspended: list[Around] = []
+
+    def __getitem__(self, parameter: str) -> Any:
+        position = self.patch.parameters.index(parameter)
+        return self.args[position] if position < len(self.args) else self.kwargs.get(parameter)
+
+    def __setitem__(self, parameter: str, value: Any) -> None:
+        position = self.patch.parameters.index(parameter)
+        if position < len(self.args):
+            self.args[position] = value
+        else:
+            self.kwargs[parameter] = value
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A copy of the given arguments, by name."""
+        return dict(zip(self.patch.parameters, self.args, strict=False), **self.kwargs)
+
+
+def observe(owner: Any, name: str, observer: Observer, parameters: tuple[str, ...] = ()) -> None:
+    """Run `observer(call)` before each call of `owner.name`.
+
+    An observer that is a generator goes on from its `yield` after the call. If the call raises,
+    only its `finally` and `except GeneratorExit` blocks run. Native functions have no signature,
+    so give their `parameters` to read arguments by name.
+    """
+    patch = _wrapped(owner, name, parameters)
+    hidden_from_compiler(getattr(observer, "func", observer))
+    patch.observers = (observer, *patch.observers)
+
+
+def replace(owner: Any, name: str, replacement: Function) -> None:
+    """Make `owner.name(...)` call `replacement(original, ...)`, inside any observers."""
+    patch = _wrapped(owner, name)
+    patch.function = functools.partial(replacement, patch.function)
+
+
+def change_argument(
+    owner: Any, name: str, parameter: str, change: Function, parameters: tuple[str, ...] = ()
+) -> None:
+    """Pass one argument through `change` whenever it is given, if this torch has the function."""
+    if owner is None or not hasattr(owner, name):
+        return
+    names = _wrapped(owner, name, parameters).parameters
+    position = names.index(parameter) if parameter in names else sys.maxsize
+
+    def with_changed(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if parameter in kwargs:
+            kwargs[parameter] = change(kwargs[parameter])
+        elif position < len(args):
+            args = (*args[:position], change(args[position]), *args[position + 1 :])
+        return original(*args, **kwargs)
+
+    replace(owner, name, with_changed)
+
+
+def assign(owner: Any, /, **values: Any) -> None:
+    """Set attributes to values that never call the original ones."""
+    for name, value in values.items():
+        patches[owner, name] = Patch(owner, name)
+        setattr(owner, name, value)
+
+
+def call_in(frame: FrameType, *observers: Observer) -> PatchedCall | None:
+    """The call that a wrapper's frame is making. If `observers` are given, it must have one."""
+    if frame.f_code.co_name == "patched" and frame.f_globals is globals():
+        call: PatchedCall | None = frame.f_locals.get("call")
+        if call and (not observers or any(each in call.patch.observers for each in observers)):
+            return call
+    return None
+
+
+def _wrapped(owner: Any, name: str, parameters: tuple[str, ...] = ()) -> Patch:
+    """The patch of `owner.name`. A function is wrapped once, however many modules patch it."""
+    current = getattr(owner, name)
+    # An object's patch is listed under its class, so a new debugger's patch frees the old debugger.
+    home = owner if isinstance(owner, (type, ModuleType)) else type(owner)
+    patch = patches.get((home, name))
+    if patch is None or patch.wrapper is not current:
+        patch = patches[home, name] = Patch(owner, name)
+        if isinstance(owner, type) and not isinstance(current, FunctionType):
+            patch.function = _called_by_name(current, name)
+        patch.wrapper = functools.wraps(current)(_wrapper_for(patch, home))
+        setattr(owner, name, patch.wrapper)
+    if parameters:
+        patch.parameters = parameters
+    return patch
+
+
+def _wrapper_for(patch: Patch, home: Any) -> Function:
+    # While torch.compile traces a call, no real call is made, so there is nothing to observe.
+    is_torchs = getattr(home, "__module__", home.__name__).startswith("torch")
+    compiler = getattr(loaded_torch(), "compiler", None) if is_torchs else None
+    is_being_compiled = getattr(compiler, "is_dynamo_compiling", bool)
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if not patch.observers or is_being_compiled():
+            return patch.function(*args, **kwargs)
+        call = PatchedCall(patch, args, kwargs)
+        try:
+            _run_before(call)
+            call.result = patch.function(*call.args, **call.kwargs)
+        except BaseException:
+            _run_after(call, has_raised=True)
+            raise
+        if call.suspended:
+            _run_after(call, has_raised=False)
+        return call.result
+
+    return hidden_from_compiler(patched, with_callees=False)
+
+
+def _run_before(call: PatchedCall) -> None:
+    for observer in call.patch.observers:
+        try:
+            if (around := observer(call)) is not None:
+                call.suspended.append(around)
+                next(around, None)
+        except Refusal:
+            raise
+        except Exception as error:
+            channel.warn_of_fault(f"follow {call.patch.name}", error)
+
+
+def _run_after(call: PatchedCall, has_raised: bool) -> None:
+    while call.suspended:
+        try:
+            if has_raised:
+                call.suspended.pop().close()
+            else:
+                next(call.suspended.pop(), None)
+        except Exception as error:
+            channel.warn_of_fault(f"follow {call.patch.name}", error)
 
 
 def _called_by_name(native: Function, name: str) -> Function:
-    """pybind takes our wrapper for a subclass's override, and would call it back without end.
+    """Call a pybind method from a frame that has its name, and the object as first argument.
 
-    It refrains when its caller has the method's name and the object as its first argument.
+    From any other frame, pybind takes our wrapper for a subclass's override and calls it for ever.
     """
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +218,7 @@ def hidden_from_compiler(function: _F, with_callees: bool = True) -> _F:
 
 
 def _tell_compiler(torch: Any) -> None:
-    """This is the compiler's native part, which is loaded with torch. The rest takes seconds."""
+    """Use only the compiler's native part: importing torch._dynamo takes seconds."""
     frames = torch._C._dynamo.eval_frame
     while _to_hide:
         code, with_callees = _to_hide.pop()
@@ -71,11 +230,6 @@ def _tell_compiler(torch: Any) -> None:
             frames.set_code_exec_strategy(
                 code, frames._FrameExecStrategy(actions.SKIP, for_callees)
             )
-
-
-def bind(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name. pybind functions have no signature to ask."""
-    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def loaded_torch() -> Any:
@@ -91,3 +245,6 @@ def short_name(constant: object) -> str:
 def c10d(torch: Any) -> Any:
     """The C++ side of torch.distributed."""
     return torch._C._distributed_c10d
+
+
+_to_hide += [(each.__code__, True) for each in (PatchedCall.__init__, _run_before, _run_after)]

@@ -14,34 +14,34 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Around, PatchedCall, observe
 
-_turn = threading.RLock()
+_capture_lock = threading.RLock()
 _began: dict[int, int] = {}  # by the id of each graph that is being captured: the time
 _periods: deque[range] = deque(maxlen=2000)  # of finished captures, in nanoseconds
 
 
 def follow(torch: Any) -> None:
-    def begin(original: Function, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        with _turn:
-            _began[id(graph)] = time.time_ns()
+    def begin(call: PatchedCall) -> Around:
+        with _capture_lock:
+            _began[id(call.args[0])] = time.time_ns()
         try:
-            return original(graph, *args, **kwargs)
-        except BaseException:
-            _began.pop(id(graph), None)
+            yield
+        except GeneratorExit:
+            _began.pop(id(call.args[0]), None)
             raise
 
-    def end(original: Function, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def end(call: PatchedCall) -> Around:
         try:
-            return original(graph, *args, **kwargs)
+            yield
         finally:
-            _periods.append(range(_began.get(id(graph), sys.maxsize), time.time_ns()))
-            _began.pop(id(graph), None)
+            _periods.append(range(_began.get(id(call.args[0]), sys.maxsize), time.time_ns()))
+            _began.pop(id(call.args[0]), None)
 
     generic = getattr(getattr(torch, "accelerator", None), "Graph", None)
     for graph_class in filter(None, (torch.cuda.CUDAGraph, generic)):
-        wrap(graph_class, "capture_begin", begin)
-        wrap(graph_class, "capture_end", end)
+        observe(graph_class, "capture_begin", begin)
+        observe(graph_class, "capture_end", end)
 
 
 def is_capturing() -> bool:
@@ -58,5 +58,5 @@ def was_capturing(time_ns: int) -> bool:
 @contextlib.contextmanager
 def held_off() -> Iterator[bool]:
     """Gives whether CUDA may be queried. If so, no capture begins until the block ends."""
-    with _turn:
+    with _capture_lock:
         yield not _began

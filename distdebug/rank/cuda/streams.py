@@ -9,7 +9,13 @@ import threading
 from typing import Any, NamedTuple
 
 from distdebug.rank.core import frames, identity
-from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, wrap
+from distdebug.rank.core.patching import (
+    Around,
+    PatchedCall,
+    hidden_from_compiler,
+    loaded_torch,
+    observe,
+)
 
 DEFAULT = 0  # the id of a device's default stream
 
@@ -27,13 +33,13 @@ _of_main: Stream | None = None
 
 
 def follow(torch: Any) -> None:
-    def switch(original: Function, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
+    def switch(_: PatchedCall) -> Around:
+        yield
         current()
 
     for name in ("_cuda_setStream", "_accelerator_setStream"):
         if hasattr(torch._C, name):
-            wrap(torch._C, name, switch)
+            observe(torch._C, name, switch)
 
 
 @hidden_from_compiler

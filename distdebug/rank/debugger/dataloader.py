@@ -6,19 +6,18 @@ from typing import Any
 
 from distdebug.model.snapshot import short_place
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import PatchedCall, observe
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.status.reachable import reachable_code
 
 
 def warn_of_missed_breakpoints(torch: Any) -> None:
-    def start_workers(original: Function, iterator: Any, loader: Any, *args: Any) -> None:
+    def start_workers(call: PatchedCall) -> None:
         if debugger.is_running():
-            with channel.degrading("look for breakpoints in a dataset"):
-                _warn([loader.dataset, loader.collate_fn, loader.worker_init_fn])
-        original(iterator, loader, *args)
+            loader = call["loader"]
+            _warn([loader.dataset, loader.collate_fn, loader.worker_init_fn])
 
-    wrap(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__", start_workers)
+    observe(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__", start_workers)
 
 
 def _warn(roots: list[Any]) -> None:

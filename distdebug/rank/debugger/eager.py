@@ -5,29 +5,27 @@ from __future__ import annotations
 from typing import Any
 
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import PatchedCall, observe
 
 
 def force(torch: Any) -> None:
     forced = False
 
-    def compile_eagerly(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def before_compile(_: PatchedCall) -> None:
         nonlocal forced
         if not forced:
             forced = True
-            with channel.degrading("run torch.compile eagerly"):
-                _switch_off(torch)
-                channel.notice(
-                    "torch.compile runs eagerly on all ranks, so that breakpoints hit and --cpu "
-                    "sees every call; --keep-compile turns that off"
-                    if channel.setup and channel.setup.emulates_gpus
-                    else "torch.compile runs eagerly on all ranks, so that breakpoints hit; "
-                    "--keep-compile turns that off"
-                )
-        # Still called, so that modules keep their wrapper and checkpoints their `_orig_mod` keys.
-        return original(*args, **kwargs)
+            _switch_off(torch)
+            channel.notice(
+                "torch.compile runs eagerly on all ranks, so that breakpoints hit and --cpu "
+                "sees every call; --keep-compile turns that off"
+                if channel.setup and channel.setup.emulates_gpus
+                else "torch.compile runs eagerly on all ranks, so that breakpoints hit; "
+                "--keep-compile turns that off"
+            )
 
-    wrap(torch, "compile", compile_eagerly)
+    # torch.compile is still called, so modules keep their wrapper and checkpoints `_orig_mod` keys.
+    observe(torch, "compile", before_compile)
 
 
 def _switch_off(torch: Any) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distdebug.rank.core import backward, channel
-from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, wrap
+from distdebug.rank.core.patching import Around, Function, PatchedCall, loaded_torch, observe
 from distdebug.rank.cuda import graph_capture, streams
 from distdebug.rank.debugger import advance
 from distdebug.rank.debugger import lifecycle as debugger
@@ -22,26 +22,26 @@ _visited: set[Any] = set()  # devices whose autograd thread the debugger knows
 
 
 def trace_callbacks(torch: Any) -> None:
-    wrap(torch.autograd, backward.ENGINE, hidden_from_compiler(_run_backward, with_callees=False))
+    observe(torch.autograd, backward.ENGINE, _run_backward)
     if sys.version_info < (3, 12):
-        wrap(torch.autograd.function.BackwardCFunction, "apply", _trace_then_call)
+        function = torch.autograd.function.BackwardCFunction
+        observe(function, "apply", lambda _: debugger.trace_this_thread())
         for name in ("then", "add_done_callback"):
-            wrap(torch._C.Future, name, _trace_callback)
+            observe(torch._C.Future, name, _trace_callback, ("self", "callback"))
 
 
-def _run_backward(original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_backward(call: PatchedCall) -> Around:
     is_outermost = not backward.is_in_engine()
     if is_outermost and debugger.is_running():
-        _prepare_threads(outputs)
+        _prepare_threads(call["t_outputs"])
     try:
-        return original(outputs, *args, **kwargs)
+        yield
     finally:
         if is_outermost and debugger.is_running():
             advance.follow_this_thread()
             debugger.backward_has_ended()
 
 
-@hidden_from_compiler
 def _prepare_threads(outputs: Any) -> None:
     torch = loaded_torch()
     with channel.degrading("follow backward onto autograd's threads"):
@@ -93,12 +93,11 @@ def _run_on_thread_of(device: Any, action: Callable[[], None]) -> None:
         )
 
 
-def _trace_then_call(original: Function, *args: Any, **kwargs: Any) -> Any:
-    debugger.trace_this_thread()
-    return original(*args, **kwargs)
-
-
-def _trace_callback(original: Function, future: Any, callback: Function) -> Any:
+def _trace_callback(call: PatchedCall) -> None:
     if debugger.is_running():
-        callback = functools.partial(_trace_then_call, callback)
-    return original(future, callback)
+        call["callback"] = functools.partial(_trace_then_call, call["callback"])
+
+
+def _trace_then_call(callback: Function, future: Any) -> Any:
+    debugger.trace_this_thread()
+    return callback(future)

@@ -18,6 +18,7 @@ from distdebug.model.rank_setup import BREAKPOINT_HOOK
 from distdebug.model.ranks import parse_ranks
 from distdebug.model.snapshot import short_place
 from distdebug.rank.core import channel
+from distdebug.rank.core.patching import assign
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.status import crashes
 
@@ -69,7 +70,7 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
 def replace_pdb_set_trace(pdb: Any) -> None:
     """pdb would read end of file on every rank but one, and end it with BdbQuit."""
     if os.environ.get("PYTHONBREAKPOINT") == BREAKPOINT_HOOK:
-        pdb.set_trace = breakpoint_hook
+        assign(pdb, set_trace=breakpoint_hook)
 
 
 def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
@@ -95,7 +96,7 @@ def replace_torch_breakpoint(torch: Any) -> None:
         with torch._C._DisableTorchDispatch():  # as torch does: the barrier must be a real one
             torch.distributed.barrier()
 
-    torch.distributed.breakpoint = breakpoint
+    assign(torch.distributed, breakpoint=breakpoint)
 
 
 def wait_for_launcher(question: Ready | Hold) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import sys
 
+from distdebug.model import user_code
 from distdebug.rank.core import frames
 
 _LIKE_THE_SCRIPT = ("lightning", "lightning_fabric", "pytorch_lightning")
@@ -22,12 +23,12 @@ _OFFLOADS = ("to_cpu", "_iterate_state_dict")
 def is_script() -> bool:
     for frame in frames.outward(sys._getframe(1)):
         code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
-        moves_module = code.co_name in _MODULE_MOVES and frames.is_library(code.co_filename)
+        moves_module = code.co_name in _MODULE_MOVES and user_code.is_library(code.co_filename)
         if not (frames.is_ours(code.co_filename) or code.co_name in _GO_BETWEENS or moves_module):
             # A script that is run with -m may be installed, and its package is its own.
             main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
             is_trusted = package in (*_LIKE_THE_SCRIPT, "__main__", main.partition(".")[0])
-            return is_trusted or not (frames.is_library(code.co_filename) or package == "torch")
+            return is_trusted or not (user_code.is_library(code.co_filename) or package == "torch")
     return False
 
 

@@ -11,9 +11,9 @@ from collections import Counter
 from typing import Any, NoReturn
 
 from distdebug.rank.core import identity, import_hook
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Function, assign, change_argument, replace
 from distdebug.rank.devices import callers, device_tags, streams
-from distdebug.rank.devices.interception import is_gpu, replace_argument, stand_in_for
+from distdebug.rank.devices.interception import is_gpu, stand_in_for
 
 NAME = "CPU (emulating a GPU)"
 _CAPABILITY = (8, 0)
@@ -41,7 +41,7 @@ _IDLE = (
 
 
 class _Memory:
-    """Of the tensors that are on the GPU. The peak is the most that a query has seen."""
+    """Memory statistics of the tensors on the emulated GPU. The peak is the most a query saw."""
 
     peak = 0
 
@@ -95,13 +95,14 @@ def emulate(torch: Any) -> None:
     for module in filter(None, (torch.cuda, torch.cuda.memory, accelerator)):
         for name in shared.keys() & vars(module).keys():
             # torch's own code uses the accelerator, if it has one, and must go on finding none.
-            _replace(module, name, shared[name], for_all=module is not accelerator)
-        _replace(module, "is_available", lambda: True)
-        _replace(module, "device_count", identity.world_size)
-    _replace(accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
-    _replace(torch.cuda, "is_initialized", lambda: True)
-    _replace(torch.distributed, "is_nccl_available", lambda: True)
-    vars(torch.cuda).update(
+            _emulate_function(module, name, shared[name], for_all=module is not accelerator)
+        _emulate_function(module, "is_available", lambda: True)
+        _emulate_function(module, "device_count", identity.world_size)
+    _emulate_function(accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
+    _emulate_function(torch.cuda, "is_initialized", lambda: True)
+    _emulate_function(torch.distributed, "is_nccl_available", lambda: True)
+    assign(
+        torch.cuda,
         Stream=streams.Stream,
         Event=streams.Event,
         device=streams.DeviceScope,
@@ -109,32 +110,32 @@ def emulate(torch: Any) -> None:
         get_device_capability=lambda device=None: _CAPABILITY,
         **{f"{kind}Tensor": _tensor_type(torch, kind) for kind in _TENSOR_TYPES},
     )
-    vars(torch.cuda.streams).update(Stream=streams.Stream, Event=streams.Event)
+    assign(torch.cuda.streams, Stream=streams.Stream, Event=streams.Event)
     for name in ("Stream", "Event"):  # dynamo insists on these bases in old versions
         base = getattr(sys.modules.get("torch._streambase"), f"_{name}Base", None)
         if isinstance(base, abc.ABCMeta):
             base.register(getattr(streams, name))
-    vars(torch.cuda.profiler).update(start=_nothing, stop=_nothing)
-    torch.Tensor.record_stream = _nothing
-    vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _nothing))
+    assign(torch.cuda.profiler, start=_nothing, stop=_nothing)
+    assign(torch.Tensor, record_stream=_nothing)
+    assign(torch.cuda.nvtx, **dict.fromkeys(("range_push", "range_pop", "mark"), _nothing))
     stand_in_for(torch, "Generator", lambda *_, **__: torch._C.Generator())
     stand_in_for(torch, "Stream", streams.Stream, by_default=True)
     stand_in_for(torch, "Event", streams.Event, by_default=True)
     _autocast_on_cpu(torch)
     _refuse_kernels(torch)
-    wrap(torch.serialization, "default_restore_location", _restore)
+    replace(torch.serialization, "default_restore_location", _restore)
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
     """There is no queue, cache or profiler to act on."""
 
 
-def _replace(module: Any, name: str, emulated: Any, for_all: bool = False) -> None:
+def _emulate_function(module: Any, name: str, emulated: Any, for_all: bool = False) -> None:
     def choose(original: Function, *args: Any, **kwargs: Any) -> Any:
         return (emulated if for_all or callers.is_script() else original)(*args, **kwargs)
 
     if hasattr(module, name):
-        wrap(module, name, choose)
+        replace(module, name, choose)
 
 
 def _properties(memory: int) -> types.SimpleNamespace:
@@ -165,32 +166,24 @@ def _tensor_type(torch: Any, kind: str) -> type:
 
 def _autocast_on_cpu(torch: Any) -> None:
     def enter(
-        original: Function,
-        self: Any,
-        device_type: str,
-        dtype: Any = None,
-        *args: Any,
-        **kwargs: Any,
+        original: Function, self: Any, device_type: str, dtype: Any = None, *args: Any, **named: Any
     ) -> None:
         if is_gpu(device_type):
             is_on = torch.is_autocast_enabled("cpu")
-            device_type, dtype = (
-                "cpu",
-                dtype or (torch.get_autocast_dtype("cpu") if is_on else torch.float16),
-            )
-        original(self, device_type, dtype, *args, **kwargs)
+            dtype = dtype or (torch.get_autocast_dtype("cpu") if is_on else torch.float16)
+        original(self, _on_cpu(device_type), dtype, *args, **named)
 
     def ask(original: Function, device_type: str = "cuda") -> Any:
         return original(_on_cpu(device_type))
 
-    wrap(torch.autocast, "__init__", enter)
-    wrap(torch, "is_autocast_enabled", ask)
-    wrap(torch, "get_autocast_dtype", ask)
-    torch.get_autocast_gpu_dtype = torch.get_autocast_dtype
+    replace(torch.autocast, "__init__", enter)
+    replace(torch, "is_autocast_enabled", ask)
+    replace(torch, "get_autocast_dtype", ask)
+    assign(torch, get_autocast_gpu_dtype=torch.get_autocast_dtype)
     for module in (torch.amp, torch.amp.autocast_mode):
         for name in ("custom_fwd", "custom_bwd"):
-            replace_argument(module, name, -1, "device_type", _on_cpu)
-    wrap(torch.amp.GradScaler, "__init__", _scale_on_cpu)
+            change_argument(module, name, "device_type", _on_cpu)
+    replace(torch.amp.GradScaler, "__init__", _scale_on_cpu)
 
 
 def _scale_on_cpu(
@@ -217,28 +210,20 @@ def _refuse_kernels(torch: Any) -> None:
 
         return refuse
 
+    refuse_kernel = refusal("a custom CUDA kernel")
+
     def refuse_cuda_sources(sources: Any) -> Any:
         names = [sources] if isinstance(sources, str) else sources or []
-        return (
-            refusal("a custom CUDA kernel")()
-            if any(str(n).endswith(".cu") for n in names)
-            else sources
-        )
+        return refuse_kernel() if any(str(n).endswith(".cu") for n in names) else sources
 
     def in_extensions(module: Any) -> None:
-        replace_argument(module, "load", 1, "sources", refuse_cuda_sources)
-        replace_argument(
-            module,
-            "load_inline",
-            2,
-            "cuda_sources",
-            lambda code: code and refusal("a custom CUDA kernel")(),
-        )
+        change_argument(module, "load", "sources", refuse_cuda_sources)
+        change_argument(module, "load_inline", "cuda_sources", lambda c: c and refuse_kernel())
 
     def in_triton(jit: Any) -> None:
-        jit.JITFunction.run = refusal("a Triton kernel (try TRITON_INTERPRET=1)")
+        assign(jit.JITFunction, run=refusal("a Triton kernel (try TRITON_INTERPRET=1)"))
 
     for name in ("CUDAGraph", "graph"):
-        getattr(torch.cuda, name).__new__ = refusal("a CUDA graph")
+        assign(getattr(torch.cuda, name), __new__=refusal("a CUDA graph"))
     import_hook.after_import("torch.utils.cpp_extension", in_extensions)
     import_hook.after_import("triton.runtime.jit", in_triton)

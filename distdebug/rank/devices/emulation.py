@@ -6,9 +6,9 @@ import importlib
 from typing import Any
 
 from distdebug.rank.core import import_hook
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Function, assign, change_argument, replace
 from distdebug.rank.devices import callers, cuda_api, device_tags, randomness, tensor_calls
-from distdebug.rank.devices.interception import intercept, is_gpu, replace_argument
+from distdebug.rank.devices.interception import intercept, is_gpu
 
 _WHOLE_AND_PART = (
     "all_gather_into_tensor",
@@ -42,24 +42,24 @@ def _distribute_on_cpu(torch: Any) -> None:
         def build(original: Function, *args: Any, **kwargs: Any) -> None:
             original(*args, **{**kwargs, "device_id": torch.device("cpu")})
 
-        wrap(fsdp.FullyShardedDataParallel, "__init__", build)
+        replace(fsdp.FullyShardedDataParallel, "__init__", build)
 
     for module in (torch.distributed, torch.distributed.distributed_c10d):
-        wrap(module, "init_process_group", join)
-        replace_argument(module, "new_group", 2, "backend", on_gloo)
+        replace(module, "init_process_group", join)
+        change_argument(module, "new_group", "backend", on_gloo)
         for name in ("init_process_group", "new_group"):
-            replace_argument(module, name, -1, "device_id", dropped)
-            replace_argument(module, name, -1, "pg_options", dropped)
-        replace_argument(module, "barrier", 2, "device_ids", dropped)
+            change_argument(module, name, "device_id", dropped)
+            change_argument(module, name, "pg_options", dropped)
+        change_argument(module, "barrier", "device_ids", dropped)
         for name in filter(vars(module).__contains__, _WHOLE_AND_PART):
-            wrap(module, name, _flattened)
+            replace(module, name, _flattened)
     meshes = importlib.import_module("torch.distributed.device_mesh")
-    replace_argument(meshes.DeviceMesh, "__init__", 1, "device_type", mesh_on_cpu)
+    change_argument(meshes.DeviceMesh, "__init__", "device_type", mesh_on_cpu)
     parallel = torch.nn.parallel.DistributedDataParallel
-    replace_argument(parallel, "__init__", 2, "device_ids", dropped)
-    replace_argument(parallel, "__init__", 3, "output_device", dropped)
-    parallel._passing_sync_batchnorm_handle = lambda *_: None  # it only refuses the CPU
-    wrap(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks(torch))
+    change_argument(parallel, "__init__", "device_ids", dropped)
+    change_argument(parallel, "__init__", "output_device", dropped)
+    assign(parallel, _passing_sync_batchnorm_handle=lambda *_: None)  # it only refuses the CPU
+    replace(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks(torch))
     import_hook.after_import("torch.distributed.fsdp", in_fsdp)
     import_hook.after_import("torch.distributed.tensor._api", _move_dtensors)
 
@@ -92,10 +92,11 @@ def _move_dtensors(api: Any) -> None:
         device_tags.put_on(device_tags.holder(result), device_tags.gpu_of(tensor))
         return result
 
-    wrap(api, "distribute_tensor", distribute)
-    plain_from_local, api.DTensor.from_local = api.DTensor.from_local, staticmethod(from_local)
-    wrap(api.DTensor, "to_local", unwrap)
-    wrap(api.DTensor, "full_tensor", unwrap)
+    replace(api, "distribute_tensor", distribute)
+    plain_from_local = api.DTensor.from_local
+    assign(api.DTensor, from_local=staticmethod(from_local))
+    replace(api.DTensor, "to_local", unwrap)
+    replace(api.DTensor, "full_tensor", unwrap)
 
 
 def _normalize_across_ranks(torch: Any) -> Function:

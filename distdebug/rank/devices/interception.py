@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import Function, assign, loaded_torch, replace
 from distdebug.rank.devices import callers
 
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
@@ -42,10 +42,10 @@ def intercept(torch: Any, handler: Handler) -> None:
 
     ours = Devices()
     default_device = importlib.import_module("torch.utils._device")
-    wrap(default_device.DeviceContext, "__torch_function__", with_default_device)
+    replace(default_device.DeviceContext, "__torch_function__", with_default_device)
     # A mode is off while it handles a call, and backward() is one.
-    wrap(torch.autograd, "_engine_run_backward", inside_mode)
-    wrap(threading.Thread, "_bootstrap_inner", entered_thread)
+    replace(torch.autograd, "_engine_run_backward", inside_mode)
+    replace(threading.Thread, "_bootstrap_inner", entered_thread)
     ours.__enter__()
 
 
@@ -61,20 +61,6 @@ def index_of(device: Any) -> int | None:
         number = device.partition(":")[2]
         return int(number) if number else None
     return device if device is None or isinstance(device, int) else device.index
-
-
-def replace_argument(owner: Any, name: str, position: int, keyword: str, change: Function) -> None:
-    """Pass one argument of `owner.name` through `change`, if it is given."""
-
-    def around(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if keyword in kwargs:
-            kwargs[keyword] = change(kwargs[keyword])
-        elif 0 <= position < len(args):
-            args = (*args[:position], change(args[position]), *args[position + 1 :])
-        return original(*args, **kwargs)
-
-    if owner is not None and hasattr(owner, name):
-        wrap(owner, name, around)
 
 
 def stand_in_for(torch: Any, name: str, emulated: Function, by_default: bool = False) -> None:
@@ -97,4 +83,4 @@ def stand_in_for(torch: Any, name: str, emulated: Function, by_default: bool = F
             )
 
     stand_in = Meta(name, (real,), {"__module__": real.__module__})
-    setattr(torch, name, stand_in)
+    assign(torch, **{name: stand_in})

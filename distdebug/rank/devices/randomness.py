@@ -1,7 +1,7 @@
 """The emulated GPU's random numbers.
 
 They come from the host's generator, so that results equal those of the same script on the CPU,
-until the script gives the GPU a seed or state of its own. From then on the two are apart.
+until the script gives the GPU a seed or state of its own. From then on the two are separate.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from distdebug.rank.core import identity
-from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import Function, assign, loaded_torch, replace
 from distdebug.rank.devices import callers
 
-_own: Any = None  # a generator
+_own: Any = None  # the emulated GPU's generator, while it is separate from the host's
 
 
 def emulate(torch: Any) -> None:
@@ -31,11 +31,11 @@ def emulate(torch: Any) -> None:
             state.gpu = _own and _own.get_state()
         return state
 
-    def set_both(original: Function, state: Any) -> None:
+    def set_both(original: Function, new_state: Any) -> None:
         global _own
-        original(state)
-        if "gpu" in vars(state):
-            _own = None if state.gpu is None else torch._C.Generator().set_state(state.gpu)
+        original(new_state)
+        if "gpu" in vars(new_state):
+            _own = None if new_state.gpu is None else torch._C.Generator().set_state(new_state.gpu)
         elif _own is not None:
             _take(_own)
 
@@ -43,16 +43,17 @@ def emulate(torch: Any) -> None:
         """Megatron sets the state through this, and torch would wait for CUDA to start."""
         action()
 
-    wrap(torch.cuda, "_lazy_call", call_now)
-    torch.cuda.default_generators = (_Default(),) * identity.world_size()
+    replace(torch.cuda, "_lazy_call", call_now)
+    assign(torch.cuda, default_generators=(_Default(),) * identity.world_size())
 
     for module in (torch, torch.random):
-        wrap(module, "manual_seed", seed_both)
-        wrap(module, "seed", seed_both)
-        wrap(module, "get_rng_state", get_both)
-        wrap(module, "set_rng_state", set_both)
+        replace(module, "manual_seed", seed_both)
+        replace(module, "seed", seed_both)
+        replace(module, "get_rng_state", get_both)
+        replace(module, "set_rng_state", set_both)
     for module in (torch.cuda, torch.cuda.random):
-        vars(module).update(
+        assign(
+            module,
             manual_seed=_seed,
             manual_seed_all=_seed,
             seed=lambda: _seed(torch._C.Generator().seed()),
@@ -93,7 +94,10 @@ def _set_state(state: Any) -> None:
 
 
 def _take(generator: Any) -> None:
-    """One that is where the host's is joins it, so that a restored pair replays as it first ran."""
+    """Make this the GPU's generator. If its state equals the host's, share the host's again.
+
+    A script that saves and restores both states then replays the numbers that it first drew.
+    """
     global _own
     torch = loaded_torch()
     with torch._C._DisableTorchDispatch():

@@ -7,18 +7,25 @@ import os
 from typing import Any
 
 from distdebug.rank.core import channel, identity, import_hook
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import (
+    Around,
+    Function,
+    PatchedCall,
+    assign,
+    change_argument,
+    observe,
+    replace,
+)
 from distdebug.rank.devices import callers
 from distdebug.rank.devices.interception import (
     index_of,
     intercept,
     is_gpu,
-    replace_argument,
     stand_in_for,
 )
 
-_NCCL_WITH_SWITCH = (2, 30)
-_RANKS_WITH_SWITCH = 2  # a GPU: NCCL's manual warns of hangs beyond that
+_NCCL_WITH_SWITCH = (2, 30)  # the first version with NCCL_MULTI_RANK_GPU_ENABLE
+_RANKS_WITH_SWITCH = 2  # per GPU: NCCL's manual warns of hangs with more
 
 
 def share(torch: Any, gpus: int) -> None:
@@ -40,7 +47,7 @@ def share(torch: Any, gpus: int) -> None:
         if "device" in kwargs:
             kwargs = {**kwargs, "device": wrapped(kwargs["device"])}
         result = function(*args, **kwargs)
-        # So that it equals the device of the tensors that are moved to it.
+        # A torch.device is wrapped round too, so that it equals the device of tensors moved to it.
         return wrapped(result) if function is torch.device else result
 
     def count(original: Function) -> int:
@@ -51,51 +58,46 @@ def share(torch: Any, gpus: int) -> None:
 
     intercept(torch, handle)
     accelerator = getattr(torch, "accelerator", None)
-    for module in (
-        torch.cuda,
-        torch.cuda.memory,
-        accelerator,
-        getattr(accelerator, "memory", None),
-    ):
-        replace_argument(module, "_get_device_index", 0, "device", wrapped)
+    memory = getattr(accelerator, "memory", None)
+    for module in (torch.cuda, torch.cuda.memory, accelerator, memory):
+        change_argument(module, "_get_device_index", "device", wrapped)
     for name in ("get_rng_state", "set_rng_state"):
-        replace_argument(torch.cuda, name, int(name[0] == "s"), "device", wrapped)
-    replace_argument(torch.cuda.Stream, "__new__", 1, "device", wrapped)
-    replace_argument(torch.UntypedStorage, "__new__", -1, "device", wrapped)
+        change_argument(torch.cuda, name, "device", wrapped)
+    change_argument(torch.cuda.Stream, "__new__", "device", wrapped)
+    change_argument(torch.UntypedStorage, "__new__", "device", wrapped, ("cls",))
     _wrap_generators(torch)
     _wrap_tensor_types(torch, wrapped)
-    replace_argument(getattr(accelerator, "device_index", None), "__init__", 1, "device", wrapped)
+    change_argument(getattr(accelerator, "device_index", None), "__init__", "device", wrapped)
     for name in ("Generator", "Stream", "Event"):
         stand_in_for(torch, name, functools.partial(construct, getattr(torch, name)))
     for module in filter(None, (torch.cuda, accelerator)):
-        wrap(module, "device_count", count)
-    replace_argument(
-        torch.serialization, "default_restore_location", 1, "location", lambda at: str(wrapped(at))
+        replace(module, "device_count", count)
+    change_argument(
+        torch.serialization, "default_restore_location", "location", lambda at: str(wrapped(at))
     )
     for module in (torch.distributed, torch.distributed.distributed_c10d):
-        replace_argument(module, "init_process_group", -1, "device_id", wrapped)
-        replace_argument(module, "new_group", -1, "device_id", wrapped)
-        replace_argument(module, "barrier", 2, "device_ids", wrapped)
+        change_argument(module, "init_process_group", "device_id", wrapped)
+        change_argument(module, "new_group", "device_id", wrapped)
+        change_argument(module, "barrier", "device_ids", wrapped)
     parallel = torch.nn.parallel.DistributedDataParallel
-    replace_argument(parallel, "__init__", 2, "device_ids", wrapped)
-    replace_argument(parallel, "__init__", 3, "output_device", wrapped)
+    change_argument(parallel, "__init__", "device_ids", wrapped)
+    change_argument(parallel, "__init__", "output_device", wrapped)
     import_hook.after_import(
         "torch.distributed.fsdp",
-        lambda fsdp: replace_argument(
-            fsdp.FullyShardedDataParallel, "__init__", -1, "device_id", wrapped
+        lambda fsdp: change_argument(
+            fsdp.FullyShardedDataParallel, "__init__", "device_id", wrapped
         ),
     )
 
-    def new_group(original: Function, size: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+    def new_group(call: PatchedCall) -> None:
         if not torch.distributed.is_initialized():  # a spawned child learns its rank only now
-            os.environ.update(nccl_variables(version, gpus, rank, size))
-        return original(size, rank, *args, **kwargs)
+            os.environ.update(nccl_variables(version, gpus, call["group_rank"], call["group_size"]))
 
     version = _nccl_version(torch)
     if identity.world_size() > 1:
         os.environ.update(nccl_variables(version, gpus, identity.rank(), identity.world_size()))
     else:
-        wrap(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
+        observe(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
 
 
 class _Generators(tuple[Any, ...]):
@@ -106,12 +108,12 @@ class _Generators(tuple[Any, ...]):
 def _wrap_generators(torch: Any) -> None:
     """torch.cuda.default_generators is filled in as CUDA starts."""
 
-    def start_cuda(original: Function) -> None:
-        original()
-        torch.cuda.default_generators = _Generators(torch.cuda.default_generators)
+    def start_cuda(_: PatchedCall) -> Around:
+        yield
+        assign(torch.cuda, default_generators=_Generators(torch.cuda.default_generators))
 
     if hasattr(torch._C, "_cuda_init"):
-        wrap(torch._C, "_cuda_init", start_cuda)
+        observe(torch._C, "_cuda_init", start_cuda)
 
 
 class _TensorType(type):
@@ -140,14 +142,14 @@ def _wrap_tensor_types(torch: Any, wrapped: Function) -> None:
     for name, real in list(vars(torch.cuda).items()):
         if isinstance(real, type(torch.FloatTensor)):
             fields = {"real": real, "wrapped": staticmethod(wrapped), "__module__": "torch.cuda"}
-            setattr(torch.cuda, name, _TensorType(name, (), fields))
-    replace_argument(torch._C, "_set_default_tensor_type", 0, "t", _real_type)
+            assign(torch.cuda, **{name: _TensorType(name, (), fields)})
+    change_argument(torch._C, "_set_default_tensor_type", "t", _real_type, ("t",))
 
 
 def nccl_variables(version: tuple[int, ...], gpus: int, rank: int, size: int) -> dict[str, str]:
     """NCCL refuses two ranks that have the same GPU and the same host id."""
     if version >= _NCCL_WITH_SWITCH and size <= _RANKS_WITH_SWITCH * gpus:
-        return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}  # else it fails
+        return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}  # NVLS fails here
     # Ranks on what NCCL takes for different hosts talk over a network: keep that to sockets.
     run_id = os.environ.get("DISTDEBUG_RUN_ID", "")
     return {

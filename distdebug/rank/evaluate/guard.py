@@ -14,7 +14,7 @@ from typing import Any
 
 from distdebug.rank.c10d import calls
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, wrap
+from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, replace
 from distdebug.rank.evaluate import context, gpu_guard, guard_patches, presentation, refusals
 from distdebug.rank.evaluate.context import Evaluation
 from distdebug.rank.tensors import examine, on_host, readiness, shard_formats
@@ -92,7 +92,7 @@ def _mode_class() -> type:
         return original(operator, *args, **kwargs)
 
     if torch.__version__ < (2, 5):
-        wrap(torch._ops.HigherOrderOperator, "dispatch", let_through)
+        replace(torch._ops.HigherOrderOperator, "dispatch", let_through)
     return Guard
 
 

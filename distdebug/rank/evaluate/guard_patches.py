@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 from distdebug.model.calls import Call
 from distdebug.rank.c10d import groups, nccl_calls
 from distdebug.rank.core import identity
-from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import Function, PatchedCall, Refusal, loaded_torch, observe
 from distdebug.rank.evaluate import context, gpu_guard, refusals
 from distdebug.rank.evaluate.context import Evaluation
 from distdebug.rank.tensors import examine, readiness
@@ -21,15 +22,16 @@ _MAY_READ_RAW = re.compile(r"numpy|tolist|array")
 
 
 def watch() -> None:
-    for door in list(_doors):
-        module, path, name, check = door
+    """Patch whichever of the guarded functions have been imported since the last call."""
+    for entry in list(_unpatched):
+        module, path, name, check = entry
         owner: Any = sys.modules.get(module)
         if owner and not getattr(owner.__spec__, "_initializing", False):
-            _doors.remove(door)
+            _unpatched.remove(entry)
             for step in path:
                 owner = getattr(owner, step)
             if hasattr(owner, name) or check not in _OF_GPU:  # a CPU build lacks some
-                wrap(owner, name, _during_a_look(check))
+                observe(owner, name, functools.partial(_if_evaluating, check))
 
 
 @contextlib.contextmanager
@@ -40,7 +42,7 @@ def checking_reads(evaluation: Evaluation) -> Iterator[None]:
     )
     names = [name for name in _RAW_READS if kind and name not in vars(kind)]
     for name in names:
-        wrap(kind, name, _during_a_look(_raw_read))
+        observe(kind, name, functools.partial(_if_evaluating, _raw_read))
     try:
         yield
     finally:
@@ -48,13 +50,14 @@ def checking_reads(evaluation: Evaluation) -> Iterator[None]:
             delattr(kind, name)
 
 
-def _during_a_look(check: Function) -> Function:
-    def around(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if evaluation := context.current():
-            check(evaluation, *args[:1])
-        return original(*args, **kwargs)
-
-    return around
+def _if_evaluating(check: Function, call: PatchedCall) -> None:
+    if evaluation := context.current():
+        try:
+            check(evaluation, *call.args[:1])
+        except Refusal:
+            raise
+        except Exception as error:  # going on unchecked could hang the job
+            refusals.refuse(evaluation, f"cannot tell whether {call.patch.name} is safe: {error!r}")
 
 
 def _raw_read(evaluation: Evaluation, tensor: Any) -> None:
@@ -88,7 +91,7 @@ def _unshard(evaluation: Evaluation, module: Any) -> None:
 _FSDP = "torch.distributed.fsdp"
 _OF_GPU = (gpu_guard.check_device_wait, gpu_guard.check_stream_wait, gpu_guard.check_device_choice)
 _DEVICE_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
-_doors: list[tuple[str, tuple[str, ...], str, Function]] = [
+_unpatched: list[tuple[str, tuple[str, ...], str, Function]] = [
     ("torch._C._distributed_c10d", ("Work",), "wait", _wait),
     ("torch", ("_C", "Future"), "wait", _wait),
     *(("torch", ("_C",), name, gpu_guard.check_device_wait) for name in _DEVICE_WAITS),

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import Function, loaded_torch, replace
 from distdebug.rank.evaluate import context, nodes
 from distdebug.rank.evaluate.show_layout import Drawing
 from distdebug.rank.tensors import examine, readiness, summary
@@ -82,7 +82,7 @@ def cover_reprs() -> None:
                 if getattr(kind, name) is not getattr(object, name) and (
                     name in vars(kind) or kind in _torch_types()
                 ):
-                    wrap(kind, name, _repr)
+                    replace(kind, name, _repr)
             _covered.add(id(kind))
 
 

@@ -11,6 +11,7 @@ from distdebug.model.messages.from_rank import GuardedCollective
 from distdebug.model.ranks import name_ranks
 from distdebug.rank.c10d import call_log
 from distdebug.rank.core import channel
+from distdebug.rank.core.patching import Refusal
 from distdebug.rank.evaluate.context import Evaluation
 from distdebug.rank.tensors import readiness
 
@@ -20,7 +21,9 @@ ONLY_READ = "a rank that waits in a collective can be read, but not changed"
 has_session = True  # False under an editor's own debugger, which has no `all:`
 
 
-class Refused(RuntimeError):
+class Refused(Refusal):
+    """Ends an expression that would hang the job or change its result."""
+
     __module__ = "distdebug"
 
 

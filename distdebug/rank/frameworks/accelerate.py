@@ -6,15 +6,15 @@ import os
 from typing import Any
 
 from distdebug.model.rank_setup import RankSetup
-from distdebug.rank.core.patching import Function, loaded_torch, wrap
+from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe
 
 _VARIABLE = "ACCELERATE_USE_CPU"
 
 
 def adapt(state: Any, setup: RankSetup) -> None:
-    def prepare(original: Function, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+    def prepare(call: PatchedCall) -> None:
         """PartialState alone does not read the variable."""
-        return original(self, True, *args, **kwargs)
+        call["cpu"] = True
 
     torch = loaded_torch()
     kinds = (getattr(torch, name, None) for name in ("cuda", "xpu", "mps", "npu", "hpu"))
@@ -22,4 +22,4 @@ def adapt(state: Any, setup: RankSetup) -> None:
     has_gpu = any(getattr(kind, "device_count", int)() for kind in kinds)
     if setup.world_size > 1 and not has_gpu and _VARIABLE not in os.environ:
         os.environ[_VARIABLE] = "true"
-        wrap(state.PartialState, "_prepare_backend", prepare)
+        observe(state.PartialState, "_prepare_backend", prepare)

@@ -15,7 +15,7 @@ from distdebug.model.messages.answers import SharedRay
 from distdebug.model.messages.from_rank import RayReady, RayStarted, RayWanted
 from distdebug.model.rank_setup import RankSetup
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Function, replace
 
 # The other arguments describe the cluster, and Ray refuses them from a driver that only connects.
 _DRIVERS_OWN = (
@@ -51,7 +51,7 @@ def adapt(ray: Any, setup: RankSetup) -> None:
         own = {name: options.pop(name) for name in _DRIVERS_OWN if name in options}
         return original(_shared_address(options), **own)
 
-    wrap(ray, "init", init)
+    replace(ray, "init", init)
 
 
 def _shared_address(cluster: dict[str, Any]) -> str:

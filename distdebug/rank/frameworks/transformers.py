@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from distdebug.model.rank_setup import RankSetup
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import PatchedCall, observe
 
 
 def adapt(module: Any, setup: RankSetup) -> None:
-    def check(original: Function, arguments: Any) -> None:
+    def check(call: PatchedCall) -> None:
+        arguments = call["self"]
         arguments.use_cpu, arguments.tf32 = True, None
         if arguments.ddp_backend == "nccl":
             arguments.ddp_backend = "gloo"
-        original(arguments)
 
     if setup.emulates_gpus:
-        wrap(module.TrainingArguments, "__post_init__", check)
+        observe(module.TrainingArguments, "__post_init__", check)

@@ -12,10 +12,10 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from distdebug.model.messages.from_rank import LibraryImported, SourceLoaded
-from distdebug.model.paths import is_installed
 from distdebug.model.preloads import Preload, file_version
+from distdebug.model.user_code import is_installed
 from distdebug.rank.core import channel, frames, identity
-from distdebug.rank.core.patching import Function
+from distdebug.rank.core.patching import Function, assign
 from distdebug.rank.debugger import lifecycle as debugger
 
 machinery: Any = vars(importlib)["_bootstrap"]
@@ -52,7 +52,7 @@ after_new_library: Function | None = None
 before_loading: Function | None = None  # gets each module's file
 
 
-def observe(records: bool) -> None:
+def follow(records: bool) -> None:
     global _record
     _record = _Record() if records else None
     original = machinery._load_unlocked
@@ -65,7 +65,7 @@ def observe(records: bool) -> None:
         with debugger.importing(spec), _noting(spec):
             return original(spec)
 
-    machinery._load_unlocked = as_machinery(load)
+    assign(machinery, _load_unlocked=as_machinery(load))
 
 
 def as_machinery(function: Function) -> Function:

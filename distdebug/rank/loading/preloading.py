@@ -16,8 +16,8 @@ from typing import Any
 
 from distdebug.model.messages.answers import Preloads
 from distdebug.model.messages.from_rank import NeedsColdStart, SpareIdle
-from distdebug.model.paths import is_installed
 from distdebug.model.preloads import Preload, file_version
+from distdebug.model.user_code import is_installed
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import Function
 from distdebug.rank.debugger import lifecycle as debugger

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from distdebug.model import user_code
 from distdebug.model.hang_evidence import COLLECTIVE, LONG_WAIT_SECONDS, Record
 from distdebug.model.snapshot import DESTROYING
 from distdebug.rank.c10d import call_log, flight_recorder, groups, last_calls, nccl_calls
@@ -168,10 +169,13 @@ def _oldest_of_each_group(pending: list[Record]) -> list[Record]:
 
 def _unrecorded(stack: list[FrameType]) -> list[Record]:
     """Before the recorder covered gloo, only the stack shows the waits that C++ starts."""
-    waits = (c10d_waits.WAITING_FOR_WORK, "wait_tensor", backward.ENGINE)
+    is_waiting = any(
+        frame.f_code.co_name in ("wait_tensor", backward.ENGINE) or c10d_waits.awaited_in(frame)
+        for frame in stack
+    )
     # With a GPU, the main thread is idle throughout backward, and so that proves nothing.
     is_on_cpu = bool(groups.by_name()) and not streams.used_devices()
-    if is_on_cpu and not flight_recorder.exists() and any(f.f_code.co_name in waits for f in stack):
+    if is_on_cpu and not flight_recorder.exists() and is_waiting:
         channel.notice("warning: torch keeps no record of collectives here, so a wait has no name")
         return [Record("a collective", members=groups.members(groups.world().default_pg))]
     return []
@@ -186,6 +190,6 @@ def _could_be_waiting(top: FrameType) -> bool:
     """A script may sleep, or wait for a queue, while an asynchronous collective is under way."""
     file = top.f_code.co_filename
     return _is_in_torch(top) or (
-        not frames.is_standard(file)
+        not user_code.is_standard(file)
         and bool(_CALLS_WAIT.search(linecache.getline(file, top.f_lineno or 0)))
     )

@@ -38,7 +38,7 @@ def raised_at(error: BaseException) -> str:
     """The innermost line of the user's own, such as `train.py:41`."""
     places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     places = [place for place in places if not frames.is_ours(place[0])]
-    own = [place for place in places if not frames.is_library(place[0])] or places
+    own = [place for place in places if frames.is_users_file(place[0])] or places
     return short_place(*own[-1]) if own else ""
 
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+from distdebug.model import user_code
 from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.messages.answers import Pulse
 from distdebug.rank.c10d import call_log, flight_recorder, groups, waits
@@ -130,7 +131,7 @@ def _is_paused(tops: dict[int, FrameType]) -> bool:
 
 
 def _is_standard(frame: FrameType, function: str) -> bool:
-    return frame.f_code.co_name == function and frames.is_standard(frame.f_code.co_filename)
+    return frame.f_code.co_name == function and user_code.is_standard(frame.f_code.co_filename)
 
 
 def _may_communicate(top: FrameType) -> bool:
@@ -145,7 +146,7 @@ def _may_communicate(top: FrameType) -> bool:
             thread = frame.f_locals["self"]
             target = getattr(thread, "_target", None) or getattr(thread, "function", None)
             roots += [type(thread), target, type(getattr(target, "__self__", None))]
-    own = (code for code in reachable_code(roots) if not frames.is_library(code.co_filename))
+    own = (code for code in reachable_code(roots) if not user_code.is_library(code.co_filename))
     names = {name for code in own for name in code.co_names}
     return any(waits.is_communication(name) or name in _ASYNCHRONOUS for name in names)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from distdebug.rank.core import frames
+from distdebug.model import user_code
 
 _MAX_OBJECTS = 2000
 _MAX_ITEMS = 16  # enough for a list of transforms or datasets; longer lists are data
@@ -33,7 +33,7 @@ def _neighbours(value: Any) -> list[Any]:
         return [constant for constant in value.co_consts if type(constant) is CodeType]
     if kind is FunctionType:
         code = value.__code__
-        if frames.is_library(code.co_filename):
+        if user_code.is_library(code.co_filename):
             return [code]
         return [code, *(value.__globals__.get(name) for name in code.co_names)]
     if kind in (MethodType, staticmethod, classmethod):

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import sys
 import threading
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from distdebug.model.wire import BACKWARD_THREAD_EVENT
 from distdebug.rank.core import backward, frames
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Around, PatchedCall, observe
 from distdebug.rank.debugger.backends.pydevd_core import part
 
 if TYPE_CHECKING:
@@ -29,12 +28,14 @@ class BackwardThreads:
         self._workers: set[threading.Thread] = set()  # autograd's threads
         self._owed_a_stop: set[threading.Thread] = set()  # callers, once their backward returns
         self._one_stop_at_a_time = threading.RLock()
-        wrap(backend.pydb, "do_wait_suspend", self._stop)
-        wrap(backend.pydb, "set_suspend", self._pause)
+        observe(backend.pydb, "do_wait_suspend", self._stop)
+        observe(backend.pydb, "set_suspend", self._pause)
         # pydevd calls this as a thread resumes, before it drops a step that has no frame to end in.
-        wrap(backend.pydb, "cancel_async_evaluation", self._resume)
+        observe(backend.pydb, "cancel_async_evaluation", self._resume)
         if backend.is_first_in_process:
-            wrap(part("pydevd_frame_utils"), "create_frames_list_from_frame", _with_callers_frames)
+            observe(
+                part("pydevd_frame_utils"), "create_frames_list_from_frame", _add_callers_frames
+            )
 
     def add_this_thread(self) -> None:
         self._workers.add(threading.current_thread())
@@ -72,17 +73,17 @@ class BackwardThreads:
     def _into_my_code(self) -> int:
         return int(self._backend.commands.CMD_STEP_INTO_MY_CODE)
 
-    def _stop(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+    def _stop(self, _: PatchedCall) -> Around:
         call, thread = backward.caller(), threading.current_thread()
         if call is None and not backward.is_running_on(thread):
-            return original(*args, **kwargs)
+            return
         with self._one_stop_at_a_time:
             if call is not None:
                 backward.name_this_thread()
                 self.add_this_thread()
                 self._announce(thread, call.thread)
             self._end_moves_of_others(call.thread if call else thread)
-            return original(*args, **kwargs)
+            yield
 
     def _end_moves_of_others(self, caller: threading.Thread) -> None:
         """This stop ends the step or the pause for all of them, unless one is about to stop too."""
@@ -93,18 +94,17 @@ class BackwardThreads:
             if top is None or top.f_code.co_name == backward.ENGINE:
                 self._set_state(other, _NO_STEP)
 
-    def _resume(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+    def _resume(self, _: PatchedCall) -> None:
         if self._backend.thread_info().pydev_step_cmd != _NO_STEP:
             self.pass_step_on()
-        return original(*args, **kwargs)
 
-    def _pause(self, original: Function, thread: Any, reason: int, *args: Any, **named: Any) -> Any:
-        if reason == self._backend.commands.CMD_THREAD_SUSPEND and backward.is_running_on(thread):
+    def _pause(self, call: PatchedCall) -> None:
+        is_pause = call["stop_reason"] == self._backend.commands.CMD_THREAD_SUSPEND
+        if is_pause and backward.is_running_on(call["thread"]):
             for worker in list(self._workers):
-                original(worker, reason, *args, **named)
+                call.patch.function(**{**call.arguments, "thread": worker})
                 if top := sys._current_frames().get(worker.ident or 0):
                     self._backend.pydb.set_trace_for_frame_and_parents(worker.ident, top)
-        return original(thread, reason, *args, **named)
 
     def _set_state(self, thread: threading.Thread, command: int) -> None:
         info = self._backend.thread_info(thread)
@@ -133,9 +133,8 @@ class BackwardThreads:
             )
 
 
-def _with_callers_frames(original: Function, frame: FrameType) -> Any:
-    listed = original(frame)
-    if frame in frames.outward(sys._getframe()):  # else another thread's stack is being listed
+def _add_callers_frames(call: PatchedCall) -> Around:
+    yield
+    if call["frame"] in frames.outward(sys._getframe()):  # else it is another thread's stack
         for outer in backward.callers_frames():
-            listed.append(outer)
-    return listed
+            call.result.append(outer)

@@ -10,9 +10,10 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from distdebug.model import user_code
 from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
 from distdebug.rank.debugger.backends import idle_tracing
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
 from distdebug.rank.debugger.backends.pydevd_core import Pydevd, frames_of, part
@@ -84,9 +85,9 @@ class Debugpy(Pydevd):
         # Showing a tensor can take the second in which NCCL's watchdog notices that it has arrived.
         part("pydevd_utils").PYDEVD_WARN_SLOW_RESOLVE_TIMEOUT = 2.0
         if self.is_first_in_process:
-            wrap(part("pydevd_vars"), "evaluate_expression", expression)
-        wrap(self.pydb, "handle_breakpoint_condition", condition)
-        wrap(self.pydb, "handle_breakpoint_expression", logpoint)
+            replace(part("pydevd_vars"), "evaluate_expression", expression)
+        replace(self.pydb, "handle_breakpoint_condition", condition)
+        replace(self.pydb, "handle_breakpoint_expression", logpoint)
 
     def skips_libraries(self) -> bool:
         return bool(self.pydb.get_use_libraries_filter())
@@ -142,7 +143,8 @@ class Debugpy(Pydevd):
             self.pydb.stop_on_unhandled_exception(self.pydb, thread, self.thread_info(), details)
             return
         stack = frames_of(error)
-        own = [f for f in stack if not self.skips_libraries() or self.pydb.in_project_scope(f)]
+        written = [f for f in stack if not user_code.is_generated(f.f_code.co_filename)]
+        own = [f for f in written if not self.skips_libraries() or self.pydb.in_project_scope(f)]
         by_id = {id(frame): frame for frame in stack}
         self.pydb.do_stop_on_unhandled_exception(thread, (own or stack)[-1], by_id, details)
 
@@ -178,13 +180,12 @@ class Debugpy(Pydevd):
 
 
 def _use(link: socket.socket) -> None:
-    def dispose(original: Function, pydb: Any, *args: Any, **kwargs: Any) -> None:
-        pydb.ready_to_run = True  # or connect() would wait for ever for a greeting
-        original(pydb, *args, **kwargs)
+    def dispose(call: PatchedCall) -> None:
+        call["self"].ready_to_run = True  # or connect() would wait for ever for a greeting
 
-    pydevd: Any = sys.modules["pydevd"]
-    pydevd.start_client = lambda *_: link
-    wrap(pydevd.PyDB, "dispose_and_kill_all_pydevd_threads", dispose)
+    pydevd = sys.modules["pydevd"]
+    assign(pydevd, start_client=lambda *_: link)
+    observe(pydevd.PyDB, "dispose_and_kill_all_pydevd_threads", dispose)
 
 
 def load(init_file: str | None) -> Any:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from distdebug.rank.core import frames
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Around, PatchedCall, observe
 
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.pydevd_core import Pydevd
@@ -32,28 +32,28 @@ class IdleTracing:
         self._is_idle = False
         self._is_held_off = False
 
-        def then_reconsider(original: Function, *args: Any, **kwargs: Any) -> Any:
+        def then_reconsider(_: PatchedCall) -> Around:
             try:
-                return original(*args, **kwargs)
+                yield
             finally:
                 self.reconsider()
 
-        def then_settle(original: Function, *args: Any, **kwargs: Any) -> Any:
+        def then_settle(_: PatchedCall) -> Around:
             try:
-                return original(*args, **kwargs)
+                yield
             finally:
                 if self.is_here():
                     self._settle()
 
-        def note_tracing(original: Function, *args: Any, **kwargs: Any) -> None:
-            """pydevd turns it on again by itself, in a frame that once had a breakpoint."""
-            original(*args, **kwargs)
+        def note_tracing(_: PatchedCall) -> Around:
+            """pydevd turns tracing on again by itself, in a frame that once had a breakpoint."""
+            yield
             self._is_idle &= not self.is_here()
 
-        wrap(backend.pydb, "enable_tracing", note_tracing)
-        wrap(backend.pydb, "on_breakpoints_changed", then_reconsider)
-        wrap(backend.pydb, "set_suspend", then_reconsider)
-        wrap(backend.pydb, "do_wait_suspend", then_settle)
+        observe(backend.pydb, "enable_tracing", note_tracing)
+        observe(backend.pydb, "on_breakpoints_changed", then_reconsider)
+        observe(backend.pydb, "set_suspend", then_reconsider)
+        observe(backend.pydb, "do_wait_suspend", then_settle)
 
     def is_here(self) -> bool:
         return threading.get_ident() == self._main.ident

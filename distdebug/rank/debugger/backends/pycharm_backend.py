@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.rank.core import frames
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Function, replace
 from distdebug.rank.debugger.backends.pydevd_core import Pydevd, frames_of, part
 
 if TYPE_CHECKING:
@@ -68,15 +68,15 @@ class PyCharm(Pydevd):
         super().route_evaluations(hooks)
         if not self.is_first_in_process:
             return
-        wrap(part("pydevd_vars"), "evaluate_expression", expression)
-        wrap(part("pydevd_console_integration"), "console_exec", console)
+        replace(part("pydevd_vars"), "evaluate_expression", expression)
+        replace(part("pydevd_console_integration"), "console_exec", console)
         # It loads long values on threads of its own.
-        wrap(part("pydevd_xml"), "_get_default_var_string_representation", show)
+        replace(part("pydevd_xml"), "_get_default_var_string_representation", show)
         # Each of its tracers has its own reference to these two.
         for name, module in list(sys.modules.items()):
             if name.startswith("_pydevd_") and hasattr(module, "handle_breakpoint_condition"):
-                wrap(module, "handle_breakpoint_condition", condition)
-                wrap(module, "handle_breakpoint_expression", logpoint)
+                replace(module, "handle_breakpoint_condition", condition)
+                replace(module, "handle_breakpoint_expression", logpoint)
 
     def stop_in(self, frame: FrameType) -> None:
         thread = threading.current_thread()
@@ -90,7 +90,7 @@ class PyCharm(Pydevd):
         if not isinstance(error, Exception) or not (always or wanted):
             return
         stack = frames_of(error)
-        own = [frame for frame in stack if not frames.is_library(frame.f_code.co_filename)]
+        own = list(filter(frames.is_users, stack))
         self.thread_info().pydev_message = f"python-{wanted.qname if wanted else 'BaseException'}"
         hook = sys.excepthook
         self._breakpoints.disable_excepthook()  # the launcher prints the traceback

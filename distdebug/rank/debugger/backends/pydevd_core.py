@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from distdebug.model.paths import package_of
+from distdebug.model import user_code
 from distdebug.rank.core import frames
-from distdebug.rank.core.patching import Function, wrap
+from distdebug.rank.core.patching import Function, replace
 
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
@@ -72,7 +72,7 @@ class Pydevd(abc.ABC):
         def stop(original: Function, *args: Any, **kwargs: Any) -> Any:
             return hooks.stopped(lambda: original(*args, **kwargs))
 
-        wrap(self.pydb, "do_wait_suspend", stop)
+        replace(self.pydb, "do_wait_suspend", stop)
         if not self.is_first_in_process:
             return
         types = part("pydevd_xml")._TYPE_RESOLVE_HANDLER
@@ -97,7 +97,7 @@ class Pydevd(abc.ABC):
 
     def may_stop_in(self, package: str) -> bool:
         """Whether importing a library could lead to a stop, also in one that it calls."""
-        holders = [package_of(file) for file in self.breakpoint_files() if frames.is_library(file)]
+        holders = map(user_code.package_of, filter(user_code.is_library, self.breakpoint_files()))
         if any(holder in (package, "") or holder in sys.modules for holder in holders):
             return True
         steps_in = self.thread_info().pydev_step_cmd == self.commands.CMD_STEP_INTO
