@@ -29,9 +29,10 @@ def breakpoint(ranks: int | str | Iterable[int] | None = None) -> None:
 
 
 def layout(tensor: object) -> str:
-    """Draw which rank holds which part of a tensor. It communicates nothing, so any rank can.
+    """Draw which rank holds which part of a tensor.
 
-    The drawing is printed, and returned. In a debugger's console it is only returned.
+    This runs no collective, so one rank can call it alone. The drawing is printed and returned. In
+    a debugger's console it is only returned.
     """
     from distdebug.rank.evaluate.show_layout import show_layout
 
@@ -39,10 +40,10 @@ def layout(tensor: object) -> str:
 
 
 def join(job_file: str | os.PathLike[str], rank: int | None = None) -> AbstractContextManager[None]:
-    """Make this worker a rank of `distdebug serve`. If it cannot be, it says why and goes on.
+    """Make this worker a rank of `distdebug serve`. If that fails, print why and go on.
 
-    The rank is `get_rank()` unless it is given. A second call does nothing. Used in a `with`
-    statement, it also reports an exception that leaves the block, which a framework would catch.
+    The rank is `get_rank()` unless it is given. A second call does nothing. In a `with` statement,
+    an exception that leaves the block is reported too, before a framework can catch it.
     """
     import os
 
@@ -52,7 +53,7 @@ def join(job_file: str | os.PathLike[str], rank: int | None = None) -> AbstractC
 
 
 def get_rank() -> int:
-    """This process's rank: also before init_process_group, and in a DataLoader worker. Else 0."""
+    """This process's rank, or 0. Works before init_process_group, and in a DataLoader worker."""
     from distdebug.rank.core import identity
 
     return identity.rank()

@@ -1,7 +1,9 @@
-"""A rank's first file: `python boot.py (SCRIPT | -m MODULE) [ARGS]...`.
+"""A rank's entry point: `python boot.py (SCRIPT
 
-It is run by path, and loads the package by path, so that it works in an interpreter that lacks
-distdebug without showing that interpreter any other package of ours.
+-m MODULE) [ARGS]...`.
+
+This file is run by path and loads distdebug by path. So it works in an interpreter that lacks
+distdebug, and exposes none of the launcher's other packages to that interpreter.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""Run by path for `doctor`. Prints what it learns a line at a time, since torch may crash."""
+"""Reports an interpreter's Python, torch and GPUs to `doctor`, which runs this file by path.
+
+Facts are printed one JSON line at a time, since torch may crash the process.
+"""
 
 import sys
 
@@ -32,5 +35,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     if not getattr(sys.flags, "safe_path", False):
-        del sys.path[0]  # our own modules would shadow others
+        del sys.path[0]  # distdebug's modules would shadow others of the same name
     main()

@@ -1,4 +1,4 @@
-"""A rank's life: connect to the launcher, prepare, run the script, say how it ended."""
+"""Runs a rank: connects to the launcher, runs the script, and reports how the script ended."""
 
 from __future__ import annotations
 
@@ -46,13 +46,14 @@ def main(argv: list[str], installed: bool) -> None:
 
 
 def _follow_launcher(descriptor: int, installed: bool) -> bool:
-    """Returns whether the script is to stop on entry."""
+    """Connect to the launcher and wait for the start. Returns whether to stop on entry."""
     os.set_inheritable(descriptor, False)
     on_loss = functools.partial(_die_with, os.getppid())
     if (setup := startup.become_rank(socket.socket(fileno=descriptor), None, on_loss)) is None:
         raise SystemExit(1)  # the launcher has gone
     if not installed and setup.job_folder:
-        sys.path.append(os.path.join(setup.job_folder, "path"))  # for children that import us
+        # So that children can import distdebug.
+        sys.path.append(os.path.join(setup.job_folder, "path"))
     children.expect_children(setup)
     if setup.is_spare:
         preloading.wait_as_spare()
@@ -63,7 +64,10 @@ def _follow_launcher(descriptor: int, installed: bool) -> bool:
 
 
 def _die_with(guardian: int) -> None:
-    """The guardian ends the job now. If it was killed as well, only we are left to do so."""
+    """Once the launcher has gone, wait for the guardian to end the job.
+
+    If the guardian was killed as well, the rank has to end its own processes.
+    """
     while os.getppid() == guardian:
         time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)  # a rank that we started has a session of its own
+    os.killpg(0, signal.SIGKILL)  # a launched rank has a process group of its own

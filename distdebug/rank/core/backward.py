@@ -1,7 +1,7 @@
-"""Joins autograd's threads to the thread that called backward().
+"""Links autograd's threads to the thread that called backward().
 
-On a GPU, backward runs on a native thread of autograd's, one for each device, while the caller
-sleeps inside the engine. Both stacks together say where the rank is.
+On a GPU, backward runs on one native autograd thread for each device, while the caller sleeps
+inside the engine. It takes both stacks to say where the rank is.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ ENGINE = "_engine_run_backward"
 
 @dataclass
 class Call:
-    """One call of backward() or autograd.grad(), by a thread of the script's."""
+    """One call of backward() or autograd.grad() by one of the script's threads."""
 
     thread: threading.Thread
     place: Frame | None
@@ -57,12 +57,12 @@ def is_running_on(thread: threading.Thread) -> bool:
 
 
 def name_this_thread() -> None:
-    """Python would call one of autograd's threads `Dummy-7`."""
+    """Give an autograd thread a readable name, in place of Python's `Dummy-7`."""
     threading.current_thread().name = "backward"
 
 
 def caller() -> Call | None:
-    """The call for which this thread works, if this is one of autograd's threads."""
+    """The backward call that this thread is serving, or None if it is no autograd thread."""
     if not _running or threading.get_ident() in _running or not is_in_engine():
         return None
     calls = dict(_running)
@@ -70,7 +70,7 @@ def caller() -> Call | None:
 
 
 def call_at(time_ns: int) -> Call | None:
-    """The call that was running at that time."""
+    """The backward call that was running at `time_ns`, if any."""
     for call in reversed(list(_recent)):
         if call.started_ns <= time_ns:
             return call if time_ns <= (call.ended_ns or time_ns) else None
@@ -78,7 +78,7 @@ def call_at(time_ns: int) -> Call | None:
 
 
 def users_line(top: FrameType) -> Frame | None:
-    """The innermost line of the user's on this thread, or else the line of backward()."""
+    """The innermost line of user code on this thread, or else the line that called backward()."""
     for frame in frames.outward(top):
         if frames.is_users(frame):
             code = frame.f_code
@@ -88,15 +88,15 @@ def users_line(top: FrameType) -> Frame | None:
 
 
 def callers_frames() -> list[FrameType]:
-    """What lies outside this thread's own frames, if this is one of autograd's threads."""
+    """On an autograd thread, the frames of the thread that called backward(). Else empty."""
     call = caller()
     return list(frames.outward(sys._current_frames().get(call.thread.ident or 0))) if call else []
 
 
 def take_stack(thread: int, tops: dict[int, FrameType]) -> list[FrameType]:
-    """A thread's stack, innermost first, with that of the autograd thread that works for it.
+    """A thread's stack, innermost first, including the autograd thread that runs its backward.
 
-    `tops` holds each thread's innermost frame. The threads that are used are taken out of it.
+    `tops` holds each thread's innermost frame. The threads that are used are removed from it.
     """
     stack = list(frames.outward(tops.pop(thread, None)))
     if stack and stack[0].f_code.co_name == ENGINE:
@@ -114,7 +114,7 @@ def is_in_engine() -> bool:
 
 
 def _is_native(thread: int, bottom: FrameType) -> bool:
-    """Whether C++ has started this thread. The channel's is the only such thread of ours."""
+    """Whether C++ started the thread. The channel's thread only looks native, so is excluded."""
     known = vars(threading)["_active"].get(thread)
     is_pythons = known is not None and type(known).__name__ != "_DummyThread"
     file = bottom.f_code.co_filename

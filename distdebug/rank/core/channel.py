@@ -1,6 +1,6 @@
-"""The rank's end of the probe channel, a socket that only the launcher shares.
+"""The rank's end of the probe channel, a private socket to the launcher.
 
-One thread answers the launcher while the script runs, even while it is inside a collective.
+One thread answers the launcher while the script runs, even while the script is in a collective.
 Once the launcher has gone, and in a forked child, sending does nothing and nothing waits.
 """
 
@@ -67,7 +67,7 @@ def is_open() -> bool:
 
 @contextlib.contextmanager
 def in_torch() -> Iterator[bool]:
-    """Hold off the interpreter's shutdown. Yields False if that has begun, and torch is unsafe."""
+    """Delay interpreter shutdown while this block uses torch. Yields False if that is too late."""
     with _answering:
         yield not _is_exiting
 
@@ -79,7 +79,7 @@ def hang_up() -> None:
 
 
 def stop_answering() -> None:
-    """Call this at exit: a thread that is inside torch at shutdown aborts the process."""
+    """Stop handling requests at exit: a thread inside torch at shutdown aborts the process."""
     global _is_exiting
     _is_exiting = True
     if setup is not None and _answering.acquire(timeout=_LAST_ANSWER_SECONDS):
@@ -92,11 +92,11 @@ def send(message: Message | None, **numbers: int) -> None:
             with _sending:
                 connection.sendall(wire.pack(message, **numbers), _NO_SIGPIPE)
         except OSError:
-            hang_up()  # half a message may have gone
+            hang_up()  # half a message may have been sent, so the stream is unusable
 
 
 def ask(question: Message, kind: type[T] | None = None) -> T | None:
-    """Wait for the launcher's answer. Returns None if that is empty, or the launcher has gone."""
+    """Send a question and wait. Returns None for an empty answer, or if the launcher has gone."""
     number, answered = next(_ids), threading.Event()
     answers: list[T] = []
     _questions[number] = ([kind] if kind else [], answered, answers)
@@ -110,13 +110,13 @@ def ask(question: Message, kind: type[T] | None = None) -> T | None:
 
 
 def notice(text: str, topic: str = "") -> None:
-    """Tell the user, once for the whole job however many ranks say the same."""
+    """Show the user a message, once for the whole job however many ranks send it."""
     send(Notice(text, topic))
 
 
 @contextlib.contextmanager
 def degrading(purpose: str) -> Iterator[None]:
-    """Turn a fault of ours, usually a private name that has moved, into one warning."""
+    """Turn an exception in the block into one warning. The usual cause is a moved private name."""
     try:
         yield
     except Exception as error:
@@ -124,7 +124,7 @@ def degrading(purpose: str) -> Iterator[None]:
 
 
 def warn_of_fault(purpose: str, error: Exception) -> None:
-    """Warn once. If a signal handler of the script's raised the error, raise it again instead."""
+    """Warn once of distdebug's own error. Re-raise one that the script's signal handler raised."""
     handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
     if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
         raise error
@@ -192,7 +192,7 @@ def _take_request(line: Json, handle: Callable[[Message, Reply], None]) -> None:
 
 
 def _forget() -> None:
-    """Reset this module in a forked child, which may become a rank, and may have held locks."""
+    """Reset this module in a forked child, which may become a rank and may inherit held locks."""
     global _socket, setup, _decoder, _sending, _answering
     if _socket is not None:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Tells a rank's main thread from others, and the user's frames from libraries' and ours."""
+"""Identifies the rank's main thread, and tells the user's frames from all others."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ _chosen_clock: int | None = None
 
 
 def choose_main_thread() -> None:
-    """A framework may do a rank's work on a thread of its own."""
+    """Treat this thread as the rank's main one, since a framework may run a rank on any thread."""
     global _chosen, _chosen_clock
     _chosen = threading.current_thread()
-    if sys.platform == "linux":  # now, since asking for it after the thread's end could crash
+    if sys.platform == "linux":  # get the clock now: doing so after the thread ends could crash
         _chosen_clock = time.pthread_getcpuclockid(threading.get_ident())
 
 
@@ -35,14 +35,14 @@ def main_thread() -> threading.Thread:
 
 
 def main_cpu_seconds() -> float:
-    """macOS has only the whole process's."""
+    """The main thread's CPU time. macOS gives only the process's, less the calling thread's."""
     if sys.platform != "linux":
         return time.process_time() - time.thread_time()
     try:
         return time.clock_gettime(
             _chosen_clock or time.pthread_getcpuclockid(main_thread().ident or 0)
         )
-    except OSError:  # it has just ended
+    except OSError:  # the thread has just ended
         return 0.0
 
 
@@ -61,7 +61,7 @@ def is_channel(file: str) -> bool:
 def is_debugger(file: str) -> bool:
     module = sys.modules.get("debugpy") or sys.modules.get("pydevd")
     home = getattr(module, "__file__", None)
-    # Its compiled parts have relative names.
+    # The debugger's Cython modules have relative file names.
     return bool(home and file.startswith((os.path.dirname(home) + os.sep, "_pydevd_")))
 
 
@@ -75,7 +75,7 @@ def is_users_file(file: str) -> bool:
 
 
 def is_suspended(top: FrameType | None) -> bool:
-    """Whether a thread is stopped in the debugger. It may be running an expression there."""
+    """Whether a thread is stopped in the debugger, perhaps evaluating an expression there."""
     return any(frame.f_code.co_name == "do_wait_suspend" for frame in outward(top))
 
 
@@ -86,7 +86,10 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def other_threads() -> dict[int, FrameType]:
-    """Each one's innermost frame. Our own would be a cycle, and keep the script's values alive."""
+    """The innermost frame of every other thread, by thread id.
+
+    This thread's frame would form a reference cycle, and so keep the script's values alive.
+    """
     tops = sys._current_frames()
     del tops[threading.get_ident()]
     return tops
@@ -97,7 +100,7 @@ def visible_frames(whole: Iterable[FrameType]) -> list[FrameType]:
     for frame in whole:
         file = frame.f_code.co_filename
         if is_debugger(file) or is_channel(file):
-            stack.clear()  # whatever these have called is theirs too
+            stack.clear()  # also hide the frames that the debugger or the channel has called
         elif not is_ours(file):
             stack.append(frame)
     return stack[:_MAX_FRAMES]

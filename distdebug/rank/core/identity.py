@@ -1,4 +1,4 @@
-"""Which rank this process is: as torch.distributed has it, else as its launcher's variables do."""
+"""Finds this process's rank: from torch.distributed, or else from environment variables."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def is_known() -> bool:
 
 
 def distributed_if_joined() -> Any:
-    """torch.distributed while it has a group, else None."""
+    """torch.distributed while its default group exists, else None."""
     distributed: Any = getattr(loaded_torch(), "distributed", None)
     return distributed if getattr(distributed, "is_initialized", bool)() else None
 

@@ -1,4 +1,4 @@
-"""Runs code just after the script imports a module, so that we never import it first."""
+"""Runs code just after the script imports a module, so that distdebug never imports it first."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 
 
 class _Finder:
+    """A sys.meta_path entry that wraps one module's loader, to run an action after the import."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name = name
         self._action = action
