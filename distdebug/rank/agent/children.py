@@ -1,6 +1,7 @@
-"""Scripts that start their own ranks: a child that calls init_process_group becomes that rank.
+"""Handles scripts that start their own ranks: a child becomes one in init_process_group.
 
-A forked child inherits all that it needs. A spawned one gets it with what multiprocessing sends.
+A forked child inherits the setup and the patches. A spawned child gets them through the preparation
+data that multiprocessing sends.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from distdebug.rank.core import channel, frames, import_hook
 from distdebug.rank.core.patching import Around, Function, PatchedCall, observe
 from distdebug.rank.debugger import lifecycle as debugger
 
-# The child runs this before it has the parent's sys.path, and may lack distdebug.
+# A spawned child runs this before it has the parent's sys.path. It may lack distdebug.
 _ARM_CHILD = """
 import os, sys
 try:
@@ -40,7 +41,7 @@ except Exception as error:
 """
 
 _parents_setup: RankSetup | None = None
-_has_asked_in: int | None = None  # a pid
+_has_asked_in: int | None = None  # the pid of the process that has asked to become a rank
 _has_children = False
 
 
@@ -55,7 +56,7 @@ def expect_children(setup: RankSetup) -> None:
 
 
 def arm(fields: list[Any]) -> None:
-    """In a spawned child, before any of the script."""
+    """Install distdebug's hooks in a spawned child, before any of the script runs."""
     setup = RankSetup(*fields)._replace(origin=SPAWNED)
     if setup.world_size == 1:
         startup.install_patches(setup)
@@ -63,6 +64,8 @@ def arm(fields: list[Any]) -> None:
 
 
 class _Arming:
+    """Unpickling this object in a spawned child installs distdebug's hooks there."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         assert _parents_setup is not None
         names = {"folder": _parents_setup.job_folder, "fields": list(_parents_setup)}
@@ -80,7 +83,7 @@ def _follow_spawning(spawn: Any) -> None:
 
 
 def _is_helper() -> bool:
-    """Whether the child that is being started can be no rank, so is left as it is."""
+    """Whether the child being started cannot be a rank: a DataLoader worker, or a rank's child."""
     if channel.setup is not None and channel.setup.origin == SPAWNED:
         return True
     files = (frame.f_code.co_filename for frame in frames.outward(sys._getframe()))
@@ -99,7 +102,7 @@ def _follow_processes(module: Any) -> None:
         yield
         process = call["self"]
         if _follows_children() and process.exitcode is not None:
-            # After the last of its ranks, the parent is rank 0 again.
+            # Once its last child rank has been reaped, the parent is rank 0 again.
             _ask_for_rank(ChildReaped(process.pid, process.exitcode))
 
     with channel.degrading("follow child processes"):
@@ -109,7 +112,7 @@ def _follow_processes(module: Any) -> None:
 
 
 def _follow_signals(module: Any) -> None:
-    """A pool ends its workers by a signal, and that is no failure of theirs."""
+    """Announce signals to children, so that a pool ending its workers is not seen as a failure."""
 
     def send(call: PatchedCall) -> None:
         if _follows_children() and call["self"].returncode is None:
@@ -141,7 +144,7 @@ def _reporting(run: Function) -> None:
 
 
 def _ask_for_rank(question: Message) -> None:
-    """Tell the launcher of something that can make this parent another rank, and become that."""
+    """Send an event that may change this parent's rank, and adopt the rank in the answer."""
     if (setup := channel.setup) is not None and (new := channel.ask(question, NewRank)):
         channel.setup = setup._replace(rank=new.rank, world_size=new.world_size)
         startup.wait_to_begin()
@@ -149,14 +152,14 @@ def _ask_for_rank(question: Message) -> None:
 
 
 def _follow_init(torch: Any) -> None:
-    """Scripts import init_process_group by name, so what it calls is wrapped."""
+    """Detect init_process_group by the functions that it calls, since scripts import it by name."""
 
     def meet(call: PatchedCall) -> None:
         if place := rendezvous.place_in(call.arguments):
             _enlist(*place)
 
     def new_group(call: PatchedCall) -> Around:
-        if not torch.distributed.is_initialized():  # given a store, it has made no rendezvous
+        if not torch.distributed.is_initialized():  # given a store, torch makes no rendezvous
             _enlist(call["group_rank"], call["group_size"])
         with _without_parents_local_rank():
             yield
@@ -168,9 +171,10 @@ def _follow_init(torch: Any) -> None:
 
 @contextlib.contextmanager
 def _without_parents_local_rank() -> Iterator[None]:
-    """From torch 2.15, NCCL takes its GPU from LOCAL_RANK, which every child has inherited as 0.
+    """Hide the LOCAL_RANK of 0 that every child inherits from its parent.
 
-    Under python there would be no such variable, and torch would go by the rank.
+    From torch 2.15, NCCL takes its GPU from that variable. Under plain python it would be unset,
+    and torch would choose by rank.
     """
     is_spawned = channel.setup is not None and channel.setup.origin == SPAWNED
     is_inherited = is_spawned and os.environ.get("LOCAL_RANK") == "0"
@@ -191,7 +195,7 @@ def _enlist(rank: int, world_size: int) -> None:
     if setup is not None:
         if _follows_children() and setup.world_size == 1 < world_size:
             _ask_for_rank(ParentBecomesRank(rank, world_size))
-    elif _has_asked_in is None:  # else this is a rank's own child, or has been turned down
+    elif _has_asked_in is None:  # else this is a rank's child, or the launcher has refused it
         _has_asked_in = os.getpid()
         with contextlib.suppress(OSError):  # the job has ended
             _become_rank(parents, rank, world_size)

@@ -1,4 +1,4 @@
-"""--check-collectives: tells the launcher of each collective just before it runs.
+"""--check-collectives: reports each collective to the launcher just before it runs.
 
 The hook is a kernel in torch's dispatcher, so it also sees the calls that C++ makes.
 """
@@ -21,12 +21,12 @@ from distdebug.rank.core.patching import Function
 from distdebug.rank.debugger import stops
 
 _numbers: dict[tuple[object, ...], Iterator[int]] = defaultdict(itertools.count)
-_libraries: list[Any] = []  # its kernels last as long as it does
+_libraries: list[Any] = []  # kernels stay registered only while their Library is alive
 
 
 def check_collectives(torch: Any) -> None:
     _libraries.append(torch.library.Library("c10d", "IMPL"))
-    # Every call passes this key, even in inference mode, and after tracing has had its turn.
+    # Every call passes through BackendSelect, even in inference mode, and only after any tracing.
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     for name in calls.COLLECTIVES:
         if hasattr(torch.ops.c10d, name):
@@ -51,11 +51,11 @@ def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu:
     call = calls.read(operator, args, kwargs)
     if call is None or len(call.members) < 2:
         return
-    # With this frame it would be a cycle, which keeps the script's tensors and groups alive.
+    # Leave out this frame: the cycle would keep the script's tensors and groups alive.
     stack = [*frames.outward(sys._getframe(1)), *backward.callers_frames()]
     caller = _callers_frame(stack)
     place = short_place(caller.f_code.co_filename, caller.f_lineno) if caller else "a native thread"
-    # A group can have two backends, and the order between them is free.
+    # A group can have a CPU and a GPU backend, whose collectives need no common order.
     series = (call.group, call.members, on_gpu)
     question = Collective(call, place, next(_numbers[series]), on_gpu, _blocks(stack))
     if (mismatch := channel.ask(question, Mismatch)) is not None:
@@ -70,7 +70,7 @@ def _callers_frame(stack: list[FrameType]) -> FrameType | None:
 
 
 def _blocks(stack: list[FrameType]) -> bool:
-    """The operator's own argument says so only in newer versions."""
+    """Whether the call is synchronous. The operator has that argument only in newer torch."""
     for frame in stack[:12]:
         if frame.f_code.co_filename.endswith("distributed_c10d.py"):
             return not frame.f_locals.get("async_op", True)

@@ -1,7 +1,7 @@
 """Follows destroy_process_group, which on NCCL waits until every peer has called it too.
 
-So `finally: destroy_process_group()` can hold back for ever the exception that is ending a rank.
-The launcher is told of that exception before the wait begins.
+So `finally: destroy_process_group()` can block for ever while an exception is ending the rank. That
+exception is reported to the launcher before the wait begins.
 """
 
 from __future__ import annotations
@@ -41,14 +41,14 @@ def _destroy(call: PatchedCall) -> Around:
 
 
 def _groups_ended_by(chosen: Any) -> list[Any]:
-    """Only those on a GPU."""
+    """The groups with a GPU backend that `destroy_process_group(chosen)` destroys."""
     default, known = groups.world().default_pg, list(groups.by_name().values())
     ending = known if chosen is None or chosen is default else [g for g in known if g is chosen]
     return [group for group in ending if groups.gpu_backend(group) is not None]
 
 
 def _count(ending: list[Any]) -> Record:
-    """Returns the wait for the largest of the groups."""
+    """Count this call for each group, and return the record of the largest group's wait."""
     records = []
     for group in ending:
         counter = counters.of_destroying(groups.name_of(group))
@@ -71,8 +71,10 @@ def _forget(ended: list[Any]) -> None:
 
 
 def _keep_for_late_works(backend: groups.GpuBackend | None) -> None:
-    """In torch 2.14 a Work of ProcessGroupNCCL2 uses its backend as it is freed, even if that has
-    been freed first. A script that still holds one would then hang at its exit.
+    """Leak a ProcessGroupNCCL2 backend before torch 2.15.
+
+    In torch 2.14 a Work uses its backend as the Work is freed, even if the backend was freed first.
+    A script that still holds a Work would then hang at exit.
     """
     if backend is not None and backend.is_nccl2 and loaded_torch().__version__ < (2, 15):
         import ctypes
@@ -81,6 +83,7 @@ def _keep_for_late_works(backend: groups.GpuBackend | None) -> None:
 
 
 def _tell_of_error(error: BaseException | None, caller: FrameType) -> bool:
+    """Report the failure that the main thread is handling. Returns whether there is one."""
     is_failure = isinstance(error, Exception) or (
         isinstance(error, SystemExit) and crashes.exit_code(error) != 0
     )
@@ -91,5 +94,5 @@ def _tell_of_error(error: BaseException | None, caller: FrameType) -> bool:
     is_fatal = not uncaught.may_be_caught(error, frames.outward(caller))
     channel.send(Destroying(crashes.exit_code(error), crash, is_fatal))
     if is_fatal and crash and not crash.lost_peer:
-        stops.after_failure(error, crash)  # now, since this thread may never come back
+        stops.after_failure(error, crash)  # stop now, since destroy_process_group may never return
     return True

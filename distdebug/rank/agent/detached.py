@@ -1,4 +1,4 @@
-"""A joined rank that is left without `serve`: it resumes, and gets its own timeouts back."""
+"""Lets a joined rank run on without `serve`: resumes it, and restores the script's timeouts."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ _news = "has lost `distdebug serve`"
 
 
 def say(rank: int | None, text: str) -> None:
-    """In one write, since the ranks of a machine share their standard error."""
+    """Print a line to stderr in one write, since the ranks of a machine share that stream."""
     line = printable(text)
     with contextlib.suppress(OSError):
         os.write(2, f"distdebug: {'' if rank is None else f'rank {rank}: '}{line}\n".encode())
 
 
 def let_go(reason: str) -> None:
-    """`serve` has said farewell. Closing the channel leads to `go_on`."""
+    """Handle Farewell from `serve`: note the reason and close the channel, which runs `go_on`."""
     global _news
     _news = reason
     channel.hang_up()
 
 
 def go_on(rank: int) -> None:
-    """Runs on the channel's thread, once the channel has closed."""
+    """Undo the effects of debugging. Runs on the channel's thread, after the channel closes."""
     try:
         with channel.in_torch() as may_enter:
             if may_enter:
@@ -47,13 +47,17 @@ def go_on(rank: int) -> None:
     if not shutdown.has_ended():
         say(rank, f"{_news}; {outlook}")
     with contextlib.suppress(Exception):
-        debugger.abandon()  # last, so that what it resumes has those timeouts
+        debugger.abandon()  # last, so that resumed threads get the restored timeouts
     with contextlib.suppress(Exception):
         _tell_of_endless_waits(rank)
 
 
 def _tell_of_endless_waits(rank: int) -> None:
-    """torch cannot shorten the timeout of a wait that has begun, nor in old versions of others."""
+    """Warn of a wait that outlasts the script's timeout because it still has a lifted one.
+
+    torch cannot shorten the timeout of a wait that has begun. Old versions cannot shorten that of
+    later waits either.
+    """
     told_at = -_REPEAT_SECONDS
     while frames.main_thread_exists():
         time.sleep(_LOOK_SECONDS)

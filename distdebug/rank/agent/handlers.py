@@ -1,4 +1,4 @@
-"""What a rank does with each kind of message from the launcher, on the channel's thread."""
+"""Handles each kind of message from the launcher, on the channel's thread."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ def handle(message: Message, reply: Reply) -> None:
         shutdown.report_thread_end()
         return
     if groups.gpu_backends() and not graph_capture.is_capturing():
-        streams.adopt_device()  # a dump queries CUDA events, which would make a context on GPU 0
+        # A recorder dump queries CUDA events, which would otherwise create a context on GPU 0.
+        streams.adopt_device()
     HANDLERS[type(message)](message, reply)
 
 
@@ -61,7 +62,7 @@ def _start_debugger(message: to_rank.StartDebugger, reply: Reply) -> None:
 
 
 def _on_hidden_thread(work: Callable[[], None]) -> None:
-    """For slow work, since the channel's thread has to stay free to answer."""
+    """Run slow work on a new thread, so that the channel's thread stays free to answer."""
     thread = threading.Thread(target=work, daemon=True)
     channel.hide_from_debugger(thread)
     thread.start()

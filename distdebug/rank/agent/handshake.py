@@ -13,18 +13,20 @@ from distdebug.model.job_file import JobFile
 
 _CONNECT_SECONDS = 3.0
 _CHALLENGE_SECONDS = 15.0
-_WELCOME_SECONDS = 30.0  # `serve` may first have to close the run before this one
+_WELCOME_SECONDS = 30.0  # `serve` may first have to close the previous run
 
 
 class Unreachable(Exception):
-    pass
+    """`serve` cannot be reached, or is no longer accepting this rank."""
 
 
 class WrongSecret(UsageError):
-    pass
+    """The process at the job file's address does not know the job file's secret."""
 
 
 class ServeConnector:
+    """Opens a rank's authenticated connections to `serve`, and remembers the working address."""
+
     def __init__(self, job: JobFile, info: RankInfo) -> None:
         self._job = job
         self._info = info
@@ -63,7 +65,7 @@ class ServeConnector:
         nonces = (nonce, challenge.get("nonce"))
         expected = handshake.proof(secret, handshake.SERVE, *nonces)
         if not handshake.is_same(challenge.get("proof"), expected):
-            connection.sendall(wire.encode("claim"))  # so that its user hears of this too
+            connection.sendall(wire.encode("claim"))  # so that `serve` reports the wrong secret too
             raise WrongSecret(
                 "the job file's secret is not that of the `distdebug serve` at its address; "
                 "use the file that this `serve` wrote"
@@ -88,7 +90,7 @@ class ServeConnector:
 
 
 def _read_line(connection: socket.socket) -> wire.Json:
-    """A byte at a time: what follows the last line is for another reader."""
+    """Read one line a byte at a time, since the bytes after the handshake have another reader."""
     line = b""
     while not line.endswith(b"\n"):
         byte = connection.recv(1)

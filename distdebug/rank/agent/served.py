@@ -1,4 +1,7 @@
-"""Makes this process a rank of `distdebug serve`. Once it has begun, nothing here may end it."""
+"""Makes this process a rank of `distdebug serve`.
+
+Once the script has begun, no failure in this module may end the process.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from distdebug.rank.core import channel, frames, identity
 from distdebug.rank.debugger import lifecycle as debugger
 
 _PATIENCE_SECONDS = 10.0  # `serve` may be starting too, and a shared folder may lag
-_SILENCE_SECONDS = 60.0  # of a `serve` that is alive, but suspended
+_SILENCE_SECONDS = 60.0  # how long to wait for a `serve` that is alive but suspended
 _F_SETOWN_EX, _F_OWNER_TID = 15, 0
 
 _has_joined = False  # a forked child inherits this, and so does not join again
@@ -30,14 +33,14 @@ _faults: socket.socket | None = None
 
 
 def join_as_command(path: str) -> bool:
-    """Returns whether the script is to stop on entry."""
+    """Join for the `distdebug join` command. Returns whether to stop on entry."""
     os.environ.update(slurm.torch_variables(os.environ))
     try:
         return _join(path, None, is_worker=False)
     except Unreachable as error:
         detached.say(_own_rank(), f"{error}; the script runs without it")
     except UsageError as error:
-        # `serve` may have ended since torchrun's first attempt, which is no reason to fail this.
+        # `serve` may have ended since torchrun's first attempt, which must not fail a restart.
         can_be_restart = bool(identity.number("TORCHELASTIC_MAX_RESTARTS"))
         if not can_be_restart:
             detached.say(_own_rank(), str(error))
@@ -60,7 +63,10 @@ def join_as_worker(path: str, rank: int | None, caller: FrameType) -> Reporting:
 
 
 class Reporting:
-    """A framework catches what its workers raise, so only a `with` block can tell us of it."""
+    """The context manager that `distdebug.join` returns. Reports an exception that leaves it.
+
+    A framework catches what its workers raise, so no excepthook would see that exception.
+    """
 
     def __enter__(self) -> None:
         pass
@@ -73,7 +79,7 @@ class Reporting:
 
 
 def _join(path: str, rank: int | None, is_worker: bool) -> bool:
-    """Returns whether the script is to stop on entry."""
+    """Connect to `serve` and wait for the start. Returns whether to stop on entry."""
     global _has_joined, _faults
     info = _describe_self(rank, is_worker)
     connector, probe = _connect_patiently(path, info)
@@ -142,7 +148,10 @@ def _connect_patiently(path: str, info: RankInfo) -> tuple[ServeConnector, socke
 
 
 def _take_urgent_data(connection: socket.socket) -> None:
-    """Urgent data raises SIGURG, so `serve` gets a stack even while native code holds the GIL."""
+    """Direct the SIGURG of TCP urgent data to this thread.
+
+    `serve` sends urgent data to get a stack dump even while native code holds the GIL.
+    """
     if sys.platform == "linux":
         owner = struct.pack("ii", _F_OWNER_TID, threading.get_native_id())
         fcntl.fcntl(connection, _F_SETOWN_EX, owner)

@@ -1,4 +1,4 @@
-"""Tells the launcher how the script ended, before any exit handler can delay the news."""
+"""Reports to the launcher how the script ended, before any exit handler can delay the report."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from distdebug.rank.status import crashes
 _GLOO_SETTLES_SECONDS = 1.0
 
 _reported: list[BaseException] = []
-_ended_in: int | None = None  # a pid, since a forked child inherits this
+_ended_in: int | None = None  # the pid that has reported its end, since a fork inherits this
 
 
 def silence_reported_errors() -> None:
-    """The launcher prints a traceback once for the job. A script's own hook still runs."""
+    """Skip the tracebacks that the launcher prints for the job. A script's own hook still runs."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -37,9 +37,10 @@ def silence_reported_errors() -> None:
 
 
 def let_gloo_settle() -> None:
-    """A gloo thread frees a collective's tensors just after it ends, and needs the GIL for that.
+    """Wait briefly at exit until gloo's threads are idle.
 
-    If the interpreter is shutting down by then, a rank that has succeeded aborts.
+    A gloo thread frees a collective's tensors just after the collective ends, and needs the GIL for
+    that. If the interpreter is shutting down by then, a rank that has succeeded aborts.
     """
     if "torch" not in sys.modules or not os.path.isdir("/proc/self/task"):
         return
@@ -57,7 +58,7 @@ def _is_running_gloo_worker(thread: str) -> bool:
 
 
 def report_abrupt_exit() -> None:
-    """For a launcher that sees no exit code."""
+    """Report the status given to os._exit, for a launcher that cannot see the exit code."""
 
     def exit_now(call: PatchedCall) -> None:
         if isinstance(call["status"], int) and not has_ended():
@@ -68,7 +69,7 @@ def report_abrupt_exit() -> None:
 
 
 def report_uncaught_errors() -> None:
-    """In a worker, whose main thread does not run under our `try`."""
+    """Report errors through the excepthooks, for a worker, which does not run under `main`."""
 
     def on_thread(call: PatchedCall) -> None:
         if call["details"].thread is frames.main_thread():
@@ -79,14 +80,17 @@ def report_uncaught_errors() -> None:
 
 
 def report_thread_end() -> None:
-    """A worker's process outlives the thread that was the rank."""
+    """Report that the rank's thread has ended. A worker's process outlives that thread."""
     if not has_ended():
         _send_end(Ended(0))
     channel.hang_up()
 
 
 def leave() -> None:
-    """A connection that closes with data unread is reset, which can lose the last words."""
+    """Report the end, and wait until the launcher has read everything.
+
+    A connection that closes with unread data is reset, which can lose the last messages.
+    """
     if not has_ended():
         _send_end(Ended(0))
     channel.stop_answering()
@@ -104,7 +108,7 @@ def report_success() -> None:
 
 
 def report(error: BaseException) -> SystemExit:
-    """Report what ended the script, and return what to raise so as to exit as Python would."""
+    """Report what ended the script. Returns a SystemExit with the code that Python would give."""
     tell_of(error)
     if isinstance(error, SystemExit):
         return error
@@ -140,7 +144,7 @@ def _past_ours(entry: TracebackType | None) -> TracebackType | None:
 
 
 def _behind_spawn(error: BaseException) -> BaseException:
-    """In mp.spawn's child, torch turns an exception into an exit."""
+    """The child's own exception, if mp.spawn has turned it into a SystemExit. Else `error`."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_torchs = "".join(files[-1:]).endswith("torch/multiprocessing/spawn.py")
     return error.__context__ or error if isinstance(error, SystemExit) and is_torchs else error
@@ -168,6 +172,6 @@ def _tell_launcher(error: BaseException, code: int) -> None:
     try:
         stops.after_failure(cause or error, crash)
     except KeyboardInterrupt:
-        pass  # Ctrl-C while it was held: the failure is already known
+        pass  # Ctrl-C while the rank was held: the failure is already reported
     finally:
         channel.send(Released())

@@ -1,17 +1,17 @@
-"""torch's variables, from those that srun gives a task."""
+"""Derives torch.distributed's environment variables from those that srun gives a task."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
-# Below the ports that the kernel hands out.
+# MASTER_PORT stays below the kernel's range of ephemeral ports.
 _FIRST_PORT, _PORTS = 15000, 15000
 _STEPS_APART = 16
 
 
 def torch_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """Only those that are not set. None outside a step, or under a torchrun that srun started."""
+    """The variables to add to `env`. Empty outside a Slurm step, or under torchrun."""
     if "RANK" in env or not {"SLURM_PROCID", "SLURM_STEP_ID"} <= env.keys():
         return {}
     found = {
@@ -27,12 +27,12 @@ def torch_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _first_host(hosts: str) -> str:
-    """`gpu[07-09,12],big1` begins with gpu07."""
+    """The first host of a Slurm node list: gpu07 for `gpu[07-09,12],big1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
 def _tasks_here(env: Mapping[str, str]) -> str | None:
-    """`2(x3),1` is two tasks on each of three nodes, and one on a fourth."""
+    """This node's task count. Slurm's `2(x3),1` is two on each of three nodes, then one."""
     counts = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", "")
     nodes_before = _number(env.get("SLURM_NODEID", ""))
     for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d{1,9})\))?", counts):
@@ -43,7 +43,7 @@ def _tasks_here(env: Mapping[str, str]) -> str | None:
 
 
 def _port(job: str, step: str) -> str:
-    """The same on every task, and unlike that of other jobs and steps on the node."""
+    """A port that all tasks of a step agree on, and that other jobs and steps rarely get."""
     return str(_FIRST_PORT + (_number(job) * _STEPS_APART + _number(step)) % _PORTS)
 
 

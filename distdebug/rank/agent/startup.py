@@ -1,4 +1,4 @@
-"""The start-up of a rank, whoever has started its process: its channel, hooks and patches."""
+"""Sets up a rank's channel, hooks and patches, however its process was started."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def become_rank(
 
 
 def wait_to_begin() -> bool:
-    """Wait until the launcher lets the script go on. Returns whether it is to stop on entry."""
+    """Wait until the launcher lets the script run. Returns whether to stop on entry."""
     return stops.wait_for_launcher(Ready(os.getpid()))
 
 
@@ -80,7 +80,7 @@ def _report_faults_to(descriptor: int, with_sigterm: bool) -> None:
 
 def report_faults_to_stderr() -> None:
     faulthandler.enable(2)
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # else the script's has replaced ours
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # else the script has its own handler
         faulthandler.unregister(signal.SIGTERM)
 
 
@@ -88,7 +88,7 @@ def _take_breakpoint_calls(setup: RankSetup) -> None:
     os.environ["PYTHONBREAKPOINT"] = os.environ.get("PYTHONBREAKPOINT") or BREAKPOINT_HOOK
 
 
-# What each origin of a rank enables, in order. Exit handlers run in the opposite order.
+# The start-up steps in order, each with the origins that need it. Exit handlers run in reverse.
 _STEPS: list[tuple[set[str], Callable[[RankSetup], object]]] = [
     ({LAUNCHED, SPAWNED, JOINED}, lambda _: atexit.register(shutdown.let_gloo_settle)),
     ({LAUNCHED}, lambda _: atexit.register(channel.stop_answering)),

@@ -1,4 +1,4 @@
-"""A sys.stdin that asks the launcher for each line, so that it cannot take the prompt's."""
+"""A sys.stdin that asks the launcher for each line, so that it never takes the prompt's input."""
 
 from __future__ import annotations
 
