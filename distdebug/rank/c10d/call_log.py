@@ -1,4 +1,4 @@
-"""Notes, as calls start, what the flight recorder leaves out: sends, receives and roots."""
+"""Logs, as calls start, what the flight recorder leaves out: sends, receives and root ranks."""
 
 from __future__ import annotations
 
@@ -28,20 +28,20 @@ _ROOTS_KEPT = 32
 
 @dataclass
 class _Notes:
-    """Of one group's CPU side, or of its GPU side."""
+    """What is logged for one backend of a group: its CPU backend, or its GPU backend."""
 
-    # By direction, peer and tag. None once they cannot be trusted to pair up.
+    # Transfer counts by direction, peer and tag. None once they may not match the peers' counts.
     posted: dict[tuple[str, int, int], int] | None = field(default_factory=dict)
     roots: deque[tuple[int | None, int, str]] = field(
         default_factory=lambda: deque(maxlen=_ROOTS_KEPT)
     )
-    has_gaps: bool = False  # gloo numbers transfers too, so the ranks' counts no longer agree
+    has_gaps: bool = False  # gloo's sequence numbers count transfers too, so may differ by rank
 
 
 class _Transfer(NamedTuple):
     direction: str
     group: weakref.ref[Any]
-    peer: int | None  # in the group's count
+    peer: int | None  # the peer's rank within the group
     tag: int
     number: int | None
     shape: Any
@@ -50,7 +50,7 @@ class _Transfer(NamedTuple):
 
 
 transfers_started = 0
-has_functional_transfers = False  # C++ starts these, unseen
+has_functional_transfers = False  # C++ starts these, so they cannot be counted
 destroyed: Counter[str] = Counter()  # calls of destroy_process_group, by counter
 _of_group: weakref.WeakKeyDictionary[Any, tuple[_Notes, _Notes]] = weakref.WeakKeyDictionary()
 _of_work: weakref.WeakKeyDictionary[Any, _Transfer] = weakref.WeakKeyDictionary()
@@ -69,7 +69,7 @@ def follow(torch: Any) -> None:
 
 
 def transfer_in(frame: FrameType) -> Record | None:
-    """The send or recv that this frame is starting, if it is our wrapper's."""
+    """The send or recv that this frame is starting, if it is the frame of a patched call."""
     call = call_in(frame, _start_transfer)
     return _as_record(call.note) if call and call.note else None
 
@@ -84,7 +84,7 @@ def group_of_cpu_transfer(work: Any) -> Any:
 
 
 def counts_alike(group: Any) -> bool:
-    """Whether the sequence numbers of its CPU side count collectives alone. NCCL's always do."""
+    """Whether the group's CPU sequence numbers count only collectives, as NCCL's always do."""
     return not (has_functional_transfers or _notes(group, on_gpu=False).has_gaps)
 
 
@@ -116,7 +116,7 @@ def progress() -> int:
 
 
 def root_of(group: Any, number: int | None, on_gpu: bool) -> int | None:
-    """The global rank that was the root of a collective; with no number, of the last."""
+    """The global rank of a collective's root. With no number, that of the last rooted one."""
     members = groups.members(group) or ()
     noted = list(_notes(group, on_gpu).roots)
     roots = [root for its_number, root, _ in noted if number in (None, its_number)]
@@ -124,7 +124,7 @@ def root_of(group: Any, number: int | None, on_gpu: bool) -> int | None:
 
 
 def rooted_calls() -> list[Record]:
-    """Where gloo has no recorder, these still show the root of a rank that has got through."""
+    """Recent rooted CPU collectives, which show this rank's roots if gloo has no recorder."""
     return [
         Record(method, group=name, number=number, root=root_of(group, number, False), is_done=True)
         for name, group in groups.by_name().items()
@@ -134,7 +134,7 @@ def rooted_calls() -> list[Record]:
 
 
 def _sides(group: Any) -> list[bool]:
-    """The values of `on_gpu` that the group has."""
+    """One `on_gpu` value for each backend that the group has."""
     has = {False: groups.has_cpu_backend(group), True: groups.gpu_backend(group) is not None}
     return [on_gpu for on_gpu in has if has[on_gpu]]
 
@@ -163,7 +163,7 @@ def _as_record(transfer: _Transfer) -> Record:
 
 
 def _start_transfer(call: PatchedCall) -> Around:
-    """Count a transfer before the call, since NCCL's first transfer to a peer blocks in there."""
+    """Count a transfer before the call, since NCCL's first transfer to a peer blocks in it."""
     global transfers_started
     transfers_started += 1
     direction, group = call.patch.name[:4], call["self"]

@@ -1,4 +1,4 @@
-"""Reads a call of one of torch's communication operators, as its dispatcher passes it."""
+"""Describes a call of a torch communication operator, from the dispatcher's arguments."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _has_told_of_reduce_op = False
 
 
 def read(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-    """None if the operator does not communicate, or its group is not one of torch.distributed's."""
+    """Describe a call. None if it does not communicate, or torch.distributed lacks its group."""
     schema = operator._schema
     given = dict(zip((each.name for each in schema.arguments), args, strict=False), **kwargs)
     group = _group(given.get("process_group", given.get("group_name")))

@@ -1,6 +1,6 @@
-"""Lists the rank's operations, also those that C++ starts for DDP, DTensor and FSDP.
+"""Lists the rank's operations, including those that C++ starts for DDP, DTensor and FSDP.
 
-They come from torch's flight recorders for gloo and for ProcessGroupNCCL, and from nccl2.py.
+The records come from torch's flight recorders for gloo and ProcessGroupNCCL, and from nccl2.py.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING, _YES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"), tuple("1yYtT")
 _KEPT_OF_A_GROUP = 16
 _MAX_UNFINISHED = 256
-_TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")  # this rank first, in the group's count
+_TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")  # group ranks, this rank first
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -41,13 +41,13 @@ _DTYPES = {
     "Byte": "uint8",
 }
 
-# By recorder: the summary then, whether the records have lines, and the records.
+# By recorder: its summary at the last dump, whether that dump had source lines, and its records.
 _cached: dict[str, tuple[Any, bool, list[Record]]] = {}
 _has_wrapped = False  # whether NCCL's recorder has dropped its oldest entries
 
 
 def exists(recorder: str = CPU) -> bool:
-    # With blocking waits NCCL retires no entry, and keeps pointers to events that have gone.
+    # With blocking waits, NCCL's recorder retires no entry, and keeps pointers to freed events.
     if recorder == GPU and any(os.environ.get(name, "")[:1] in _YES for name in _BLOCKING):
         return False
     size = next((os.environ[name] for name in _SIZES if name in os.environ), None)
@@ -59,9 +59,9 @@ def can_read(backend: groups.GpuBackend) -> bool:
 
 
 def switch_on(torch: Any) -> None:
-    """Older versions keep no entries unless they are asked to."""
+    """Turn the recorder on before torch 2.13, where it is off by default."""
     if torch.__version__ < (2, 13) and not any(name in os.environ for name in _SIZES):
-        is_renamed = hasattr(c10d(torch), f"{CPU}_json")  # the old name then earns a warning
+        is_renamed = hasattr(c10d(torch), f"{CPU}_json")  # the old variable then causes a warning
         os.environ[_SIZES[0] if is_renamed else _SIZES[1]] = "2000"
 
 
@@ -81,13 +81,13 @@ def unfinished_on_gpu() -> list[Record]:
 
 
 def sees_everything(on_gpu: bool) -> bool:
-    """Whether any functional collective that is under way there would be listed."""
+    """Whether every functional collective in progress on the GPU, or the CPU, can be listed."""
     is_readable = all(map(can_read, groups.gpu_backends())) if on_gpu else bool(_status(CPU))
     return is_readable and not call_log.has_functional_transfers
 
 
 def recent() -> list[Record]:
-    """The unfinished ones, with the lines that started them, and each group's last few."""
+    """The unfinished operations with their source lines, and each group's last few."""
     return (_read(CPU, with_lines=True) if _status(CPU) else []) + _on_gpu(with_lines=True)
 
 
@@ -96,34 +96,35 @@ def last() -> Record | None:
 
 
 def completions() -> object:
-    """A value that changes whenever an operation on the GPU finishes. It is cheap."""
+    """A value that is cheap to get, and changes whenever an operation on the GPU finishes."""
     counts = [each["last_completed_collective"] for each in _status(GPU).values()]
     return counts, nccl2.completions()
 
 
 def parse(entries: Sequence[Any], members_of: Mapping[str, Sequence[int] | None]) -> list[Record]:
-    """The entries that are worth keeping, in their order."""
+    """Turn a recorder's entries into records, oldest first, dropping those of no use."""
     records = []
     kept: Counter[str] = Counter()
     newest: dict[str, int] = {}
-    batches: dict[tuple[str, int, int], tuple[str, bool]] = {}  # its state; has it its own name
+    # Each batch's state, and whether it is a named collective.
+    batches: dict[tuple[str, int, int], tuple[str, bool]] = {}
     for entry in reversed(entries):
-        group = entry["process_group"][0]  # its pg_id differs between ranks
+        group = entry["process_group"][0]  # the group's name, since pg_id differs between ranks
         backend, _, name = str(entry["profiling_name"]).partition(":")
         on_gpu, started_ns = backend != "gloo", entry["time_created_ns"]
         if newest.setdefault(group, entry["pg_id"]) != entry["pg_id"]:
-            continue  # of a group that was destroyed, and whose name has been used again
+            continue  # the entry's group was destroyed, and its name has been reused
         if on_gpu and graph_capture.was_capturing(started_ns):
             continue
         # gloo's `state` never changes. NCCL's is also "completed" before the end event is recorded.
         state = "retired" if entry["retired"] else entry["state"]
         transfer = _TRANSFER.fullmatch(name)
-        # A batch's parts are never retired. They come before its own entry, with the same counts.
+        # A batch's parts are never retired. They precede the batch's entry, and have its counts.
         counts = (group, entry["collective_seq_id"], entry.get("p2p_seq_id", 0))
         if counts in batches:
             state, has_name = batches[counts]
             if has_name:
-                continue  # such as the broadcasts that make up an uneven all_gather
+                continue  # a part of a named collective, such as an uneven all_gather's broadcast
         elif name.endswith("coalesced"):
             batches[counts] = (state, name != "coalesced")
             if name == "coalesced":
@@ -183,7 +184,7 @@ def _from_nccls_recorder(with_lines: bool) -> list[Record]:
     numbers = {backend.name: backend.sequence_number() for backend in backends}
     status = _status(GPU)
     records = list(_read(GPU, with_lines))
-    # A group counts its first collective before it connects, and records it only afterwards.
+    # A group counts its first collective before it connects, but records it only afterwards.
     for backend in backends:
         is_recorded = any(r.group == backend.name and r.kind != TRANSFER for r in records)
         # A group with a row in the summary has had entries, which newer ones may have replaced.
@@ -197,7 +198,7 @@ def _from_nccls_recorder(with_lines: bool) -> list[Record]:
 
 
 def _with_numbered_transfers(records: list[Record], issued: Mapping[str, int]) -> list[Record]:
-    """No recorder numbers NCCL's transfers, but a lane's finish in the order posted."""
+    """Number NCCL's transfers, which no recorder does. Those of one lane finish in order."""
     left = Counter(record.lane for record in records)
     numbered = []
     for record in records:
@@ -209,7 +210,10 @@ def _with_numbered_transfers(records: list[Record], issued: Mapping[str, int]) -
 
 
 def _is_in_use(recorder: str) -> bool:
-    """A recorder reads its size when it is first used, and the script may yet set that size."""
+    """Whether a backend uses the recorder yet.
+
+    An earlier dump would fix the recorder's buffer size, which the script may still set.
+    """
     if not exists(recorder):
         return False
     if recorder == CPU:
@@ -221,7 +225,7 @@ def _is_in_use(recorder: str) -> bool:
 
 
 def _status(recorder: str) -> dict[str, Any]:
-    """Each group's counts, without the entries."""
+    """The recorder's summary: each group's counts, without the entries."""
     return dict(_dump(recorder, False).get("pg_status") or {}) if _is_in_use(recorder) else {}
 
 
@@ -268,7 +272,7 @@ def _dump(recorder: str, with_entries: bool, with_lines: bool = False) -> dict[s
 
 @contextlib.contextmanager
 def _inductor_left_alone() -> Iterator[None]:
-    """A dump with frames looks at `torch._inductor`, and so imports it, which takes seconds."""
+    """Keep a dump with frames from importing `torch._inductor`, which takes seconds."""
     names, ours = vars(loaded_torch()), threading.get_ident()
 
     class StandIn:

@@ -1,4 +1,4 @@
-"""torch.distributed's process groups: their names and members, which torch keeps in private."""
+"""Reads the names, members and backends of process groups from torch's private state."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe
 is_followed = False
 has_full_group = False
 _ever_joined = False
-_destroyed: dict[int, tuple[int, ...] | None] = {}  # a `finally` destroys them before we report
+# Members of destroyed groups, by id: a `finally` may destroy a group before its error is reported.
+_destroyed: dict[int, tuple[int, ...] | None] = {}
 _gpu_backends: weakref.WeakKeyDictionary[Any, GpuBackend | None] = weakref.WeakKeyDictionary()
 
 
 class GpuBackend:
-    """The NCCL side of a group. It does not keep the group alive."""
+    """A group's NCCL backend and its capabilities. Holds only a weak reference to the group."""
 
     def __init__(self, group: Any, backend: Any) -> None:
         self._group = weakref.ref(group)
@@ -35,7 +36,7 @@ class GpuBackend:
 
     @functools.cached_property
     def constant(self) -> Record:
-        """What all of its collectives share."""
+        """The Record fields that all of this backend's collectives share."""
         return Record("a collective", group=self.name, members=members(self._group()), on_gpu=True)
 
     def sequence_number(self) -> int:
@@ -75,7 +76,7 @@ def by_name() -> dict[str, Any]:
 
 
 def members(group: Any) -> tuple[int, ...] | None:
-    """Global ranks, in the group's order."""
+    """The group's global ranks, in the group's order."""
     if ranks := world().pg_group_ranks.get(group):
         return tuple(sorted(ranks, key=ranks.get))
     return _destroyed.get(id(group))
@@ -86,7 +87,7 @@ def name_of(group: Any) -> str:
 
 
 def gpu_backend(group: Any) -> GpuBackend | None:
-    """None if the group has none that runs ahead of the host. gloo blocks, even on a GPU."""
+    """The group's NCCL backend, if any. gloo is not one, since it blocks even on a GPU."""
     try:
         return _gpu_backends[group]
     except KeyError:
@@ -104,7 +105,7 @@ def has_cpu_backend(group: Any) -> bool:
 
 
 def sequence_number(group: Any, on_gpu: bool) -> int | None:
-    """With gloo for the CPU and NCCL for the GPU, each has a count of its own."""
+    """The count of the group's CPU or GPU backend. gloo and NCCL each keep their own."""
     nccl = gpu_backend(group)
     try:
         if on_gpu:

@@ -15,8 +15,8 @@ from distdebug.model.messages.from_rank import LastCallsFile
 from distdebug.model.snapshot import Frame
 from distdebug.rank.core import channel
 
-_folder: str | None = None  # the job's; None where the launcher may be on another machine
-_slots: dict[str, int] = {}  # by counter: the offset of its slot
+_folder: str | None = None  # the job folder; None if the launcher may be on another machine
+_slots: dict[str, int] = {}  # each counter's offset in the shared memory
 _NOWHERE = Frame("", 0, "", False)
 
 
@@ -28,7 +28,7 @@ def share_in(job_folder: str | None) -> None:
 def publish(
     constant: Record, number: int, name: str, place: Frame | None, is_awaited: bool
 ) -> None:
-    """`constant` holds what is the same for all operations under its counter."""
+    """Write an operation to its counter's slot. `constant` has the fields that never vary."""
     counter = constant.counter
     if counter not in _slots:
         encoded = last_calls.encode_counter(constant)
@@ -49,7 +49,7 @@ def awaited() -> list[Record]:
 
 
 def forget() -> None:
-    """New groups take the names of destroyed ones, and count from zero again."""
+    """Clear all slots, since new groups reuse destroyed groups' names and count from zero."""
     if used := len(_slots) * SLOT_BYTES:
         _slots.clear()
         _memory()[:used] = bytes(used)

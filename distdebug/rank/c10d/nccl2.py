@@ -1,8 +1,8 @@
 """Records the operations of ProcessGroupNCCL2, which is "nccl" from torch 2.15 on.
 
-That backend writes to no flight recorder in torch 2.14, so this uses the hooks that a process group
-calls around each operation. It keeps no Work, since that would keep the operation's tensors. It
-learns of a completion from the backend's watchdog, up to LAG_SECONDS late.
+That backend writes to no flight recorder in torch 2.14, so this module uses the hooks that a
+process group calls around each operation. No Work is kept, since that would keep the operation's
+tensors alive. Completions come from the backend's watchdog, up to LAG_SECONDS late.
 """
 
 from __future__ import annotations
@@ -50,15 +50,15 @@ class _Call:
 
 
 _ids = itertools.count()
-_open: dict[int, _Call] = {}  # on a stream, and not yet seen to be done
-_starting: dict[int, _Call] = {}  # by thread: between its two hooks
+_open: dict[int, _Call] = {}  # enqueued on a stream, and not yet seen to be done
+_starting: dict[int, _Call] = {}  # by thread: the call between its pre-hook and its post-hook
 _batches: dict[int, list[_Call]] = {}  # by thread: between the start and the end of coalescing
 _finished: dict[str, deque[_Call]] = {}  # by group: the last few collectives
 _completions = 0
 
 
 def begin(group: GpuBackend, call: Any, place: Frame | None) -> None:
-    """`call` is torch's PreHookArgs."""
+    """Record the start of an operation. `call` is torch's PreHookArgs."""
     if not graph_capture.is_capturing() and call.name.name not in ("SPLIT", "NEW_WINDOW"):
         tensors = (call.input_tensors or call.output_tensors)[:8]
         _starting[threading.get_ident()] = _Call(
@@ -84,7 +84,7 @@ def enqueued(work: Any) -> None:
 
 
 def abandon() -> None:
-    """This thread's call has raised, so its second hook will not come."""
+    """Forget this thread's call if it has raised, since its post-hook will not run."""
     _starting.pop(threading.get_ident(), None)
 
 
@@ -109,7 +109,7 @@ def _follow(calls: list[_Call], work: Any) -> None:
 
 
 def completions() -> int:
-    """How many operations have finished."""
+    """Retire the finished operations, and return how many have finished so far."""
     global _completions
     for key, call in list(_open.items()):
         if (call.is_done or len(_open) > _MAX_OPEN) and _open.pop(key, None) is not None:
@@ -129,7 +129,7 @@ def records() -> list[Record]:
 
 
 def numbers_in_progress() -> dict[str, int]:
-    """torch 2.14 counts a collective only after it has connected."""
+    """The numbers of collectives that are still connecting, which torch 2.14 has not counted."""
     return {call.group.counter: call.number for call in _connecting() if not _is_transfer(call)}
 
 

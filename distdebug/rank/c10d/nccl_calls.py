@@ -1,4 +1,4 @@
-"""Notes, for each operation on a GPU, what no recorder has: which stream waits for it.
+"""Tracks which CUDA stream waits for each GPU operation, which no flight recorder knows.
 
 Nothing here is installed until the script makes its first NCCL group.
 """
@@ -37,7 +37,7 @@ _COLLECTIVE_METHODS = ("all", "_allgather", "barrier", "broadcast", "gather", "s
 _REDUCING_METHODS = ("reduce", "_reduce_scatter")
 _HOOK_ID = 0x64697374  # any number that the script's own hooks are unlikely to use
 _MAX_NOTES = 4096
-_WRAPPER_DEPTH = 12  # frames between a hook and the wrapper of a group's method, at most
+_WRAPPER_DEPTH = 12  # the most frames between a hook and the patched method of its group
 
 
 @dataclass
@@ -61,7 +61,7 @@ _batch_ids = itertools.count()
 
 
 def follow_group(group: Any) -> None:
-    """Does nothing for a group that has no GPU backend."""
+    """Start tracking a group's operations, if the group has a GPU backend."""
     if (backend := groups.gpu_backend(group)) is None:
         return
     _install(loaded_torch())
@@ -72,7 +72,7 @@ def follow_group(group: Any) -> None:
 
 
 def release_group(group: Any) -> None:
-    """C++ must hold no Python function once the interpreter has gone."""
+    """Stop tracking a group, and remove its hooks: C++ must not hold them past Python's exit."""
     if (backend := groups.gpu_backend(group)) is None:
         return
     if backend.has_hooks:
@@ -85,14 +85,14 @@ def release_group(group: Any) -> None:
 
 
 def placed(record: Record) -> stream_order.Operation:
-    """An unfinished operation, with what is known of its place among the streams."""
+    """An unfinished operation, with its stream and the stream that waits for it, if known."""
     if (note := _notes.get((record.counter, record.number))) is not None:
         record = record._replace(started_at=record.started_at or note.place)
         is_held = note.awaited_on is None
         return stream_order.Operation(
             record, note.stream, note.awaited_on, note.awaited_ns, is_held, note.batch
         )
-    # C++ has started it, for DDP or as a functional collective, and waits for it unseen.
+    # C++ started this operation, for DDP or as a functional collective, so no wait() is observed.
     if streams.has_switched:
         return stream_order.Operation(record)
     operation = stream_order.Operation(record, streams.DEFAULT)
@@ -121,7 +121,7 @@ def is_from_python(record: Record) -> bool:
 
 
 def note_start(constant: Record, name: str, number: int, work: Any) -> None:
-    """`work` is None for a synchronous operation, which runs on the current stream."""
+    """Track a new operation. `work` is None for a synchronous one, on the current stream."""
     if graph_capture.is_capturing():
         return
     place = backward.users_line(sys._getframe(1))
@@ -144,7 +144,7 @@ def note_wait(work: Any) -> None:
 
 
 def _publish_counts(is_awaited: bool) -> None:
-    """Covers what C++ has started, on a torch whose groups have no hooks."""
+    """Publish the collectives that C++ has started, for a torch whose groups have no hooks."""
     for backend in groups.gpu_backends():
         number = backend.sequence_number()
         if not backend.has_hooks and number and (backend.counter, number) not in _notes:
@@ -205,7 +205,7 @@ def _end_batch(call: PatchedCall) -> Around:
 
 
 def _attach(notes: list[_Note], work: Any) -> None:
-    """Tie operations to their Work. With none, the current stream waits for them from now on."""
+    """Tie operations to their Work. Without a Work, mark the current stream as waiting for them."""
     if work is not None:
         _of_work[work] = notes
     for note in notes:
@@ -225,7 +225,7 @@ def _after_call(backend: GpuBackend, call: Any) -> None:
     with channel.degrading("record an NCCL operation"):
         if backend.is_nccl2:
             nccl2.enqueued(call.work)
-        # A collective that C++ has started passes no wrapper of ours, so it is published here.
+        # A collective that C++ starts bypasses the patched methods, so it is published here.
         callers = itertools.islice(frames.outward(sys._getframe()), _WRAPPER_DEPTH)
         if any(map(is_starting, callers)) or graph_capture.is_capturing():
             return

@@ -1,4 +1,4 @@
-"""How ranks find each other: a store on loopback, and their arguments sent to the launcher."""
+"""Keeps torch's store on loopback, and reports each rendezvous to the launcher."""
 
 from __future__ import annotations
 
@@ -30,11 +30,12 @@ _STORE_PARAMETERS = (
     "use_libuv",
 )
 _attempts = itertools.count()
-_hosted: list[Any] = []  # a slower rank may need it after this one has destroyed its group
+# This rank's store: a slower rank may need it after this rank has destroyed its group.
+_hosted: list[Any] = []
 
 
 def keep_store_on_loopback(torch: Any) -> None:
-    """torch listens on every interface, unless it is handed a socket."""
+    """Give TCPStore a socket on loopback, since by default it listens on every interface."""
 
     def create(call: PatchedCall) -> None:
         host, port = call["host_name"], call["port"]
@@ -46,7 +47,7 @@ def keep_store_on_loopback(torch: Any) -> None:
             if needs_socket and (listener := _bind(port)):
                 call["port"] = listener.getsockname()[1]
                 call["master_listen_fd"] = listener.detach()
-                if torch.__version__ < (2, 8):  # its libuv server cannot take a socket
+                if torch.__version__ < (2, 8):  # before 2.8, libuv cannot take a socket
                     call["use_libuv"] = False
 
     observe(c10d(torch).TCPStore, "__init__", create, _STORE_PARAMETERS)
@@ -60,7 +61,7 @@ def _bind(port: int) -> socket.socket | None:
 
 
 def report_arguments(torch: Any) -> None:
-    """Only the launcher sees all ranks, so it judges whether their arguments can work together."""
+    """Send each rendezvous's arguments to the launcher, which checks that the ranks agree."""
 
     def rendezvous(call: PatchedCall) -> Around:
         yield  # torch returns a generator, which has not yet tried to connect
@@ -102,7 +103,7 @@ def keep_store_for_others() -> None:
 
 
 def place_in(call: dict[str, Any]) -> tuple[int, int] | None:
-    """The rank and the world size that a rendezvous is given."""
+    """The rank and the world size in a rendezvous's arguments, URL or environment."""
     from urllib.parse import parse_qsl, urlparse
 
     try:
@@ -114,7 +115,7 @@ def place_in(call: dict[str, Any]) -> tuple[int, int] | None:
             for name in ("rank", "world_size")
         )
     except (KeyError, ValueError, TypeError, AttributeError):
-        return None  # torch has its own message for these
+        return None  # torch reports these errors itself
     return rank, world_size
 
 

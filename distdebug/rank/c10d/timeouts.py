@@ -1,7 +1,7 @@
 """Lifts torch's timeouts, so that a pause of any length kills nothing.
 
-They are lifted where they are set: torch cannot change one that is already counting. The script's
-own are noted, for a rank that loses its launcher and trains on.
+Each timeout is lifted where it is set, since torch cannot change one that is already counting. The
+script's own values are saved, for a rank that loses its launcher and trains on.
 """
 
 from __future__ import annotations
@@ -26,23 +26,25 @@ _TIMED_METHODS = {
     "ProcessGroupGloo": ["_set_default_timeout"],
     "ProcessGroupNCCL": ["_set_default_timeout"],
 }
-# After a CUDA error the watchdog aborts the rank, so nothing could be looked at. ProcessGroupNCCL
-# reads the first of these, and NCCL2 the second. They also turn off the abort on a timeout.
+# After a CUDA error the watchdog aborts the rank, leaving nothing to debug. These variables stop
+# that: ProcessGroupNCCL reads the first, and NCCL2 the second. They also stop aborts on a timeout.
 _NCCL_WITHOUT_ABORTS = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
 }
 _NCCL_BACKENDS = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
-# Nearly every method of these has an overload that takes a timeout.
+# Nearly every method of these classes has an overload that takes a timeout.
 _TIMED_CLASSES = ["ProcessGroup", "Backend"]
 _SETTERS = ("set_timeout", "_set_default_timeout")
 _STORES_DEFAULT = timedelta(seconds=300)
 
 _is_lifting = False
 _is_debugged: Callable[[], bool] = bool
-_own: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()  # groups and stores
+# The script's own timeouts, by group or store.
+_own: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
 _own_variables: dict[str, str | None] = {}
-_shortest: timedelta | None = None  # of the groups', also of one that is still being made
+# The script's shortest timeout for any group, even one that is still being made.
+_shortest: timedelta | None = None
 
 
 def lift(torch: Any, is_debugged: Callable[[], bool]) -> None:
@@ -70,7 +72,7 @@ def own_seconds(group_name: str) -> float | None:
 
 
 def restore() -> None:
-    """For what begins from now on."""
+    """Restore the script's timeouts and NCCL variables. Waits in progress are not affected."""
     global _is_lifting
     _is_lifting = False
     for name, value in _own_variables.items():
@@ -97,8 +99,8 @@ def _backends(group: Any) -> list[Any]:
 
 
 def _note_group(group: Any, store: Any, timeout: timedelta) -> None:
-    """init_process_group gives its timeout to its store too."""
-    if hasattr(group, "_device_types"):  # a rank that is no member gets a number
+    """Save a group's timeout. init_process_group gives the same timeout to its store."""
+    if hasattr(group, "_device_types"):  # a non-member gets an int in place of a group
         _own[group] = timeout
         if store is not None and groups.world().default_pg in (None, group):
             _own[store] = timeout
@@ -110,7 +112,7 @@ def _note_shortest(timeout: timedelta) -> None:
 
 
 def _lift_existing(torch: Any) -> None:
-    """A worker may join after its framework has made the group."""
+    """Lift the timeouts of existing groups: a worker may join after its framework made them."""
     for group, (_, store) in list(groups.world().pg_map.items()):
         for backend in _backends(group)[:1]:
             _note_group(group, store, backend.options._timeout)
@@ -125,10 +127,10 @@ def _lift_existing(torch: Any) -> None:
 
 
 def _set_nccls_variables() -> None:
-    """A backend reads these as it is made, and the script may have set its own by then."""
+    """Set NCCL's variables just before a backend reads them, to override the script's own."""
     variables = dict(NCCL_WITHOUT_TIMEOUTS)
     if setup := channel.setup:
-        # A joined rank may have to train on without us, so a debugger alone is no reason there.
+        # A joined rank may have to train on alone, so only --post-mortem turns its aborts off.
         may_stop_at_error = setup.post_mortem or (_is_debugged() and setup.origin != JOINED)
         variables.update(_NCCL_WITHOUT_ABORTS if may_stop_at_error else {})
     for name in variables:
@@ -177,7 +179,7 @@ def _lift_methods(torch: Any) -> None:
 
 
 def _lift_wait(call: PatchedCall) -> None:
-    """gloo's send and recv keep the timeout that their group was made with, unless given one."""
+    """Set Work.wait's timeout. Without one, gloo's send and recv use their group's first one."""
     if len(call.args) > 1 or call.kwargs:
         _lift_arguments(call)
     elif call_log.transfers_started:
@@ -198,7 +200,7 @@ def _lift_setting(call: PatchedCall) -> None:
     owner = call.args[0]
     for timeout in (*call.args, *call.kwargs.values()):
         if _is_lifting and isinstance(timeout, timedelta) and timeout != LIFTED:
-            # A backend's Python object may not outlive this call, but its group's does.
+            # Save under the group: a backend's Python object may not outlive this call.
             holders = [group for group in list(_own) if owner in _backends(group)]
             _own[holders[0] if holders else owner] = timeout
     _lift_arguments(call)
@@ -223,7 +225,7 @@ def _lift_property(owner: type, name: str) -> None:
 
 
 def _lift_stores(torch: Any) -> None:
-    """Constructors have a default timeout, so there may be no argument to replace."""
+    """Lift the timeouts of store and gloo constructors, including their default values."""
 
     def with_timeout(call: PatchedCall) -> Around:
         timed = (timedelta, c10d(torch).ProcessGroupGloo._Options)
@@ -245,7 +247,7 @@ def _lift_stores(torch: Any) -> None:
 
 
 def _lift_nccl(torch: Any) -> None:
-    """A backend that the script makes itself has a timeout in its options, or else a default."""
+    """Lift the timeout of an NCCL backend that the script constructs, with or without options."""
 
     def construct(call: PatchedCall) -> Around:
         if _is_lifting:

@@ -1,4 +1,4 @@
-"""Reads from a thread's stack which of torch.distributed's calls it is in."""
+"""Reads from a thread's stack which torch.distributed call the thread is in."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _wait_for_store(_: PatchedCall) -> None:
 
 
 def awaited_in(frame: FrameType) -> Any:
-    """The Work that this frame waits for, if it is the frame of our wrapper of Work.wait."""
+    """The Work that this frame waits for, if it is the frame of the patched Work.wait."""
     call = call_in(frame, _wait_for_work)
     return call.args[0] if call else None
 
@@ -88,7 +88,10 @@ def failed_operation(stack: list[FrameType]) -> Operation | None:
 
 
 def called_on(stack: list[FrameType], on_cpu: list[Record] | None) -> Record | None:
-    """`on_cpu` is what is unfinished there, if known. It tells a group's two backends apart."""
+    """The communication call that a stack is in, if any.
+
+    `on_cpu` lists the unfinished CPU operations, if known, to tell a group's two backends apart.
+    """
     call = _outermost_call(stack)
     name = call.f_code.co_name if call else ""
     if name in _GROUP_MAKERS:
@@ -103,7 +106,7 @@ def called_on(stack: list[FrameType], on_cpu: list[Record] | None) -> Record | N
         if transfer is not None and (is_wait or transfer.on_gpu):
             return transfer._replace(name=name if name in _TRANSFERS else transfer.name)
     record = None if call is None else _from_arguments(name, call.f_locals, on_cpu)
-    # Elsewhere in such a call, it may be pickling or copying, and have started nothing yet.
+    # Outside the backend, a GPU call may be pickling or copying, and have started nothing yet.
     is_in_backend = any(nccl_calls.is_starting(f) or call_in(f, _wait_for_work) for f in stack)
     return record if record is None or is_in_backend or not record.on_gpu else None
 
@@ -131,7 +134,10 @@ def _from_arguments(name: str, given: Any, on_cpu: list[Record] | None) -> Recor
 
 
 def _needed_to_make(stack: list[FrameType]) -> list[int] | None:
-    """None for all ranks. A group that is bound to its GPU is split, by all of its ranks."""
+    """The ranks that a new group waits for, or None for all ranks.
+
+    If the default group is bound to a GPU, torch splits that group, which takes all of its ranks.
+    """
     makers = [f for f in stack if f.f_code.co_name == "new_group" and "ranks" in f.f_locals]
     ranks = makers[0].f_locals["ranks"] if makers else None
     is_split = getattr(groups.world().default_pg, "bound_device_id", None) is not None
@@ -143,7 +149,7 @@ def _outermost_call(stack: Iterable[FrameType]) -> FrameType | None:
     found = None
     for frame in stack:
         code = frame.f_code
-        # The group's own method is native, so only our wrapper of it has a frame.
+        # ProcessGroup.split_group is native, so its frame is `patching._called_by_name`'s.
         is_split = code.co_name == "split_group" and frames.is_ours(code.co_filename)
         can_wait = is_communication(code.co_name) or code.co_name == _BATCH
         if is_split or (code.co_filename == file and can_wait):
