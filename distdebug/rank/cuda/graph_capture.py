@@ -1,7 +1,7 @@
 """Follows the script's captures of CUDA graphs.
 
-A dump of NCCL's recorder queries CUDA events, which by default spoils a capture on any thread. And
-an operation that is captured does not run, so the recorder never sees it finish.
+A dump of NCCL's recorder queries CUDA events, which by default invalidates a capture on any thread.
+Also, a captured operation does not run, so the recorder never sees it finish.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any
 from distdebug.rank.core.patching import Around, PatchedCall, observe
 
 _capture_lock = threading.RLock()
-_began: dict[int, int] = {}  # by the id of each graph that is being captured: the time
+_began: dict[int, int] = {}  # the start time of each capture in progress, by the graph's id
 _periods: deque[range] = deque(maxlen=2000)  # of finished captures, in nanoseconds
 
 
@@ -57,6 +57,6 @@ def was_capturing(time_ns: int) -> bool:
 
 @contextlib.contextmanager
 def held_off() -> Iterator[bool]:
-    """Gives whether CUDA may be queried. If so, no capture begins until the block ends."""
+    """Yield whether CUDA may be queried. If so, no capture begins until the block ends."""
     with _capture_lock:
         yield not _began

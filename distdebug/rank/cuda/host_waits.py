@@ -1,7 +1,7 @@
-"""Tells from a thread's stack whether it is blocked on the GPU.
+"""Tells from a thread's stack whether the thread is blocked on the GPU.
 
-Its use of the CPU says nothing, since CUDA spins while it waits. So the evidence is the name of the
-native function that its innermost frame is calling.
+CPU use is no evidence, since CUDA spins while it waits. So this module goes by the name of the
+native function that the innermost frame is calling.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ from distdebug.rank.core import frames
 
 
 class Activity(enum.Enum):
-    WAITS_FOR_DEVICE = enum.auto()  # for all of its streams
+    """What a thread is waiting for, as far as its stack shows."""
+
+    WAITS_FOR_DEVICE = enum.auto()  # for all of the device's streams
     WAITS_FOR_STREAM = enum.auto()  # for the thread's current stream
     UNKNOWN = enum.auto()  # any operator blocks once CUDA's queue of launches is full
     ELSEWHERE = enum.auto()  # asleep, in I/O, or waiting for another thread or process
@@ -62,7 +64,7 @@ def activity(stack: Sequence[FrameType]) -> Activity:
 
 @functools.lru_cache(maxsize=64)
 def _callees(code: CodeType, offset: int) -> set[str]:
-    """What the instruction at `offset` may call. Python 3.10 can only give its line's names."""
+    """The names that the instruction at `offset` may call. On Python 3.10, all on its line."""
     *earlier, current = itertools.takewhile(
         lambda instruction: instruction.offset <= max(offset, 0), dis.get_instructions(code)
     )

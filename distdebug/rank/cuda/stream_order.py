@@ -1,4 +1,4 @@
-"""Which of a rank's unfinished GPU operations a stream waits for, and which wait for each other.
+"""Works out which unfinished GPU operations a stream waits for, and which wait for each other.
 
 These rules need no torch and no clock. An operation is behind an earlier one in two cases:
 
@@ -16,10 +16,12 @@ from distdebug.model.hang_evidence import TRANSFER, Record
 
 
 class Operation(NamedTuple):
+    """An unfinished GPU operation, and what is known of its streams."""
+
     record: Record
-    stream: int | None = None  # the one that was current at the call, if that is known
-    # The stream that surely waits for it, and since when: from the call for a synchronous
-    # operation, and from `wait()` for an asynchronous one.
+    stream: int | None = None  # the current stream at the call, if known
+    # The stream that is known to wait for this operation, and since when: from the call for a
+    # synchronous operation, and from `wait()` for an asynchronous one.
     awaited_on: int | None = None
     awaited_ns: float = math.inf
     is_held: bool = False  # the script has its Work, and has not called `wait()`
@@ -27,7 +29,7 @@ class Operation(NamedTuple):
 
 
 def awaited_by(stream: int, operations: Sequence[Operation]) -> list[Operation]:
-    """Those that must end before the stream is idle. All lists here are oldest first."""
+    """The operations that must end before the stream is idle. All lists are oldest first."""
     needed: list[Operation] = []
     series = set()
     for operation in reversed(operations):
@@ -38,7 +40,7 @@ def awaited_by(stream: int, operations: Sequence[Operation]) -> list[Operation]:
 
 
 def foremost(operations: Sequence[Operation]) -> list[Operation]:
-    """Those that are behind none of the others."""
+    """The operations that wait behind none of the others."""
     found: list[Operation] = []
     awaited_since: dict[int | None, float] = {}  # by stream
     for operation in operations:

@@ -1,6 +1,6 @@
-"""The rank's GPU and its current CUDA stream, for distdebug's own threads.
+"""Tracks the rank's GPU and current CUDA stream, so that distdebug's threads can use them.
 
-Both belong to a thread. A new thread starts on GPU 0, which is usually another rank's.
+CUDA keeps both per thread. A new thread starts on GPU 0, which is usually another rank's.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def follow(torch: Any) -> None:
 
 @hidden_from_compiler
 def current() -> int:
-    """The id of this thread's stream. CUDA must be in use."""
+    """The id of this thread's current stream. CUDA must already be initialised."""
     global _of_main, has_switched
     core = loaded_torch()._C
     stream = Stream(*core._cuda_getCurrentStream(core._cuda_getDevice()))
@@ -59,7 +59,7 @@ def of_main_thread() -> int:
 
 
 def used_devices() -> list[int]:
-    """The GPUs on which this process has a CUDA context. Asking does not make one."""
+    """The GPUs on which this process has a CUDA context. This call creates no context."""
     torch = loaded_torch()
     is_started = getattr(getattr(torch, "cuda", None), "_initialized", False)
     if not (is_started and hasattr(torch._C, "_cuda_hasPrimaryContext")):
@@ -75,13 +75,13 @@ def own_device() -> int | None:
 
 
 def adopt_device() -> None:
-    """Give this thread the rank's GPU."""
+    """Make the rank's GPU this thread's current device."""
     if (device := own_device()) is not None:
         loaded_torch()._C._cuda_setDevice(device)
 
 
 def adopt_stream() -> None:
-    """Give this thread the rank's GPU, and its main thread's stream."""
+    """Make the rank's GPU and the main thread's stream current on this thread."""
     adopt_device()
     if _of_main is not None:
         loaded_torch()._C._cuda_setStream(**_of_main._asdict())
