@@ -1,8 +1,8 @@
-"""Decides what a thread that stands still is blocked on. Snapshots and surveys both ask here.
+"""Decides what a stalled thread is blocked on, for snapshots and for hang evidence.
 
-On the CPU, a thread blocks inside the call that communicates. On a GPU it runs ahead, and blocks
-later or not at all. So there the answer comes from what the thread is doing (cuda/host_waits.py)
-and from what its CUDA stream holds (cuda/stream_order.py).
+On the CPU, a thread blocks inside the call that communicates. With a GPU the thread runs ahead, and
+blocks later or not at all. There the answer comes from what the thread is doing
+(cuda/host_waits.py) and from what its CUDA stream holds (cuda/stream_order.py).
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from distdebug.rank.core.patching import loaded_torch
 from distdebug.rank.cuda import host_waits, stream_order, streams
 from distdebug.rank.cuda.host_waits import Activity
 
-# A call that is not known to wait for the GPU may just be slow, as a library's first one is.
+# How long an unrecognised call must last to count as a wait: a library's first call can be slow.
 _UNKNOWN_CALL_SECONDS = 0.3
 _DDP_FILE = "torch/nn/parallel/distributed.py"
 _FUNCTIONAL_FILE = "torch/distributed/_functional_collectives.py"
@@ -31,7 +31,7 @@ _CALLS_WAIT = re.compile(r"wait\w*\(")
 
 
 class Blocked(NamedTuple):
-    """What a thread waits for. Fields that a Survey has too mean the same there."""
+    """What a thread waits for. Fields that HangEvidence also has mean the same there."""
 
     waits: Sequence[Record] = ()
     is_sure: bool = False
@@ -41,9 +41,10 @@ class Blocked(NamedTuple):
 
 
 def decide(stack: list[FrameType], pending: list[Record], seconds: float, is_idle: bool) -> Blocked:
-    """`stack` has stood still for `seconds`. An idle thread is using no CPU.
+    """What `stack` is blocked on, given that it has not moved for `seconds`.
 
-    `pending` is all that the rank has started and not finished, oldest first.
+    `pending` is the rank's unfinished operations, oldest first. `is_idle` says that the thread is
+    using no CPU.
     """
     if not (groups.is_followed and stack):
         return Blocked()
@@ -62,7 +63,7 @@ def decide(stack: list[FrameType], pending: list[Record], seconds: float, is_idl
 
 
 def in_call(top: FrameType) -> list[Record]:
-    """What any other thread of the script's waits for. Only its stack can tell."""
+    """What a thread other than the main one waits for, judging by its stack alone."""
     stack = list(frames.outward(top))
     called = c10d_waits.called_on(stack, None) if groups.is_followed else None
     return [] if called is None else [_as_recorded(called, [])]
@@ -109,7 +110,7 @@ def _behind_streams(
 ) -> Blocked:
     stream = streams.of_main_thread()
     own = [index for index, each in enumerate(operations) if called and _is_of(called, each)]
-    if called is not None and own:  # a call that blocks is the last that its thread has started
+    if called is not None and own:  # a blocking call is its thread's latest operation
         record = operations[own[-1]].record._replace(name=called.name)
         operations[own[-1]] = operations[own[-1]]._replace(
             record=record, stream=stream, awaited_on=stream
@@ -119,7 +120,7 @@ def _behind_streams(
         waits = stream_order.foremost(needed)
         queued = [o.record for o in operations if all(stream_order.is_behind(o, w) for w in waits)]
         return Blocked([w.record for w in waits], activity is not Activity.UNKNOWN, True, queued)
-    # The stream may still wait for an operation through an event or a future, which we do not see.
+    # The stream may still wait for an operation through an event or a future, which is not tracked.
     # And CUDA waits for every stream when it frees memory or loads a kernel, so after a long wait
     # even an operation that the script has not waited for can be the reason.
     possible = [operation for operation in operations if not operation.is_held]
@@ -135,7 +136,7 @@ def _is_of(called: Record, operation: stream_order.Operation) -> bool:
 
 
 def _named(connecting: Record, called: Record | None, stack: list[FrameType]) -> Record:
-    """NCCL's recorder has no name for an operation that is still connecting, but the stack may."""
+    """Name an operation from the stack, since NCCL's recorder has none while it connects."""
     if called is not None and called.kind == connecting.kind == COLLECTIVE:
         return connecting._replace(name=called.name)
     for code in (frame.f_code for frame in stack):
@@ -148,7 +149,7 @@ def _named(connecting: Record, called: Record | None, stack: list[FrameType]) ->
 
 
 def _as_recorded(called: Record, pending: list[Record]) -> Record:
-    """A call that waits on the CPU is the last that its thread has started."""
+    """Add recorded details to a blocking CPU collective, which is its group's latest one."""
     if called.kind != COLLECTIVE or called.on_gpu:
         return called
     if same := [record for record in pending if record.group == called.group]:
@@ -168,12 +169,12 @@ def _oldest_of_each_group(pending: list[Record]) -> list[Record]:
 
 
 def _unrecorded(stack: list[FrameType]) -> list[Record]:
-    """Before the recorder covered gloo, only the stack shows the waits that C++ starts."""
+    """Infer from the stack a wait that C++ started, for a torch that has no gloo recorder."""
     is_waiting = any(
         frame.f_code.co_name in ("wait_tensor", backward.ENGINE) or c10d_waits.awaited_in(frame)
         for frame in stack
     )
-    # With a GPU, the main thread is idle throughout backward, and so that proves nothing.
+    # With a GPU, the main thread is idle throughout backward, so idleness proves nothing.
     is_on_cpu = bool(groups.by_name()) and not streams.used_devices()
     if is_on_cpu and not flight_recorder.exists() and is_waiting:
         channel.notice("warning: torch keeps no record of collectives here, so a wait has no name")
@@ -187,7 +188,10 @@ def _is_in_torch(top: FrameType) -> bool:
 
 
 def _could_be_waiting(top: FrameType) -> bool:
-    """A script may sleep, or wait for a queue, while an asynchronous collective is under way."""
+    """Whether the frame is in torch or calls `wait`.
+
+    A script may instead sleep, or block on a queue, while an asynchronous collective is under way.
+    """
     file = top.f_code.co_filename
     return _is_in_torch(top) or (
         not user_code.is_standard(file)

@@ -35,7 +35,7 @@ def describe(error: BaseException) -> Crash:
 
 
 def raised_at(error: BaseException) -> str:
-    """The innermost line of the user's own, such as `train.py:41`."""
+    """The innermost line of user code in the traceback, such as `train.py:41`."""
     places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     places = [place for place in places if not frames.is_ours(place[0])]
     own = [place for place in places if frames.is_users_file(place[0])] or places
@@ -43,14 +43,14 @@ def raised_at(error: BaseException) -> str:
 
 
 def exit_code(error: BaseException) -> int:
-    """Python's, for a script that this error ends."""
+    """The exit code that Python gives a script that ends with this error."""
     if isinstance(error, SystemExit):
         return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An error and those behind it, newest first."""
+    """An error and its causes, newest first."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

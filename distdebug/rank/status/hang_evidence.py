@@ -1,4 +1,7 @@
-"""Answers the launcher's watch for hangs, from the channel's thread: a cheap pulse, or a survey."""
+"""Answers the launcher's hang monitor with a cheap Pulse, or with full HangEvidence.
+
+This runs on the channel's thread.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,14 @@ from distdebug.rank.status import blocking
 from distdebug.rank.status.reachable import reachable_code
 from distdebug.rank.status.unchanged import Unchanged
 
-_SETTLED_SECONDS = 0.3  # a rank that has communicated since is spared the recorder's dump
+_SETTLED_SECONDS = 0.3  # skip the slow recorder dump if the rank has communicated within this time
 _QUIET_WINDOW_SECONDS = 0.35
 _QUIET_SHARE_OF_CPU = 0.1
 _ASYNCHRONOUS = ("isend", "irecv", "batch_isend_irecv")
 
 
 class _Load:
-    """Whether some threads' CPU clock has nearly stood still of late."""
+    """Tracks whether a CPU clock has barely advanced in the last sampling window."""
 
     def __init__(self) -> None:
         self._last = (0.0, 0.0)
@@ -60,7 +63,8 @@ def pulse() -> Pulse:
 def take() -> HangEvidence:
     progress = call_log.progress()
     is_settled = _progress.seconds(progress) >= _SETTLED_SECONDS
-    issued = call_log.issued()  # first: what starts meanwhile then counts as not yet begun
+    # Read first, so that a call that starts meanwhile counts as not begun.
+    issued = call_log.issued()
     records = flight_recorder.recent() if is_settled else []
     tops = frames.other_threads()
     is_paused, (stack, is_main) = _is_paused(tops), _leading_stack(tops)
@@ -69,7 +73,7 @@ def take() -> HangEvidence:
     blocked = blocking.decide([] if is_paused else stack, pending, *_standstill(stack, is_main))
     elsewhere = [wait for top in tops.values() for wait in blocking.in_call(top)]
     if not blocked.waits and any(_is_standard(frame, "result") for frame in stack[:3]):
-        # The future may be any thread's work.
+        # The thread waits in Future.result(), and any other thread may be running that future.
         on_gpu = (
             blocking.decide(list(frames.outward(t)), pending, 0, False) for t in tops.values()
         )
@@ -98,8 +102,10 @@ def take() -> HangEvidence:
 
 
 def _leading_stack(tops: dict[int, FrameType]) -> tuple[list[FrameType], bool]:
-    """The main thread's stack, or that of the thread that it has joined, and whether it is the
-    main thread's. Both threads are taken out of `tops`.
+    """The stack that shows where the rank is, and whether that is the main thread's.
+
+    If the main thread is in Thread.join(), the joined thread's stack is used. Both threads are
+    removed from `tops`.
     """
     stack = backward.take_stack(frames.main_thread().ident or 0, tops)
     for frame in stack[:3]:
@@ -112,7 +118,7 @@ def _leading_stack(tops: dict[int, FrameType]) -> tuple[list[FrameType], bool]:
 def _standstill(stack: list[FrameType], is_main: bool) -> tuple[float, bool]:
     """How long the innermost frame has not moved, and whether the thread is idle there.
 
-    A thread that computes inside torch is not waiting, whatever is under way beside it.
+    A thread that computes inside torch is not waiting, even if a collective is under way.
     """
     seconds = _top.seconds([(id(f), f.f_lasti) for f in stack[:1]])
     is_quiet = _main_load.is_quiet(frames.main_cpu_seconds)
@@ -120,7 +126,7 @@ def _standstill(stack: list[FrameType], is_main: bool) -> tuple[float, bool]:
 
 
 def _still_for(stack: list[FrameType], progress: int) -> float:
-    """A GPU that works through a backlog is making progress, though its host stands still."""
+    """Seconds without progress. A GPU that works through a backlog counts as progress."""
     own = [frame for frame in stack if frames.is_users(frame)][:1] or stack[:1]
     place = [(id(f), f.f_lasti) for f in own]
     return _position.seconds((place, progress, waits.store_waits, flight_recorder.completions()))
@@ -142,7 +148,7 @@ def _may_communicate(top: FrameType) -> bool:
             code = frame.f_code
             roots += [code, *map(frame.f_globals.get, code.co_names)]
         elif _is_standard(frame, "_bootstrap_inner"):
-            # Not the script's own f_locals: reading those keeps what it then deletes alive.
+            # Avoid the script's own f_locals: reading them keeps alive what the script deletes.
             thread = frame.f_locals["self"]
             target = getattr(thread, "_target", None) or getattr(thread, "function", None)
             roots += [type(thread), target, type(getattr(target, "__self__", None))]

@@ -1,4 +1,4 @@
-"""The code that some objects could run, found without running any."""
+"""Finds the code that some objects could run, without running any of it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def reachable_code(roots: list[Any]) -> Iterator[CodeType]:
 
 
 def _neighbours(value: Any) -> list[Any]:
-    """Reads only dictionaries, so that none of the user's code runs."""
+    """The objects that `value` refers to. Reads only dictionaries, so that no user code runs."""
     kind = type(value)
     if kind is CodeType:
         return [constant for constant in value.co_consts if type(constant) is CodeType]

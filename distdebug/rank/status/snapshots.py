@@ -1,4 +1,4 @@
-"""Takes a snapshot from the channel's thread. It starts no communication and waits for none."""
+"""Takes a snapshot of the rank on the channel's thread, without communicating with peers."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from distdebug.rank.core import backward, frames
 from distdebug.rank.status import blocking, crashes
 from distdebug.rank.status.unchanged import Unchanged
 
-# A thread that is passing through a call is not waiting in it.
+# How long a thread must stay in a call to count as waiting in it, rather than passing through.
 _STANDSTILL_SECONDS = 0.02
-# Reading a recorder holds the GIL for tens of milliseconds, which would slow a running job.
+# The same for a snapshot that is not urgent. Reading a recorder holds the GIL for tens of
+# milliseconds, which would slow a running job.
 _UNHURRIED_STANDSTILL_SECONDS = 1.0
 _IDLE_SHARE_OF_CPU = 0.05
 _MAX_QUEUE = 64
@@ -28,7 +29,7 @@ _main_position, _progress = Unchanged(), Unchanged()
 
 
 def take(is_urgent: bool = True) -> Snapshot:
-    """A snapshot that is not urgent sees a wait only once the rank has stopped moving."""
+    """Describe the rank now. Unless urgent, report a wait only if the rank has stopped moving."""
     global _last_positions, _last_clocks
     main = frames.main_thread().ident or 0
     earlier, earlier_clocks = _last_positions, _last_clocks
@@ -89,6 +90,6 @@ def _sample(main: int) -> tuple[list[FrameType], dict[int, FrameType], dict[int,
 
 
 def _in_debugger(top: FrameType | None) -> bool:
-    # The debugger wraps every new thread, so its frames at the very bottom say nothing.
+    # The debugger wraps every new thread, so skip the outermost frame.
     stack = list(frames.outward(top))[:-1]
     return any(frames.is_debugger(frame.f_code.co_filename) for frame in stack)

@@ -1,6 +1,6 @@
 """Reads from the source whether an exception that is in flight will end the script.
 
-A job can be ended over the answer, so any doubt counts as "it may be caught".
+The launcher may end the job on this answer, so any doubt counts as "may be caught".
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ _SWALLOWING_CONTEXTS = ("suppress", "raises")
 
 
 def may_be_caught(error: BaseException, stack: Iterable[FrameType]) -> bool:
-    """`stack` is innermost first."""
+    """Whether a frame of `stack`, which is innermost first, may catch `error` and go on."""
     for frame in stack:
         file = frame.f_code.co_filename
         if frames.is_ours(file) or frames.is_debugger(file):
             continue
         try:
             tree = ast.parse("".join(linecache.getlines(file)))
-        except (SyntaxError, ValueError):  # it has been edited since
+        except (SyntaxError, ValueError):  # the file has been edited since it was loaded
             return True
         for node in reversed(_statements_around(tree, frame.f_lineno or 0)):
             if isinstance(node, ast.With) and _is_swallowing(node):
@@ -36,7 +36,7 @@ def may_be_caught(error: BaseException, stack: Iterable[FrameType]) -> bool:
 
 
 def _statements_around(node: ast.AST, line: int) -> list[ast.AST]:
-    """Outermost first, within the function that holds the line."""
+    """The nodes that enclose a line, outermost first, within the line's own function."""
     found: list[ast.AST] = []
     while inner := [child for child in ast.iter_child_nodes(node) if _holds([child], line)]:
         node = inner[0]
@@ -67,7 +67,7 @@ def _may_match(error: BaseException, kinds: ast.expr | None, frame: FrameType) -
 
 
 def _looked_up(node: ast.expr | None, frame: FrameType) -> object:
-    """The value of a global name, or of a module's attribute. No code is run for it."""
+    """The value of a global name or of a module's attribute, found without running any code."""
     if isinstance(node, ast.Name):
         return frame.f_globals.get(node.id, vars(builtins).get(node.id))
     if isinstance(node, ast.Attribute):
@@ -81,7 +81,7 @@ def _is_swallowing(node: ast.With) -> bool:
 
 
 def _raises_again(handler: ast.ExceptHandler) -> bool:
-    """Only a bare `raise` at the clause's end, with no way round it."""
+    """Whether the clause ends by raising its error again, with no way round that `raise`."""
     last, ways_round = handler.body[-1], (ast.Return, ast.Continue, ast.Break)
     is_bare_raise = isinstance(last, ast.Raise) and (
         last.exc is None or getattr(last.exc, "id", "") == handler.name

@@ -1,4 +1,4 @@
-"""For how long a value has been seen to stay the same."""
+"""Measures how long a value has stayed the same."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import time
 
 
 class Unchanged:
+    """Holds the last value seen, and the time at which that value first appeared."""
+
     def __init__(self) -> None:
         self._value: object = None
         self._since = 0.0
