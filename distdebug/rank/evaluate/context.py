@@ -1,4 +1,4 @@
-"""What the debugger is doing on this thread, if anything. The program's own code has no look."""
+"""Tracks what the debugger is evaluating on each thread. The script's own code has no entry."""
 
 from __future__ import annotations
 
@@ -9,25 +9,28 @@ from dataclasses import dataclass, field
 
 SHOWING = "showing"  # the thread is stopped, and the editor lists its values
 EXPRESSION = "expression"  # the console, a watch or a hover
-CONDITION = "condition"  # or a logpoint: the thread is running, and so may its peers be
+# A breakpoint's condition or a logpoint: the thread is running, and its peers may be too.
+CONDITION = "condition"
 
 _here = threading.local()
 
 
 @dataclass
 class Evaluation:
+    """One evaluation by the debugger: what it may do, and what the guards have found so far."""
+
     purpose: str
     source: str = ""
     guard_number: int | None = None  # set when other ranks run the same expression
-    only_reads: bool = False  # the thread whose values these are is in the middle of a call
+    only_reads: bool = False  # the frame belongs to a thread that is blocked in a call
     has_communicated: bool = False
     idle_gpus: set[object] = field(default_factory=set)
-    note: str = ""  # why the result is not the whole truth
+    note: str = ""  # a caveat to show with the result, such as that it is only one rank's part
     refusal: str = ""
 
     @property
     def may_wait(self) -> bool:
-        """A running thread may, as the program would; and an expression, for its own collective."""
+        """Whether blocking is allowed: in a running thread, or for the expression's collective."""
         return self.purpose == CONDITION or self.has_communicated
 
 

@@ -1,7 +1,7 @@
 """Answers the session's questions about a stopped frame, on the thread that is stopped.
 
-The questions come over the probe channel, one at a time. What they refer to lives only as long
-as the errand, so nothing of the program's is kept alive.
+The questions come over the probe channel, one at a time. The values that they refer to are held
+only until `serve` returns, so none of the script's objects is kept alive.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from distdebug.rank.tensors.gather import Gather
 
 
 def serve(number: int, frame: FrameType) -> Any:
-    """Returns what was gathered, if anything, for the debugger to show."""
+    """Run the session's orders until they end. Returns the gathered tensor, if any, to show."""
     readiness.begin_grace()
     call = _FrameCall(frame)
     answer: Json = {}
@@ -42,7 +42,7 @@ def serve(number: int, frame: FrameType) -> Any:
 
 
 class _FrameCall:
-    """Each public method is an order that the session can give."""
+    """The state of one series of orders. Each public method is an order from the session."""
 
     def __init__(self, frame: FrameType) -> None:
         self._frame = frame
@@ -62,7 +62,7 @@ class _FrameCall:
             and not digests.is_definition(value)
         ]
         found = {}
-        # Scalars go first, and no value gets all that is left: a large one starves no other.
+        # Scalars go first, and each value gets half the remaining budget, so that none starves.
         named.sort(
             key=lambda pair: (not digests.is_scalar(pair[1]), not examine.is_tensor(pair[1]))
         )
@@ -99,7 +99,7 @@ class _FrameCall:
         found, start, spread = self._measuring
         with examine.unobserved():
             gap, position, values = spread.add(rank, _decode(content, dtype))
-        for digits in (6, 9, 17):  # as many as tell the two apart
+        for digits in (6, 9, 17):  # use the fewest digits that tell the values apart
             shown = {owner: summary.number(value, digits) for owner, value in values.items()}
             if len(set(shown.values())) > 1:
                 break
@@ -147,7 +147,7 @@ class _FrameCall:
         return [Leaf("", type(value).__name__, unread=reason)]
 
     def _chunk(self, name: str, path: str, number: int) -> tuple[int, Any]:
-        """Its position in the flattened tensor, and its values."""
+        """A chunk's offset in the flattened tensor, and the chunk's values."""
         views = numerics.views(self._walks[name].tensors[path].data)
         start = sum(view.numel() for view in itertools.islice(views, number))
         return start, numerics.plain(next(views)).reshape(-1)

@@ -1,4 +1,4 @@
-"""Keeps an expression from waiting for a GPU that waits for a paused rank, or using another's."""
+"""Keeps an expression from waiting on a GPU that a paused rank blocks, or using another's GPU."""
 
 from __future__ import annotations
 
@@ -14,26 +14,27 @@ from distdebug.rank.evaluate import context, refusals
 from distdebug.rank.evaluate.context import Evaluation
 from distdebug.rank.tensors import readiness
 
-# These copy Python's data to the GPU and wait for that copy, where no dispatch mode sees it.
+# These functions copy Python data to the GPU and wait for the copy, unseen by any dispatch mode.
 _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 _INDEXING = ("__getitem__", "__setitem__")
 
 
 def require_usable(evaluation: Evaluation, device: Any) -> None:
-    """For a device that an operator reads or writes."""
+    """Refuse an operator's device if it is another rank's GPU, or is busy."""
     if device.type == "cuda":
         if device.index is None and streams.used_devices():
             device = loaded_torch().device("cuda", loaded_torch()._C._cuda_getDevice())
         _require_own(evaluation, device)
     if evaluation.may_wait or device in evaluation.idle_gpus:
         return
-    if readiness.stream_is_busy(device):  # asked once, or the expression's own kernels would count
+    # Checked once per device, or the expression's own kernels would count as busy.
+    if readiness.stream_is_busy(device):
         refuse_busy(evaluation, str(device))
     evaluation.idle_gpus.add(device)
 
 
 def check_device_wait(evaluation: Evaluation, *_: object) -> None:
-    """For a call that waits for every stream, such as torch.cuda.synchronize."""
+    """Refuse a call that waits for every stream, like cuda.synchronize, if the GPU is busy."""
     if not evaluation.may_wait and streams.used_devices():
         require_usable(evaluation, loaded_torch().device("cuda"))
         if readiness.device_is_busy():
@@ -59,7 +60,7 @@ def refuse_busy(evaluation: Evaluation, what: str) -> NoReturn:
 
 
 def _require_own(evaluation: Evaluation, device: Any) -> None:
-    """Using a GPU for the first time takes hundreds of megabytes of it, until the rank exits."""
+    """Refuse another rank's GPU: a first use takes hundreds of megabytes until the rank exits."""
     core, used = loaded_torch()._C, streams.used_devices()
     if identity.world_size() == 1 or not hasattr(core, "_cuda_getDeviceCount"):
         return
@@ -74,7 +75,7 @@ def _require_own(evaluation: Evaluation, device: Any) -> None:
 
 @contextlib.contextmanager
 def checking_copies(evaluation: Evaluation) -> Iterator[None]:
-    """On this thread, and only for an expression in a process that has started CUDA."""
+    """Check this thread's copies to the GPU, if an expression is running and CUDA has started."""
     if evaluation.purpose == context.SHOWING or not streams.used_devices():
         yield
     else:

@@ -1,7 +1,7 @@
 """Keeps what the debugger runs from starting a collective alone, or waiting for a paused rank.
 
-A dispatch mode sees every operator, also those that DTensor and C++ call. It is on only during
-a look, and only on that thread, so the running program never meets it.
+A dispatch mode sees every operator, including those that DTensor and C++ call. The mode is on only
+during an evaluation, and only on that thread, so it never affects the running script.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def guarding(evaluation: Evaluation) -> Iterator[Evaluation]:
             presentation.cover_reprs()
             guard_patches.watch()
             made = _mode_class()(context.stack())
-            # Not `with`: that sets flags for the whole process, whose other threads run on.
+            # Entering the mode by `with` would set process-wide flags, while other threads run on.
             loaded_torch()._C._push_on_torch_dispatch_stack(made)
             mode = made
     if evaluation.purpose == context.EXPRESSION:
@@ -64,15 +64,15 @@ def _mode_class() -> type:
 
         def __init__(self, stack: list[Evaluation]) -> None:
             super().__init__()
-            self._stack = stack  # autograd takes the mode along to its own threads
+            self._stack = stack  # not thread-local: autograd carries the mode to its threads
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
-            return False  # torch's way imports it, for seconds
+            return False  # True makes torch import dynamo, which takes seconds
 
         @classmethod
         def ignore_compile_internals(cls) -> bool:
-            return True  # else what is called here is never compiled again, on this rank alone
+            return True  # else this rank alone would never again compile what is called here
 
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -87,7 +87,7 @@ def _mode_class() -> type:
     hidden_from_compiler(Guard.__torch_dispatch__)
 
     def let_through(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
-        """torch 2.4 runs torch.cond and its like only under the modes that it was told of."""
+        """Register Guard with torch.cond and its like, which torch 2.4 requires of a mode."""
         operator.python_key_mode_table[Guard] = lambda mode, *a, **k: operator(*a, **k)
         return original(operator, *args, **kwargs)
 
@@ -106,7 +106,7 @@ def _dispatch(
     given = [item for item in (*flat, *kwargs.values()) if examine.is_tensor(item)]
     _check(stack[-1], operator, given, args, kwargs)
     if any(kind.__name__ not in _PLAIN_KINDS for kind in types):
-        return NotImplemented  # the subclass runs, and we see the operators that it calls
+        return NotImplemented  # run the subclass; the operators that it calls come back here
     if not types and (device := _gpu_to_spare(stack[-1], operator, given, kwargs)) is not None:
         return _run_on_host(stack[-1], operator, args, kwargs, device)
     if types or not given or operator.namespace in ("aten", "prims", *calls.NAMESPACES):
@@ -124,7 +124,7 @@ def _dispatch(
 def _gpu_to_spare(
     evaluation: Evaluation, operator: Any, given: list[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Where the results belong, if the operator must not launch a kernel; else None."""
+    """The results' device if the operator must run on the host, as a kernel could block."""
     if (
         evaluation.may_wait
         or operator.namespace in calls.NAMESPACES

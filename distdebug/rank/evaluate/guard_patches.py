@@ -30,13 +30,16 @@ def watch() -> None:
             _unpatched.remove(entry)
             for step in path:
                 owner = getattr(owner, step)
-            if hasattr(owner, name) or check not in _OF_GPU:  # a CPU build lacks some
+            if hasattr(owner, name) or check not in _OF_GPU:  # a CPU build lacks some GPU functions
                 observe(owner, name, functools.partial(_if_evaluating, check))
 
 
 @contextlib.contextmanager
 def checking_reads(evaluation: Evaluation) -> Iterator[None]:
-    """Only while an expression may need it: the compiler knows these methods by identity."""
+    """Guard Tensor.numpy and Tensor.tolist, but only during an expression that may call them.
+
+    The patches cannot stay, since torch.compile recognises these methods by identity.
+    """
     kind = (
         getattr(loaded_torch(), "Tensor", None) if _MAY_READ_RAW.search(evaluation.source) else None
     )
@@ -82,7 +85,11 @@ def _new_group(evaluation: Evaluation, *_: object) -> None:
 
 
 def _unshard(evaluation: Evaluation, module: Any) -> None:
-    """FSDP1 allocates before it gathers, and would then take that memory for the weights."""
+    """Check FSDP1's all_gather early.
+
+    FSDP1 allocates before it gathers, so after a later refusal it would take the unfilled memory
+    for the weights.
+    """
     group = module.process_group
     if module.sharding_strategy.name != "NO_SHARD" and (members := groups.members(group)):
         refusals.permit(evaluation, Call("FSDP's all_gather", groups.name_of(group), members))
@@ -101,7 +108,7 @@ _unpatched: list[tuple[str, tuple[str, ...], str, Function]] = [
     ("torch.cuda.streams", ("Event",), "wait", gpu_guard.check_stream_wait),
     ("torch.cuda", (), "_exchange_device", gpu_guard.check_device_choice),
     ("torch", ("_C",), "_cuda_setDevice", gpu_guard.check_device_choice),
-    # Every new group is named here first, by a counter that must stay equal on all ranks.
+    # Each new group is named here first, from a counter that must stay equal on all ranks.
     ("torch.distributed.distributed_c10d", (), "_process_group_name", _new_group),
     (_FSDP, ("FullyShardedDataParallel",), "forward", _unshard),
     (_FSDP, ("_unshard_param_utils",), "_validate_unshard_params_args", _unshard),

@@ -1,4 +1,4 @@
-"""Where the debugger calls us: as a thread stops, and around whatever it evaluates."""
+"""The hooks that the debugger calls as a thread stops, and around whatever it evaluates."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ _ASKS_FOR_LOCAL = re.compile(r"\.(to_local\(|_local_tensor\b)")
 
 
 class Hooks:
+    """All that a debugger backend needs to guard its evaluations and to display tensors."""
+
     for_text = presentation.FOR_TEXT
     for_children = presentation.FOR_CHILDREN
-    refusal = refusals.Refused  # we tell of it, without a traceback
+    refusal = refusals.Refused  # distdebug reports this error itself, without a traceback
     childless = presentation.CHILDLESS
 
     def __init__(self, has_session: bool) -> None:
@@ -46,7 +48,7 @@ class Hooks:
         with guard.guarding(evaluation):
             try:
                 result = evaluate(evaluation.source)
-            except SystemExit:  # the debugger would never answer
+            except SystemExit:  # the debugger would never answer the request
                 return nodes.Text("an expression cannot end a rank; stop the job, or detach")
         note = evaluation.note or (
             _ASKS_FOR_LOCAL.search(evaluation.source) and "this rank's local part"
@@ -59,7 +61,7 @@ class Hooks:
         return presentation.noted(result, note)
 
     def statement(self, run: Callable[[], Any], source: str) -> Any:
-        """For a console that prints its own results."""
+        """Guard a statement in a console that prints its own results, as PyCharm's does."""
         with guard.guarding(Evaluation(context.EXPRESSION, source)) as evaluation:
             outcome = run()
         if evaluation.note:
@@ -72,11 +74,11 @@ class Hooks:
             channel.notice(f"the condition at {place} raised {error}, so it does not stop")
 
     def condition(self, test: Callable[[], Any], source: str | None, frame: FrameType) -> Any:
-        """A condition that is refused stops the thread, so that it is not missed."""
+        """Guard a breakpoint's condition. A refused one stops the thread, so no hit is missed."""
         with guard.guarding(Evaluation(context.CONDITION, source or "")) as evaluation:
             result = test()
             try:
-                result = bool(result)  # else the debugger does this, unguarded
+                result = bool(result)  # else the debugger would call bool() outside the guard
             except Exception:
                 result = True
         place = short_place(frame.f_code.co_filename, frame.f_lineno)
@@ -91,6 +93,7 @@ class Hooks:
 
 
 def _says_so(result: Any) -> bool:
+    """Whether the result's own summary already shows that it is sharded."""
     if not examine.is_tensor(result):
         return False
     with examine.unobserved():

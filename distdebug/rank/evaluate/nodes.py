@@ -1,4 +1,4 @@
-"""What a tensor expands to in the editor. Each node reads only when it is itself expanded."""
+"""The children of a tensor in the editor. A node reads its data only when it is expanded."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _STATISTICS_SECONDS = 20
 
 
 class Text:
-    """Shown as it is, without a string's quotes."""
+    """A value that the debugger shows as plain text, without a string's quotes."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -26,13 +26,15 @@ class Text:
 
 
 class Node(Text):
+    """A line of text that expands to children, which are computed on demand."""
+
     def __init__(self, text: str, children: Callable[[], Children]) -> None:
         super().__init__(text)
         self.children = children
 
 
 class LocalPart(Node):
-    """An expression's result that would be taken for the whole."""
+    """An expression's result, with a note that it is only this rank's part of the value."""
 
 
 def of_tensor(tensor: Any) -> Children:
@@ -60,7 +62,7 @@ def of_tensor(tensor: Any) -> Children:
 
 
 def of_storage(storage: Any) -> Children:
-    untyped = getattr(storage, "_untyped_storage", storage)  # the typed kind warns at every use
+    untyped = getattr(storage, "_untyped_storage", storage)  # TypedStorage warns at every use
     return {"bytes": untyped.nbytes(), "device": Text(str(untyped.device))}
 
 
@@ -89,10 +91,10 @@ def _statistics(tensor: Any) -> Children:
 
 
 def _block(data: Any, first: int = 0) -> Text:
-    """`first` is the index of the block's first row, where it is a range of a larger one."""
+    """A node for a tensor or a slice of one. `first` is the index of the slice's first row."""
     try:
         if data.is_quantized and data.numel() <= numerics.CHUNK_ELEMENTS:
-            data = data.dequantize()  # one that is quantized by channel cannot be indexed
+            data = data.dequantize()  # a per-channel quantized tensor cannot be indexed
         if not data.dim():
             return Text(summary.values(data))
         return Node(_preview(data), lambda: _rows(data, first))
@@ -102,7 +104,8 @@ def _block(data: Any, first: int = 0) -> Text:
 
 def _rows(data: Any, first: int) -> Children:
     with examine.unobserved():
-        if unread := examine.examine(data).unread:  # it may have changed since it was listed
+        # The tensor may have changed since it was listed.
+        if unread := examine.examine(data).unread:
             return {"values": Text(unread)}
         count, step = len(data), 1
         while count > step * _ROWS_LISTED:

@@ -1,4 +1,4 @@
-"""Gives the debugger our text and children for tensors, also where they are inside other values."""
+"""Gives the debugger distdebug's text and children for tensors, even inside other values."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _covering = threading.Lock()
 
 
 class Presenter:
-    """A provider of strings and of children, as either pydevd defines them."""
+    """A string provider and a type resolver, for both debugpy's and PyCharm's pydevd."""
 
     def __init__(self, *own_kinds: type) -> None:
         self._own_kinds = own_kinds
@@ -44,7 +44,7 @@ class Presenter:
     def get_contents_debug_adapter_protocol(
         self, value: Any, fmt: object = None
     ) -> list[tuple[str, Any, str | None]]:
-        """The last of each triple extends the parent's expression, for Add to Watch."""
+        """List (name, value, suffix). The suffix extends the expression for Add to Watch."""
         is_attribute = examine.is_tensor(value)
         return [
             (
@@ -62,7 +62,7 @@ CHILDLESS = (nodes.Text, Drawing)
 
 
 def describe(value: Any) -> str:
-    """Never raises: the debugger would fall back on the repr that we are avoiding."""
+    """Summarise a tensor or storage. Never raises, or the debugger would use the unsafe repr."""
     try:
         if examine.is_tensor(value):
             return summary.one_line(value)
@@ -73,7 +73,7 @@ def describe(value: Any) -> str:
 
 
 def cover_reprs() -> None:
-    """Containers, dataclasses and users' own classes reach a tensor through its repr."""
+    """Patch tensors' reprs, which containers, dataclasses and users' classes call."""
     with _covering:
         kinds = list(_torch_types())
         for kind in kinds:
@@ -93,7 +93,7 @@ def _repr(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         return original(value, *args, **kwargs)
     if evaluation is not None and evaluation.purpose != context.SHOWING and _is_printable(value):
-        return original(value, *args, **kwargs)  # the user asked for it, as in print(t)
+        return original(value, *args, **kwargs)  # the user asked for torch's text, as in print(t)
     return describe(value)
 
 
@@ -102,7 +102,7 @@ def _is_printable(value: Any) -> bool:
         return False
     with examine.unobserved():
         data = examine.examine(value).data
-        # torch prints with kernels, which no guard sees.
+        # torch's repr launches kernels, which no guard sees.
         return data is not None and not (data.is_cuda and readiness.kernel_could_block())
 
 

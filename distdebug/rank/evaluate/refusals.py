@@ -1,4 +1,4 @@
-"""Whether an expression may communicate, and what the user is told if not."""
+"""Decides whether an expression may communicate, and words the refusal if not."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`distdebug.layout`, which prints for a script and only returns for a debugger's console."""
+"""Implements `distdebug.layout`, which prints in a script and only returns in a console."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from distdebug.rank.tensors import examine, summary
 
 
 class Drawing(str):
+    """A string whose repr is its text, so that a console shows the drawing unescaped."""
+
     def __repr__(self) -> str:
         return str(self)
 
