@@ -15,15 +15,15 @@ from typing import Any
 
 
 def become_rank(descriptor: int) -> list[str]:
-    """Returns only in a rank, with that rank's arguments."""
+    """Fork the ranks. Returns only in a forked rank, with that rank's arguments."""
     forker = os.getpid()
     with open(descriptor, "rb", closefd=False) as orders:
         order = json.loads(orders.readline())
-    with contextlib.suppress(Exception):  # each rank then meets the error where it imports torch
+    with contextlib.suppress(Exception):  # each rank then gets the error at its own import of torch
         for module in order["modules"]:
             importlib.import_module(module)
     _skip_inherited_destructors()
-    gc.freeze()  # a collection writes to every object, which would unshare the pages
+    gc.freeze()  # a garbage collection writes to every object, which would unshare the pages
     for rank, plan in enumerate(order["ranks"]):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # BLAS's threads survive a fork
@@ -43,9 +43,10 @@ def become_rank(descriptor: int) -> list[str]:
 
 
 def _skip_inherited_destructors() -> None:
-    """torch's static objects take half a second a rank to free, since each page is copied first.
+    """Exit before torch's static destructors run.
 
-    Exit handlers run last first, so Python's shutdown and whatever is loaded later are untouched.
+    They take half a second for each rank, since every shared page is copied first. Exit handlers
+    run in reverse order, so Python's shutdown and libraries that are loaded later are unaffected.
     """
     with contextlib.suppress(AttributeError, ImportError, OSError):  # only glibc has on_exit
         import ctypes
@@ -72,7 +73,7 @@ def _take_place(plan: dict[str, Any], order: dict[str, Any]) -> None:
 
 
 def _reseed() -> None:
-    """Python does so itself for `random`. CUDA's generators are not seeded until it starts."""
+    """Reseed torch and numpy. Python reseeds `random` itself, and CUDA is seeded as it starts."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):

@@ -1,4 +1,4 @@
-"""Sees each import as it runs: the script's own files, and the libraries that it loads."""
+"""Watches imports, to report the script's own files and the libraries that a spare can preload."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from distdebug.rank.core.patching import Function, assign
 from distdebug.rank.debugger import lifecycle as debugger
 
 machinery: Any = vars(importlib)["_bootstrap"]
-# torch's late imports read only variables with such names.
+# torch's lazy imports read only environment variables whose names contain one of these.
 _TORCH_VARIABLES = ("TORCH", "TRITON")
 
 
 class _Record:
-    """The libraries that a spare could import in the script's place, with the same result."""
+    """Tracks which libraries a spare could import ahead of the script, with the same result."""
 
     def __init__(self) -> None:
-        self.baseline = dict(os.environ)  # the environment, had the script itself changed nothing
+        self.baseline = dict(os.environ)  # the environment without the script's own changes
         self.is_open = True
         self.is_inside = False
         self.packages: set[str] = set()
@@ -35,10 +35,10 @@ class _Record:
 
     def admits(self, step: Preload) -> bool:
         if step.package != "torch" and _has_begun_work():
-            return False  # it may ask for the rank, or the device, as it is imported
+            return False  # the library may read the rank or the device as it is imported
         if step.package not in self.packages:
             return True
-        # Only a package's first import is checked in a warm run.
+        # A warm rerun checks the environment only at a package's first import.
         changed = changes(self.last_env, step.env)
         if step.package == "torch":
             return not any(part in name for name in changed for part in _TORCH_VARIABLES)
@@ -49,7 +49,7 @@ _record: _Record | None = None
 _sources: set[str] = set()
 _modules_scanned = 0
 after_new_library: Function | None = None
-before_loading: Function | None = None  # gets each module's file
+before_loading: Function | None = None  # called with each module's file
 
 
 def follow(records: bool) -> None:
@@ -69,7 +69,7 @@ def follow(records: bool) -> None:
 
 
 def as_machinery(function: Function) -> Function:
-    """Python leaves its own import frames out of tracebacks and of warnings' places, by file."""
+    """Give a function importlib's file name, so that tracebacks and warnings skip its frame."""
     function.__code__ = function.__code__.replace(co_filename=machinery._load.__code__.co_filename)
     return function
 
@@ -82,7 +82,7 @@ def changes(before: Any, after: Any) -> dict[str, str | None]:
 
 
 def scripts_variables() -> dict[str, str | None]:
-    """What has been changed in the environment, other than by libraries as they were imported."""
+    """The changes to the environment, except those that libraries made as they were imported."""
     return changes(_record.baseline, os.environ) if _record else {}
 
 
@@ -101,7 +101,7 @@ def note_source(file: str) -> None:
 
 
 def note_other_sources() -> None:
-    """For files that were loaded by their path, which no import hook sees."""
+    """Report the user's files that were loaded by path, which no import hook sees."""
     global _modules_scanned
     if channel.setup and channel.setup.watches_sources and len(sys.modules) != _modules_scanned:
         _modules_scanned = len(sys.modules)
@@ -112,7 +112,7 @@ def note_other_sources() -> None:
 
 def files_of_modules() -> Iterator[str]:
     for module in list(sys.modules.values()):
-        with contextlib.suppress(AttributeError):  # getattr would wake a lazy module
+        with contextlib.suppress(AttributeError):  # getattr would load a lazy module
             if isinstance(file := object.__getattribute__(module, "__dict__").get("__file__"), str):
                 yield file
 
@@ -133,7 +133,8 @@ def _noting(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
     if _record is not None and channel.setup is not None:
         if frames.is_users_file(str(spec.origin)):
             note_source(str(spec.origin))
-            _record.is_open &= not _record.is_inside  # a spare would keep this file as it is now
+            # A spare whose library imports this user file would miss later edits to the file.
+            _record.is_open &= not _record.is_inside
         elif not _record.is_inside and is_scripts_turn():
             return _recording(_record, spec)
     return contextlib.nullcontext()

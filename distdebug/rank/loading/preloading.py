@@ -1,6 +1,6 @@
-"""A spare's wait, in which it imports the job's libraries, and the checks that make that unseen.
+"""Preloads the job's libraries in a spare, and checks that the script cannot notice.
 
-A warm run that could differ from a cold one is given up: the launcher then starts a cold one.
+If a warm rerun could differ from a cold start, the spare gives up and the launcher starts cold.
 """
 
 from __future__ import annotations
@@ -24,13 +24,14 @@ from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
 
 _versions: dict[str, list[int]] = {}
-_unchecked: dict[str, Preload] = {}  # by package: those that the script has yet to import
+_unchecked: dict[str, Preload] = {}  # preloaded packages that the script has yet to import
 _forked_with: Preload | None = None
 
 
 def wait_as_spare() -> None:
-    """Returns when this process is to be a rank."""
-    imports.before_loading = _note_version  # afterwards, a change meanwhile would be missed
+    """Preload what the launcher orders. Returns when this process is to become a rank."""
+    # Note each version before loading, or an edit during the load would be missed.
+    imports.before_loading = _note_version
     while (order := channel.ask(SpareIdle(), Preloads)) is not None:
         for step in order.steps:
             if problem := _preload(step):
@@ -59,7 +60,11 @@ def note_forked() -> None:
 
 
 def check_as_script_imports() -> None:
-    """A module that is loaded already reaches no import hook, so both ways in are wrapped."""
+    """Check each preloaded package as the script imports it.
+
+    A module that is already loaded reaches no import hook, so this wraps both the import statement
+    and importlib.import_module.
+    """
     if not _unchecked:
         return
     statement, function = builtins.__import__, imports.machinery._gcd_import
@@ -113,7 +118,7 @@ def _compare(step: Preload) -> None:
 
 
 def _check_order(step: Preload) -> None:
-    """Some libraries change those that are imported after them."""
+    """Give up if a new library precedes a preloaded one: some affect what is imported later."""
     if later := [other for other in _unchecked.values() if other is not _forked_with]:
         _give_up(
             f"the script now imports {step.package} before {later[0].package}", later[0].package
@@ -121,7 +126,7 @@ def _check_order(step: Preload) -> None:
 
 
 def _preload(step: Preload) -> str | None:
-    """Returns why this spare cannot be used, if so."""
+    """Import one library. Returns why this spare cannot be used, or None on success."""
     try:
         with _as_the_script_had_it(step):
             module = importlib.import_module(step.module)
@@ -137,7 +142,7 @@ def _preload(step: Preload) -> str | None:
 
 @contextlib.contextmanager
 def _as_the_script_had_it(step: Preload) -> Iterator[None]:
-    """What the library itself adds to the environment and to the path stays."""
+    """Apply the script's environment, path and argv for one import. The library's changes stay."""
     undo = {name: os.environ.get(name) for name in step.env}
     path, argv = sys.path[:], sys.argv[:]
     imports.apply(step.env, os.environ)

@@ -18,7 +18,7 @@ from typing import Any
 from distdebug.rank.loading import imports
 
 _private_runpy: Any = runpy
-_replaced_main: list[types.ModuleType] = []  # its frame is still running
+_replaced_main: list[types.ModuleType] = []  # keeps boot.py's module alive while it runs
 
 
 class _NotFound(Exception):
@@ -26,7 +26,7 @@ class _NotFound(Exception):
 
 
 def load(argv: list[str]) -> tuple[types.CodeType, dict[str, Any]]:
-    """Returns what to hand to exec()."""
+    """Set up `__main__`, and return the code and the globals to pass to exec()."""
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     _replaced_main.append(sys.modules["__main__"])
@@ -35,7 +35,7 @@ def load(argv: list[str]) -> tuple[types.CodeType, dict[str, Any]]:
     try:
         code = _load_module(main, argv) if argv[0] == "-m" else _load_path(main, argv)
     except SyntaxError as error:
-        imports.note_source(error.filename or "")  # --watch waits for its correction
+        imports.note_source(error.filename or "")  # so that --watch reruns once the file is fixed
         raise
     except _NotFound as error:
         raise SystemExit(f"{sys.executable}: {error}") from None
