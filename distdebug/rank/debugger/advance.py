@@ -1,8 +1,8 @@
-"""Runs a stopped thread until it has communicated, and stops it on the line after.
+"""Advances a stopped thread until it has communicated, and stops it on the next line.
 
-The session calls this through debugpy, for a rank that another needs. A profile function sees
-calls only, so plain loops run at full speed. Within backward, autograd's threads count as part of
-the thread that called it.
+The session calls this through debugpy, for a rank that another rank waits for. A profile function
+sees only calls, so plain loops run at full speed. Within backward, autograd's threads count as part
+of the thread that called backward().
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from distdebug.rank.debugger import lifecycle as debugger
 
 class _Advance(NamedTuple):
     number: int
-    progress: int  # the rank's, at the start
+    progress: int  # the rank's `call_log.progress()` when the advance began
 
 
-_cancelled: deque[int] = deque(maxlen=64)  # more than a rank has threads being advanced
+_cancelled: deque[int] = deque(maxlen=64)  # more than the threads that are advanced at once
 _advances: dict[int | None, _Advance] = {}  # by the script's thread
 
 
@@ -36,7 +36,7 @@ def start(number: int) -> None:
 
 
 def cancel(number: int) -> None:
-    _cancelled.append(number)  # its start may yet come, since that runs on another thread
+    _cancelled.append(number)  # `start` runs on another thread, and may come after this call
     for owner, advance in list(_advances.items()):
         if advance.number == number:
             _advances.pop(owner, None)
@@ -47,7 +47,7 @@ def is_under_way() -> bool:
 
 
 def follow_this_thread() -> None:
-    # Under the script's own profiler, the session's pause has to do.
+    # If the script has its own profiler, leave it in place: the session then pauses the thread.
     if is_under_way() and sys.getprofile() is None:
         sys.setprofile(_on_event)
 

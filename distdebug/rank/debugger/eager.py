@@ -1,4 +1,4 @@
-"""Runs torch.compile'd code eagerly: compiled code passes breakpoints in silence."""
+"""Runs torch.compile'd code eagerly, since compiled code silently skips breakpoints."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The rank's debugger, if it has one. Until `start`, and in a forked child, all this is idle."""
+"""Starts and controls the rank's debugger.
+
+Before `start`, and in a forked child, there is no debugger and the other functions do nothing.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ def is_running() -> bool:
 
 
 def start(order: StartDebugger) -> None:
-    """Connect, once. Returns when the other side has greeted the debugger."""
+    """Start the debugger, at most once. Returns after its handshake with the other side."""
     global _started, _backend, _is_prepared
     with _starting:
         if _started:
@@ -67,13 +70,13 @@ def start(order: StartDebugger) -> None:
 
 
 def connect_through(connect: Callable[[], socket.socket]) -> None:
-    """Give debugpy connections that are made already, in place of an address."""
+    """Make debugpy get its connection from `connect`, in place of dialling an address."""
     global _connect_link
     _connect_link = connect
 
 
 def abandon() -> None:
-    """Drop the breakpoints and resume, without waiting for debugpy to find its link dead."""
+    """Drop the breakpoints and resume, without waiting for debugpy to see its connection close."""
     if _link is not None:
         with contextlib.suppress(OSError):
             _link.shutdown(socket.SHUT_RDWR)
@@ -89,19 +92,20 @@ def _connect(order: StartDebugger) -> Pydevd:
     if "pydevd" in sys.modules and sys.modules["pydevd"].get_global_debugger() is not None:
         raise RuntimeError("the script has started a debugger of its own; remove that call")
     if name := order.thread_name:
-        frames.main_thread().name = name  # first: PyCharm never hears of a later name
+        frames.main_thread().name = name  # before connecting: PyCharm ignores later renames
     hook = sys.breakpointhook
     _link = _connect_link() if _connect_link else None
     try:
         return PyCharm(order) if order.pydevd else Debugpy(order, _link)
     finally:
-        sys.breakpointhook = hook  # theirs ignore PYTHONBREAKPOINT, or a missing editor
+        # The debuggers' hooks ignore PYTHONBREAKPOINT, and whether an editor is attached.
+        sys.breakpointhook = hook
 
 
 def _before_fork() -> None:
-    """A child inherits the breakpoints but no connection, and would stop for ever.
+    """Stop tracing for a fork: a child has the breakpoints but no connection, so would hang.
 
-    Tracing ends before the fork, since other at-fork hooks run in the child before ours.
+    This cannot wait until after the fork, since other at-fork hooks run in the child before ours.
     """
     _forking.was_traced = _backend is not None and _backend.is_tracing()
     if _backend is not None and _forking.was_traced:
@@ -133,7 +137,7 @@ def trace_this_thread() -> None:
 
 
 def add_autograd_thread() -> None:
-    """On a device's thread of autograd's."""
+    """Register the calling thread, which is autograd's thread for a device, with the debugger."""
     if _backend is not None:
         backward.name_this_thread()
         trace_this_thread()
@@ -163,7 +167,7 @@ def is_busy_here() -> bool:
 
 
 def importing(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
-    """Tracing doubles the time that torch takes to import, so it is off unless it could stop."""
+    """Turn tracing off for an import that cannot stop, since it doubles torch's import time."""
     if _backend is None:
         return contextlib.nullcontext()
     is_off = getattr(_importing, "is_untraced", False)
@@ -189,8 +193,8 @@ def _switched(backend: Pydevd, is_off: bool) -> Iterator[None]:
 
 
 def preload(debugpy_file: str) -> None:
-    """In a spare: all of `start` that needs no connection."""
-    with contextlib.suppress(Exception):  # `start` reports it
+    """In a spare, do the part of `start` that needs no connection."""
+    with contextlib.suppress(Exception):  # `start` reports the error later
         from distdebug.rank.debugger.backends import debugpy_backend
 
         debugpy_backend.load(debugpy_file)
@@ -205,7 +209,7 @@ def script_begins(stops_on_entry: bool) -> None:
 
 
 def begin_in(caller: FrameType | None, stops_on_entry: bool) -> None:
-    """For a process that becomes a rank in the middle of its script."""
+    """Begin debugging in a process that becomes a rank in the middle of its script."""
     script_begins(False)
     if stops_on_entry and caller is not None:
         stop_in(caller)
@@ -225,7 +229,7 @@ def stop_at_error(error: BaseException, always: bool) -> None:
 
 
 def script_has_ended() -> None:
-    """Keep a last step out of the interpreter's shutdown, and our own exit from stopping."""
+    """End any step in progress, so that it stops neither in our exit code nor in Python's."""
     if _backend is not None:
         _backend.stop_tracing()  # first, or the step would end in the library code used here
         with channel.degrading("end the last step"):
@@ -238,5 +242,5 @@ def breakpoint_lines(file: str) -> set[int]:
 
 
 def of_session() -> Debugpy:
-    """For what only distdebug's own session asks, which always runs debugpy."""
+    """The backend, for requests from distdebug's own session, which always uses debugpy."""
     return cast("Debugpy", _backend)

@@ -1,7 +1,7 @@
-"""Brings the debugger to threads that C++ made: autograd's, and a backend's.
+"""Makes the debugger trace threads that C++ started: autograd's, and a c10d backend's.
 
-Before Python 3.12 a debugger sees only the threads that it was told of, so the Python code that
-torch calls on such threads tells it first.
+Before Python 3.12 a debugger sees only the threads that are registered with it. So the Python code
+that torch calls on such threads first registers its thread.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def _prepare_threads(outputs: Any) -> None:
 
 
 def _is_real(device: Any) -> bool:
-    """A fake tensor can name a GPU that the process has never used."""
+    """Whether the device is in use. A fake tensor can name a GPU that the process never used."""
     return device.type != "cuda" or device.index in streams.used_devices()
 
 
@@ -67,7 +67,7 @@ def _enter_thread() -> None:
 
 
 def _run_on_thread_of(device: Any, action: Callable[[], None]) -> None:
-    """Through the backward pass of an empty tensor, which launches no kernel."""
+    """Run `action` on autograd's thread for a device, by a backward that launches no kernel."""
     torch, caller = loaded_torch(), threading.get_ident()
 
     def hook(gradient: Any) -> None:

@@ -1,4 +1,4 @@
-"""Stops that the script asks for, or earns by failing. They start the debugger if need be."""
+"""Stops a rank at a `breakpoint()`, a failure or a mismatch, starting the debugger if need be."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _failure_shown: BaseException | None = None
 
 
 def breakpoint_hook(*args: Any, **kwargs: Any) -> None:
-    """What PYTHONBREAKPOINT names, in the ranks and in the processes that they start."""
+    """The hook that PYTHONBREAKPOINT names, in the ranks and in the processes that they start."""
     user_breakpoint(sys._getframe(1), kwargs.get("ranks"))
 
 
@@ -49,7 +49,7 @@ def user_breakpoint(frame: FrameType, ranks: int | str | Iterable[int] | None) -
 
 
 def after_failure(error: BaseException, crash: Crash | None) -> None:
-    """An error can be seen twice: as it enters destroy_process_group, and at the script's end."""
+    """Stop at a failure once, though both destroy_process_group and the exit may report it."""
     global _failure_shown
     assert channel.setup is not None
     if error is _failure_shown:
@@ -60,7 +60,7 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
         if not (crash and crash.lost_peer):
             debugger.stop_at_error(error, always=False)
     elif crash.lost_peer:
-        channel.ask(Parked())  # stays alive, and quiet, while the cause is looked at
+        channel.ask(Parked())  # wait silently while the user debugs the rank that failed first
     elif (place := crashes.raised_at(error)) and _wait_for_editor(
         f"raised {crash.summary} at {place}", failure=True
     ):
@@ -68,14 +68,14 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
 
 
 def replace_pdb_set_trace(pdb: Any) -> None:
-    """pdb would read end of file on every rank but one, and end it with BdbQuit."""
+    """Replace pdb.set_trace, which would read EOF on all ranks but one and raise BdbQuit."""
     if os.environ.get("PYTHONBREAKPOINT") == BREAKPOINT_HOOK:
         assign(pdb, set_trace=breakpoint_hook)
 
 
 def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
     if not (is_culprit or debugger.is_running()):
-        channel.ask(ParkedAtMismatch())  # never answered: the job ends when a stopped rank goes on
+        channel.ask(ParkedAtMismatch())  # never answered: the job ends once a rank resumes
     elif not debugger.is_busy_here() and _wait_for_editor(
         f"is held before a mismatched collective at {place}"
     ):
@@ -83,7 +83,7 @@ def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
 
 
 def replace_torch_breakpoint(torch: Any) -> None:
-    """torch's version starts pdb, and sets every group's timeout to an hour."""
+    """Replace torch's breakpoint, which starts pdb and sets each group's timeout to an hour."""
     passes: Counter[tuple[CodeType, int]] = Counter()
 
     def breakpoint(rank: int = 0, skip: int = 0, timeout_s: float | None = None) -> None:
@@ -100,7 +100,7 @@ def replace_torch_breakpoint(torch: Any) -> None:
 
 
 def wait_for_launcher(question: Ready | Hold) -> bool:
-    """Wait, and start the debugger if that is ordered meanwhile. Returns whether to stop."""
+    """Wait for the launcher, starting the debugger if it says so. Returns whether to stop."""
     while (answer := channel.ask(question, Proceed)) and answer.start_debugger:
         debugger.start(answer.start_debugger)
     return answer is not None and answer.stop

@@ -1,7 +1,7 @@
 """Makes autograd's threads and the thread that called backward() debug as one thread.
 
-A stop on one of autograd's threads shows the caller's frames below its own. A step or a pause that
-is asked of one of these threads ends on whichever of them next runs the user's code.
+A stop on an autograd thread shows the caller's frames below its own. A step or a pause of any of
+these threads ends on whichever of them next runs the user's code.
 """
 
 from __future__ import annotations
@@ -22,11 +22,13 @@ _NO_STEP = -1
 
 
 class BackwardThreads:
+    """Tracks autograd's threads, and passes steps and pauses between them and their caller."""
+
     def __init__(self, backend: Pydevd, has_session: bool) -> None:
         self._backend = backend
         self._has_session = has_session
         self._workers: set[threading.Thread] = set()  # autograd's threads
-        self._owed_a_stop: set[threading.Thread] = set()  # callers, once their backward returns
+        self._owed_a_stop: set[threading.Thread] = set()  # callers to stop when backward returns
         self._one_stop_at_a_time = threading.RLock()
         observe(backend.pydb, "do_wait_suspend", self._stop)
         observe(backend.pydb, "set_suspend", self._pause)
@@ -41,14 +43,14 @@ class BackwardThreads:
         self._workers.add(threading.current_thread())
 
     def backward_begins(self) -> None:
-        """On the caller's thread. Step Into goes on into the hooks."""
+        """On the caller's thread: let a Step Into continue into the backward hooks."""
         command = self._backend.thread_info().pydev_step_cmd
         if command in (self._backend.commands.CMD_STEP_INTO, self._into_my_code):
             for worker in self._workers:
                 self._set_state(worker, command)
 
     def backward_has_ended(self) -> None:
-        """On the caller's thread. A step that began in a hook goes on here."""
+        """On the caller's thread: take over a step that began in a backward hook."""
         backend, thread = self._backend, threading.current_thread()
         for worker in self._workers:
             self._set_state(worker, _NO_STEP)
@@ -64,7 +66,7 @@ class BackwardThreads:
             backend.start_tracing()
 
     def pass_step_on(self) -> None:
-        """On one of autograd's threads, whose step may outlast the hook that it is in."""
+        """On an autograd thread: let the caller finish a step that outlasts the current hook."""
         if (call := backward.caller()) is not None:
             self._owed_a_stop.add(call.thread)
             self._set_state(call.thread, self._backend.commands.CMD_STEP_OVER)
@@ -86,7 +88,7 @@ class BackwardThreads:
             yield
 
     def _end_moves_of_others(self, caller: threading.Thread) -> None:
-        """This stop ends the step or the pause for all of them, unless one is about to stop too."""
+        """Cancel the step or pause of the other threads, except one that is about to stop too."""
         self._owed_a_stop.discard(caller)
         tops = frames.other_threads()
         for other in {caller, *self._workers} - {threading.current_thread()}:
@@ -118,7 +120,7 @@ class BackwardThreads:
         info.update_stepping_info()
 
     def _announce(self, worker: threading.Thread, caller: threading.Thread) -> None:
-        """The session then shows the worker's stop as the caller's."""
+        """Send the event that makes the session show the worker's stop as the caller's."""
         if self._has_session:
             numbering = part("_debug_adapter.pydevd_base_schema").BaseSchema
             own, callers = (

@@ -1,4 +1,4 @@
-"""debugpy, dialling the launcher, or the editor's own adapter when that runs the launcher."""
+"""The debugpy backend. It connects to the launcher, or to the adapter that runs the launcher."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _VALIDATION = "PYDEVD_DISABLE_FILE_VALIDATION"
 
 
 class Debugpy(Pydevd):
+    """Owns the rank's debugpy, and offers the extra controls that distdebug's session needs."""
+
     def __init__(self, order: StartDebugger, link: socket.socket | None) -> None:
         self._debugpy = load(order.debugpy)
         if link is not None:
@@ -46,7 +48,7 @@ class Debugpy(Pydevd):
         folders = (PACKAGE_FOLDER, os.path.dirname(self._debugpy.__file__))
         hidden = [form(folder) + os.sep for folder in folders for form in (str, os.path.realpath)]
         self._api.set_dont_trace_start_end_patterns(self.pydb, hidden, [])
-        # pydevd writes a header and a body apart, which costs 40 ms a message under Nagle's rule.
+        # pydevd writes header and body separately, so Nagle's algorithm would add 40 ms a message.
         self.pydb.writer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         on_disconnect = self.pydb.on_disconnect
 
@@ -62,7 +64,7 @@ class Debugpy(Pydevd):
 
         def condition(original: Function, info: Any, point: Any, frame: FrameType) -> Any:
             def test() -> Any:
-                # Only an error that is to stop the thread is recorded.
+                # pydevd records a condition's error only if that error is to stop the thread.
                 self.pydb.skip_suspend_on_breakpoint_exception = ()
                 result = original(info, point, frame)
                 failure, info.conditional_breakpoint_exception = (
@@ -80,9 +82,9 @@ class Debugpy(Pydevd):
             hooks.condition(lambda: original(point, info, frame), "", frame)
 
         super().route_evaluations(hooks)
-        if hooks.has_session:  # which says itself when an answer is late, in one line
+        if hooks.has_session:  # the session reports a late answer itself, in one line
             self.constants.PYDEVD_WARN_EVALUATION_TIMEOUT = 1e6
-        # Showing a tensor can take the second in which NCCL's watchdog notices that it has arrived.
+        # Showing a tensor can take the second that NCCL's watchdog needs to notice a completion.
         part("pydevd_utils").PYDEVD_WARN_SLOW_RESOLVE_TIMEOUT = 2.0
         if self.is_first_in_process:
             replace(part("pydevd_vars"), "evaluate_expression", expression)
@@ -107,7 +109,7 @@ class Debugpy(Pydevd):
         else:
             super().stop_tracing()
             if self.uses_monitoring:
-                # The usual call does nothing on a thread that has had no event yet.
+                # disable_tracing() does nothing on a thread that has had no event yet.
                 getattr(self.pydevd.pydevd_sys_monitoring, "suspend_current_thread_tracing", bool)()
 
     def start_tracing(self) -> None:
@@ -119,7 +121,8 @@ class Debugpy(Pydevd):
     def switch_for_import(self, is_off: bool) -> None:
         super().switch_for_import(is_off)
         if sys.version_info >= (3, 12) and self.uses_monitoring:
-            # These events are the whole process's, so another thread would pass its breakpoints.
+            # sys.monitoring's events are process-wide, so turn them off only if there is no other
+            # thread, which would skip its breakpoints.
             own = [t for t in threading.enumerate() if not hasattr(t, "is_pydev_daemon_thread")]
             if not is_off:
                 self.pydevd.pydevd_sys_monitoring.update_monitor_events()
@@ -156,13 +159,14 @@ class Debugpy(Pydevd):
         self.thread_info().pydev_original_step_cmd = -1
         self.thread_info().update_stepping_info()
 
-    # Only distdebug's own session asks for the rest.
+    # Called only for distdebug's own session
 
     def stop_at_next_line(self, frame: FrameType) -> None:
         self.pydevd.settrace(
             stop_at_frame=frame, trace_only_current_thread=True, notify_stdin=False
         )
-        self.thread_info().pydev_original_step_cmd = self.commands.CMD_STEP_OVER  # no breakpoint
+        # So that the stop is reported as a step, not as a breakpoint.
+        self.thread_info().pydev_original_step_cmd = self.commands.CMD_STEP_OVER
         if self.backward_threads is not None:
             self.backward_threads.pass_step_on()
 
@@ -181,7 +185,7 @@ class Debugpy(Pydevd):
 
 def _use(link: socket.socket) -> None:
     def dispose(call: PatchedCall) -> None:
-        call["self"].ready_to_run = True  # or connect() would wait for ever for a greeting
+        call["self"].ready_to_run = True  # else connect() would wait for ever for the handshake
 
     pydevd = sys.modules["pydevd"]
     assign(pydevd, start_client=lambda *_: link)
@@ -190,10 +194,10 @@ def _use(link: socket.socket) -> None:
 
 def load(init_file: str | None) -> Any:
     was_unset = _VALIDATION not in os.environ
-    os.environ.setdefault(_VALIDATION, "1")  # else four lines a rank on frozen modules
+    os.environ.setdefault(_VALIDATION, "1")  # else each rank warns about frozen modules
     try:
         debugpy = _import_by_path(init_file) if init_file else importlib.import_module("debugpy")
-        debugpy.configure(subProcess=False)  # else a worker waits for its own session
+        debugpy.configure(subProcess=False)  # else a worker process waits for its own session
     finally:
         if was_unset:
             del os.environ[_VALIDATION]
@@ -201,7 +205,7 @@ def load(init_file: str | None) -> Any:
 
 
 def _import_by_path(init_file: str) -> Any:
-    """The launcher's copy: this interpreter may have none."""
+    """Import the launcher's copy of debugpy, since this interpreter may have none."""
     if "debugpy" not in sys.modules:
         spec = importlib.util.spec_from_file_location("debugpy", init_file)
         assert spec and spec.loader

@@ -1,7 +1,7 @@
-"""Before Python 3.12 any trace function slows every call, so the main thread has one only on need.
+"""Traces the main thread only when needed: before Python 3.12, tracing slows every call.
 
-It is needed for a breakpoint, a step or a pause. Only a thread can set its own, so another thread
-uses pydevd's native helper to have it decide at its next call.
+Tracing is needed for a breakpoint, a step or a pause. A thread can set only its own trace function,
+so other threads use pydevd's native helper to make the main thread decide at its next call.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ def is_possible(backend: Pydevd) -> bool:
 
 
 class IdleTracing:
+    """Owns the main thread's trace function, and removes it while nothing could stop there."""
+
     def __init__(self, backend: Pydevd) -> None:
         self._backend = backend
         self._tracing: Any = sys.modules["pydevd_tracing"]
@@ -46,7 +48,7 @@ class IdleTracing:
                     self._settle()
 
         def note_tracing(_: PatchedCall) -> Around:
-            """pydevd turns tracing on again by itself, in a frame that once had a breakpoint."""
+            """Note that pydevd has turned tracing on, as it does where a breakpoint once was."""
             yield
             self._is_idle &= not self.is_here()
 
@@ -59,7 +61,7 @@ class IdleTracing:
         return threading.get_ident() == self._main.ident
 
     def hold_off(self, is_held_off: bool) -> None:
-        """On the main thread: no tracing whatever the need, or by need again."""
+        """On the main thread: force tracing off, or go back to tracing when needed."""
         self._is_held_off = is_held_off
         self._settle()
 
@@ -72,7 +74,7 @@ class IdleTracing:
         return trace(frame, event, argument) if trace else None
 
     def _settle(self) -> Any:
-        # Off first: a need that arises after the look below then finds it off, and wakes it.
+        # Turn tracing off before checking, so that `reconsider` handles a need that arises later.
         self._set_trace(None)
         self._is_idle = True
         if self._is_held_off or not self._is_needed():

@@ -1,4 +1,4 @@
-"""PyCharm's own pydevd, when that runs the launcher. debugpy cannot start beside it."""
+"""The backend for PyCharm's pydevd, when that runs the launcher. debugpy cannot run beside it."""
 
 from __future__ import annotations
 
@@ -21,16 +21,18 @@ if TYPE_CHECKING:
 
 
 class PyCharm(Pydevd):
+    """Connects the rank to PyCharm with PyCharm's own copy of pydevd."""
+
     def __init__(self, order: StartDebugger) -> None:
         sys.path.append(str(order.pydevd))
         hook = sys.excepthook
-        # Not patch_multiprocessing: each DataLoader worker would join the session.
+        # No patch_multiprocessing, or each DataLoader worker would join the session.
         importlib.import_module("pydevd").settrace(order.host, port=order.port, suspend=False)
         sys.excepthook = hook
         super().__init__()
         self._files: Any = sys.modules["pydevd_file_utils"]
         self._breakpoints = part("pydevd_breakpoints")
-        # Its hook, set again whenever tracing starts, would stop and print a second time.
+        # pydevd resets its excepthook whenever tracing starts, and would stop and print twice.
         self.pydevd.set_fallback_excepthook = lambda: None
 
     @property
@@ -38,7 +40,7 @@ class PyCharm(Pydevd):
         return bool(getattr(self.constants, "USE_LOW_IMPACT_MONITORING", False))
 
     def adjust(self) -> None:
-        """It hides files by base name alone, so ours are filed under one of its own."""
+        """Hide our files under the name of one of pydevd's, since it hides files by base name."""
         for file in map(str, Path(PACKAGE_FOLDER).rglob("*.py")):
             self._files.NORM_PATHS_AND_BASE_CONTAINER[file] = (
                 file,
@@ -70,9 +72,9 @@ class PyCharm(Pydevd):
             return
         replace(part("pydevd_vars"), "evaluate_expression", expression)
         replace(part("pydevd_console_integration"), "console_exec", console)
-        # It loads long values on threads of its own.
+        # PyCharm's pydevd loads long values on threads of its own.
         replace(part("pydevd_xml"), "_get_default_var_string_representation", show)
-        # Each of its tracers has its own reference to these two.
+        # Each of pydevd's tracer modules has its own reference to the two handlers.
         for name, module in list(sys.modules.items()):
             if name.startswith("_pydevd_") and hasattr(module, "handle_breakpoint_condition"):
                 replace(module, "handle_breakpoint_condition", condition)

@@ -34,14 +34,16 @@ def part(name: str) -> Any:
 
 
 class Pydevd(abc.ABC):
+    """The base class of the backends. Holds pydevd's debugger object, and controls tracing."""
+
     def __init__(self) -> None:
-        """Subclasses connect first."""
+        """Find the global debugger. A subclass must connect before it calls this."""
         self.pydevd: Any = sys.modules["pydevd"]
         self.pydb = self.pydevd.get_global_debugger()
-        # A forked child has a debugger of its own, but inherits what was done to the modules.
+        # A forked child has a debugger of its own, but inherits the patches of pydevd's modules.
         self.is_first_in_process = not hasattr(self.pydevd, "_distdebug_has_adapted")
         vars(self.pydevd)["_distdebug_has_adapted"] = True
-        # Looked up now: an import later on would be stepped into.
+        # Import these modules now, since a step could enter a later import.
         self.commands = part("pydevd_comm_constants")
         self.constants = part("pydevd_constants")
         self.backward_threads: BackwardThreads | None = None
@@ -50,15 +52,15 @@ class Pydevd(abc.ABC):
     @property
     @abc.abstractmethod
     def uses_monitoring(self) -> bool:
-        """Whether it traces through sys.monitoring, which sys.gettrace() does not show."""
+        """Whether the debugger uses sys.monitoring, which sys.gettrace() does not show."""
 
     @abc.abstractmethod
     def adjust(self) -> None:
-        """Hide our frames, and whatever else this debugger needs."""
+        """Hide distdebug's frames, and apply this debugger's other settings."""
 
     @abc.abstractmethod
     def stop_in(self, frame: FrameType) -> None:
-        """Stop at once. pydevd's own call stops at the next line, which may be in the caller."""
+        """Stop at once. pydevd's settrace stops at the next line, which may be in the caller."""
 
     @abc.abstractmethod
     def stop_at_error(self, error: BaseException, always: bool) -> None: ...
@@ -67,7 +69,7 @@ class Pydevd(abc.ABC):
     def breakpoint_lines(self, file: str) -> set[int]: ...
 
     def route_evaluations(self, hooks: Hooks) -> None:
-        """Send whatever shows or evaluates a value through `hooks`. Subclasses add their ways."""
+        """Route all display and evaluation of values through `hooks`. Subclasses extend this."""
 
         def stop(original: Function, *args: Any, **kwargs: Any) -> Any:
             return hooks.stopped(lambda: original(*args, **kwargs))
@@ -82,7 +84,7 @@ class Pydevd(abc.ABC):
         types._default_type_map = [(hooks.childless, None), *types._default_type_map]
 
     def keep_quiet_about(self, error: type[Exception]) -> None:
-        """In a breakpoint's condition. Each editor that attaches resets the list."""
+        """Keep pydevd from printing a condition's error. Each editor's attach resets this."""
         if error not in self.pydb.skip_print_breakpoint_exception:
             self.pydb.skip_print_breakpoint_exception += (error,)
 
@@ -96,7 +98,7 @@ class Pydevd(abc.ABC):
         return any(getattr(self.pydb, name, None) for name in _NOT_ON_LINES)
 
     def may_stop_in(self, package: str) -> bool:
-        """Whether importing a library could lead to a stop, also in one that it calls."""
+        """Whether importing a library could lead to a stop, in it or in a library that it calls."""
         holders = map(user_code.package_of, filter(user_code.is_library, self.breakpoint_files()))
         if any(holder in (package, "") or holder in sys.modules for holder in holders):
             return True
@@ -127,7 +129,7 @@ class Pydevd(abc.ABC):
 
     @contextlib.contextmanager
     def untraced(self) -> Iterator[None]:
-        """As inside a trace function: expressions that the editor runs hit no breakpoint."""
+        """Turn tracing off, as a trace function does, so that expressions hit no breakpoint."""
         self.stop_tracing()
         try:
             yield
@@ -135,7 +137,7 @@ class Pydevd(abc.ABC):
             self.start_tracing()
 
     def trace_native_thread(self) -> None:
-        self.thread_info()  # pydevd ignores a thread that `threading` has not met
+        self.thread_info()  # pydevd ignores a thread that `threading` does not know
         self.start_tracing()
 
     def end_step(self) -> None:
@@ -147,7 +149,7 @@ class Pydevd(abc.ABC):
         # With no debugger to dispose of, stoptrace leaves the parent's connection alone.
         self.constants.set_global_debugger(None)
         self.pydevd.stoptrace()
-        # If the child becomes a rank, it must not be in mid-step, nor change its id later.
+        # Clear the thread's step state and id, which would be stale if the child becomes a rank.
         vars(threading.current_thread()).update(additional_info=None, __pydevd_id__=None)
 
 
