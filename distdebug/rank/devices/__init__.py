@@ -1,1 +1,1 @@
-"""--cpu and --share-gpus: give a script other devices than it names. Loaded only for those."""
+"""Implements --cpu and --share-gpus, which remap the script's devices. Loaded only for those."""

@@ -1,7 +1,7 @@
-"""Who is told of GPUs that are not there.
+"""Decides which callers see the emulated GPUs, and which see the real devices.
 
-The script is. Libraries are told the truth, so that they take their own paths for the CPU; but
-Lightning only does as the script says, and would refuse `accelerator="gpu"`.
+The script sees the emulated GPUs. Libraries see the real devices, so that they take their own paths
+for the CPU. Lightning counts as the script, since it would refuse `accelerator="gpu"`.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from distdebug.model import user_code
 from distdebug.rank.core import frames
 
 _LIKE_THE_SCRIPT = ("lightning", "lightning_fabric", "pytorch_lightning")
-# These only pass a call on.
+# Functions that only forward a call, so are skipped in the search for the caller.
 _GO_BETWEENS = ("__torch_function__", "handle_torch_function")
 _MODULE_MOVES = ("convert", "_apply", "to")
-# Where torch itself means the host by "cpu", and may free the original afterwards.
+# Functions in which torch means the host by "cpu", and may free the original tensor afterwards.
 _OFFLOADS = ("to_cpu", "_iterate_state_dict")
 
 
@@ -25,7 +25,7 @@ def is_script() -> bool:
         code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
         moves_module = code.co_name in _MODULE_MOVES and user_code.is_library(code.co_filename)
         if not (frames.is_ours(code.co_filename) or code.co_name in _GO_BETWEENS or moves_module):
-            # A script that is run with -m may be installed, and its package is its own.
+            # A script that is run with -m may be installed, so its package counts as the script.
             main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
             is_trusted = package in (*_LIKE_THE_SCRIPT, "__main__", main.partition(".")[0])
             return is_trusted or not (user_code.is_library(code.co_filename) or package == "torch")

@@ -1,4 +1,4 @@
-"""--cpu: torch.cuda and torch.accelerator, autocast, and what cannot be emulated."""
+"""--cpu: emulates torch.cuda, torch.accelerator and autocast, and refuses what needs a GPU."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _IDLE = (
 
 
 class _Memory:
-    """Memory statistics of the tensors on the emulated GPU. The peak is the most a query saw."""
+    """Memory statistics of the emulated GPU's tensors. The peak is sampled only at queries."""
 
     peak = 0
 
@@ -94,7 +94,7 @@ def emulate(torch: Any) -> None:
     accelerator = getattr(torch, "accelerator", None)
     for module in filter(None, (torch.cuda, torch.cuda.memory, accelerator)):
         for name in shared.keys() & vars(module).keys():
-            # torch's own code uses the accelerator, if it has one, and must go on finding none.
+            # torch's own code uses an accelerator if it finds one, so must go on finding none.
             _emulate_function(module, name, shared[name], for_all=module is not accelerator)
         _emulate_function(module, "is_available", lambda: True)
         _emulate_function(module, "device_count", identity.world_size)
@@ -111,7 +111,7 @@ def emulate(torch: Any) -> None:
         **{f"{kind}Tensor": _tensor_type(torch, kind) for kind in _TENSOR_TYPES},
     )
     assign(torch.cuda.streams, Stream=streams.Stream, Event=streams.Event)
-    for name in ("Stream", "Event"):  # dynamo insists on these bases in old versions
+    for name in ("Stream", "Event"):  # old versions of dynamo require these base classes
         base = getattr(sys.modules.get("torch._streambase"), f"_{name}Base", None)
         if isinstance(base, abc.ABCMeta):
             base.register(getattr(streams, name))
@@ -127,7 +127,7 @@ def emulate(torch: Any) -> None:
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
-    """There is no queue, cache or profiler to act on."""
+    """Do nothing: the emulated GPU has no queue, cache or profiler."""
 
 
 def _emulate_function(module: Any, name: str, emulated: Any, for_all: bool = False) -> None:

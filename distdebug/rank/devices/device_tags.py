@@ -1,4 +1,4 @@
-"""Which tensors are on an emulated GPU. The mark is on the storage, so views share it."""
+"""Tracks which tensors are on an emulated GPU. The tag is on the storage, so views share it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def holder(tensor: Any) -> Any:
 
 
 def gpu_of(tensor: Any) -> int | None:
-    # torch moves a DTensor to its mesh's device itself, and believes that to be the CPU.
+    # An untagged DTensor counts as on the GPU: torch moves it to its mesh's device, which is the
+    # CPU.
     unless_marked = current() if type(tensor).__name__ == "DTensor" else None
     return getattr(holder(tensor), _MARK, unless_marked)
 

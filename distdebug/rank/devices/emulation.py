@@ -58,14 +58,15 @@ def _distribute_on_cpu(torch: Any) -> None:
     parallel = torch.nn.parallel.DistributedDataParallel
     change_argument(parallel, "__init__", "device_ids", dropped)
     change_argument(parallel, "__init__", "output_device", dropped)
-    assign(parallel, _passing_sync_batchnorm_handle=lambda *_: None)  # it only refuses the CPU
+    # This method only rejects the CPU.
+    assign(parallel, _passing_sync_batchnorm_handle=lambda *_: None)
     replace(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks(torch))
     import_hook.after_import("torch.distributed.fsdp", in_fsdp)
     import_hook.after_import("torch.distributed.tensor._api", _move_dtensors)
 
 
 def _flattened(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """NCCL takes the whole as stacked or joined parts, and gloo only as joined ones."""
+    """Flatten both tensors: NCCL accepts stacked or concatenated parts, gloo only the latter."""
     flat = [part.view(-1) if part.is_contiguous() else part for part in args[:2]]
     return original(*(flat if len(flat) == 2 else args[:2]), *args[2:], **kwargs)
 
@@ -100,7 +101,7 @@ def _move_dtensors(api: Any) -> None:
 
 
 def _normalize_across_ranks(torch: Any) -> Function:
-    """torch has SyncBatchNorm's kernels only for GPUs."""
+    """A SyncBatchNorm.forward for the CPU, since torch has those kernels only for GPUs."""
 
     class Summed(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod

@@ -29,7 +29,7 @@ def intercept(torch: Any, handler: Handler) -> None:
     def with_default_device(
         original: Function, context: Any, function: Function, *rest: Any, **named: Any
     ) -> Any:
-        """torch puts this mode beneath all others, so ours never sees the device that it adds."""
+        """Handle the default device here: its mode runs below ours, which never sees it."""
         call = dict(zip(("types", "args", "kwargs"), rest, strict=False), **named)
         kwargs = dict(call.get("kwargs") or {})
         if function in default_device._device_constructors() and kwargs.get("device") is None:
@@ -43,14 +43,14 @@ def intercept(torch: Any, handler: Handler) -> None:
     ours = Devices()
     default_device = importlib.import_module("torch.utils._device")
     replace(default_device.DeviceContext, "__torch_function__", with_default_device)
-    # A mode is off while it handles a call, and backward() is one.
+    # torch turns a mode off while it handles a call such as backward(), so turn ours on again.
     replace(torch.autograd, "_engine_run_backward", inside_mode)
     replace(threading.Thread, "_bootstrap_inner", entered_thread)
     ours.__enter__()
 
 
 def is_gpu(device: object) -> bool:
-    """In any spelling: 1, "cuda", "cuda:1" or a torch.device."""
+    """Whether `device` names a GPU, in any spelling: 1, "cuda", "cuda:1" or a torch.device."""
     if isinstance(device, str):
         return device.partition(":")[0] == "cuda"
     return type(device) is int or (type(device) is loaded_torch().device and device.type == "cuda")  # type: ignore[attr-defined]
@@ -64,7 +64,7 @@ def index_of(device: Any) -> int | None:
 
 
 def stand_in_for(torch: Any, name: str, emulated: Function, by_default: bool = False) -> None:
-    """For a class of C++'s, whose constructor cannot be wrapped: `emulated` makes it for a GPU."""
+    """Replace a C++ class, whose constructor cannot be patched. For a GPU, call `emulated`."""
     real = getattr(torch, name)
 
     class Meta(type(real)):  # type: ignore[misc]

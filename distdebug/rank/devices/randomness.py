@@ -1,7 +1,7 @@
-"""The emulated GPU's random numbers.
+"""--cpu: emulates the GPU's random number generator.
 
-They come from the host's generator, so that results equal those of the same script on the CPU,
-until the script gives the GPU a seed or state of its own. From then on the two are separate.
+The emulated GPU shares the host's generator, so that results equal those of the same script on the
+CPU. Once the script gives the GPU a seed or state of its own, the two generators are separate.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def emulate(torch: Any) -> None:
             _take(_own)
 
     def call_now(original: Function, action: Function, **kwargs: Any) -> None:
-        """Megatron sets the state through this, and torch would wait for CUDA to start."""
+        """Run a lazy call at once: Megatron sets the RNG state so, and CUDA never starts."""
         action()
 
     replace(torch.cuda, "_lazy_call", call_now)

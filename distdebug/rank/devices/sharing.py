@@ -47,7 +47,7 @@ def share(torch: Any, gpus: int) -> None:
         if "device" in kwargs:
             kwargs = {**kwargs, "device": wrapped(kwargs["device"])}
         result = function(*args, **kwargs)
-        # A torch.device is wrapped round too, so that it equals the device of tensors moved to it.
+        # Remap a new torch.device too, so that it equals the device of tensors moved to it.
         return wrapped(result) if function is torch.device else result
 
     def count(original: Function) -> int:
@@ -106,7 +106,7 @@ class _Generators(tuple[Any, ...]):
 
 
 def _wrap_generators(torch: Any) -> None:
-    """torch.cuda.default_generators is filled in as CUDA starts."""
+    """Make torch.cuda.default_generators wrap round too, once CUDA's start has filled it in."""
 
     def start_cuda(_: PatchedCall) -> Around:
         yield
@@ -117,7 +117,7 @@ def _wrap_generators(torch: Any) -> None:
 
 
 class _TensorType(type):
-    """Stands for torch.cuda.FloatTensor or its like, which cannot be changed or subclassed."""
+    """A proxy for torch.cuda.FloatTensor or its like, which cannot be patched or subclassed."""
 
     real: Any
     wrapped: Function
@@ -147,10 +147,11 @@ def _wrap_tensor_types(torch: Any, wrapped: Function) -> None:
 
 
 def nccl_variables(version: tuple[int, ...], gpus: int, rank: int, size: int) -> dict[str, str]:
-    """NCCL refuses two ranks that have the same GPU and the same host id."""
+    """The variables that let ranks share a GPU, which NCCL refuses if their host ids are equal."""
     if version >= _NCCL_WITH_SWITCH and size <= _RANKS_WITH_SWITCH * gpus:
-        return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}  # NVLS fails here
-    # Ranks on what NCCL takes for different hosts talk over a network: keep that to sockets.
+        # NVLS fails on a shared GPU.
+        return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    # With different host ids, NCCL connects the ranks over a network, so restrict that to sockets.
     run_id = os.environ.get("DISTDEBUG_RUN_ID", "")
     return {
         "NCCL_HOSTID": f"distdebug-{run_id}-{rank}",

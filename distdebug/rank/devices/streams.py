@@ -1,4 +1,4 @@
-"""Streams, events and the current device, for a GPU on which all work is done at once."""
+"""--cpu: emulates streams, events and the current device. All work is done synchronously."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from distdebug.rank.devices.interception import index_of, is_gpu
 
 
 class Event:
+    """An emulated CUDA event, which holds only the time at which it was recorded."""
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._recorded_at: float | None = None
 
@@ -26,12 +28,14 @@ class Event:
         return True
 
     def wait(self, stream: object = None) -> None:
-        """Nothing is ever outstanding."""
+        """Return at once: the emulated GPU never has work pending."""
 
     synchronize = wait
 
 
 class Stream:
+    """An emulated CUDA stream, which has a device and a priority but never any pending work."""
+
     cuda_stream = 0
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: object) -> None:
@@ -53,7 +57,7 @@ class Stream:
         return True
 
     def synchronize(self, other: object = None) -> None:
-        """Nothing is ever outstanding."""
+        """Return at once: the emulated GPU never has work pending."""
 
     wait_event = wait_stream = synchronize
 
@@ -67,6 +71,8 @@ class Stream:
 
 
 class DeviceScope:
+    """Emulates `torch.cuda.device`: sets this thread's current GPU for a `with` block."""
+
     def __init__(self, device: Any) -> None:
         self._device = device
 

@@ -1,4 +1,4 @@
-"""--cpu: what a torch call does when it names a GPU, or is given a tensor that is on one."""
+"""--cpu: handles a torch call that names a GPU, or is given a tensor on an emulated one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from distdebug.rank.devices.interception import index_of, is_gpu
 
 _BACKWARD = ("backward", "grad")
 _KEEP_THEIR_SOURCE = ("as_tensor", "asarray")
-# CUDA's autocast runs these in float32. The CPU's does not, and would overflow float16.
+# CUDA's autocast runs these functions in float32. The CPU's does not, and would overflow float16.
 _IN_FULL_PRECISION = re.compile(
     r"__(r?pow|rdiv|rtruediv)__|acos|asin|cosh|sinh|tan|erfinv|exp|expm1|log(|2|10|1p|sumexp)|pow"
     r"|square|rsqrt|reciprocal|(cum)?(sum|prod)|(|re|group_|layer_)norm|normalize|dist"
@@ -54,7 +54,7 @@ def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         function = _attention
     elif torch.is_autocast_enabled("cpu") and _IN_FULL_PRECISION.fullmatch(name):
         args = tuple(_widened(arg) for arg in args)
-    if name in _BACKWARD:  # the calls inside come here on their own
+    if name in _BACKWARD:  # each call inside backward passes through this handler itself
         result = function(*args, **kwargs)
     else:
         with randomness.on_gpu():
@@ -91,7 +91,7 @@ def _attribute(getter: Any, tensor: Any) -> Any:
         return value
     if (index := device_tags.gpu_of(tensor)) is None:
         return value
-    if name == "grad":  # C++ made it
+    if name == "grad":  # C++ made the gradient, so it has no tag yet
         device_tags.put_on(device_tags.holder(value), index)
     elif callers.is_script() and not tensor.is_meta:
         return loaded_torch().device("cuda", index) if name == "device" else name == "is_cuda"
@@ -99,7 +99,7 @@ def _attribute(getter: Any, tensor: Any) -> Any:
 
 
 def move(tensor: Any, index: int | None, *args: Any, **kwargs: Any) -> Any:
-    """`index` None is the host. As between real devices, only a change of place copies."""
+    """Move a tensor to an emulated GPU, or for None to the host. Copies if the device changes."""
     options = dict(zip(("dtype", "non_blocking", "copy"), args, strict=False), **kwargs)
     options["copy"] = options.get("copy", False) or device_tags.gpu_of(tensor) != index
     moved = tensor.to("cpu", **options)
@@ -183,7 +183,10 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 
 
 def _attention_on_shards(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """DTensor has no rule for the CPU's attention. Batches and heads are independent."""
+    """Run attention on local shards, since DTensor has no rule for the CPU's attention.
+
+    That is correct for shards of batches or heads, which are independent.
+    """
     attention = loaded_torch().nn.functional.scaled_dot_product_attention
     mesh, placements = query.device_mesh, query.placements
     is_independent = all(
