@@ -1,4 +1,4 @@
-"""Special handling of frameworks: a file each, loaded once the script has imported it."""
+"""Adapts to frameworks: one file for each, loaded once the script imports the framework."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from types import ModuleType
 
 from distdebug.rank.core import channel, import_hook
 
-# Our file, and the module of theirs that it needs.
+# Each file in this folder, and the framework's module whose import triggers it.
 _TRIGGERS = {
     "accelerate": "accelerate.state",
     "colossalai": "colossalai.accelerator.cpu_accelerator",

@@ -1,4 +1,4 @@
-"""ColossalAI's parallel layers seed and save the accelerator's RNG, which its CPU one cannot do."""
+"""--cpu: gives ColossalAI's CPU accelerator the RNG methods that its parallel layers need."""
 
 from __future__ import annotations
 

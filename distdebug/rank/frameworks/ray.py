@@ -1,6 +1,6 @@
-"""ray.init() starts a whole cluster in every rank. With --share-ray, the job gets one.
+"""--share-ray: gives the job one Ray cluster, where ray.init() would start one in each rank.
 
-A process of its own holds that cluster, so that no rank's ray.shutdown() or exit ends it.
+A separate process holds that cluster, so that no rank's ray.shutdown() or exit ends it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from distdebug.model.rank_setup import RankSetup
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, replace
 
-# The other arguments describe the cluster, and Ray refuses them from a driver that only connects.
+# The ray.init arguments that belong to a driver. The others describe the cluster, and Ray refuses
+# them from a driver that only connects.
 _DRIVERS_OWN = (
     "configure_logging",
     "ignore_reinit_error",
@@ -84,5 +85,5 @@ def _start_holder(cluster: dict[str, Any], of_job: dict[str, str]) -> tuple[str,
         assert holder.stdin is not None
         with holder.stdin:
             pickle.dump(cluster, holder.stdin)
-        holder.returncode = 0  # the guardian ends it, so Python need not warn that it still runs
+        holder.returncode = 0  # the guardian ends the holder, so skip Popen's ResourceWarning
         return answer.readline().strip(), holder.pid

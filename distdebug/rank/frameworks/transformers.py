@@ -1,4 +1,4 @@
-"""Under --cpu, the Trainer sees no GPU, and would refuse the options that are meant for one."""
+"""--cpu: turns off the Trainer's GPU-only options, which it would refuse without a GPU."""
 
 from __future__ import annotations
 
