@@ -23,9 +23,9 @@ class Backend:
         self.name = name
         self.on_gpu = name != "gloo"
         self.env = {"TEST_BACKEND": "nccl" if self.on_gpu else "gloo"}
+        self.torch_version = _cuda_torch_version() if self.on_gpu else version_of("torch")[:2]
         if not self.on_gpu:
             return
-        self.torch_version = _cuda_torch_version()
         if name == "nccl2" and self.torch_version != (2, 14):
             pytest.skip("only torch 2.14 has a choice of backends for NCCL")
         self.env |= {

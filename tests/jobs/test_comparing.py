@@ -93,7 +93,7 @@ def test_one_compare_finds_the_planted_bug_and_nothing_else(launch, connect, arg
 
 
 @pytest.mark.full
-def test_tensors_and_real_shards_on_a_two_by_two_mesh(distributed, debug):
+def test_tensors_and_real_shards_on_a_two_by_two_mesh(distributed, backend, debug):
     script = distributed("""
         import itertools, types
         import distdebug
@@ -165,7 +165,8 @@ def test_tensors_and_real_shards_on_a_two_by_two_mesh(distributed, debug):
     for number in range(18):
         assert gathered(number % 4, f"shards[{number}]") == printed("whole")
     assert gathered(1, "colossal") == printed("whole[:4]")
-    if "Strided" in editor.evaluate(0, "layer.weight"):  # torch 2.4 does not record the order
+    if backend.torch_version >= (2, 5):  # torch 2.4 does not record the order
+        assert "Strided" in editor.evaluate(0, "layer.weight")
         assert gathered(2, "layer.weight") == printed(
             "torch.arange(24.0, device=device).reshape(12, 2)"
         )

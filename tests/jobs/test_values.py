@@ -190,7 +190,7 @@ def test_a_failed_collective_still_fails_the_program_after_a_look(dtensors, debu
     """)
     job, editor = debug(script, "look", options=["--keep-timeouts"])
     editor.stop(0)
-    if editor.evaluate(0, "hasattr(torch._C._distributed_c10d, '_dump_fr_trace_json')") == "True":
+    if HAS_RECORDER:
         wait_until(lambda: "not read" in editor.evaluate(0, "result"), "the collective to time out")
         assert "not read" in editor.evaluate(0, "result")
     editor.resume()
