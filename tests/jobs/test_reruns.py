@@ -194,7 +194,7 @@ def test_a_killed_spare_means_a_cold_run(watch, plain):
 
 
 def test_restart_keeps_the_session_and_its_breakpoints(debug, plain, environment, tmp_path):
-    script = plain("import heavy\nvalue = 1\nprint(value)  # @stop\n")
+    script = plain("import heavy\nvalue = 1\nprint(value)  # @stop\npass  # @next\n")
     job, editor = debug(script, "stop", ranks="all", env=environment)
     editor.stops([0, 1])
     editor.evaluate(1, "lockstep off")
@@ -207,6 +207,9 @@ def test_restart_keeps_the_session_and_its_breakpoints(debug, plain, environment
     assert editor.evaluate(0, "all: value, heavy.IS_PRELOADED") == "ranks 0-1: (2, True)"
     assert editor.stack(0)[0]["id"] != old_frame
     assert editor.names() == ["rank 0", "rank 1"] and not editor.events("terminated")
+    held_frame = editor.stack(0)[0]
+    assert editor.step(1) == script.line("next")
+    assert editor.stack(0)[0] == held_frame  # lock-step is still off
     editor.resume()
     assert editor.event("exited") == {"exitCode": 0}
     assert job.wait() == 0 and job.out.count("] 2") == 2

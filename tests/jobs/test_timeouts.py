@@ -3,7 +3,7 @@
 import re
 
 from harness.backends import ABORT_AT_ONCE, ON_NCCL
-from harness.versions import needs_torch
+from harness.versions import needs_torch, version_of
 
 EVERY_TIMEOUT = """
 from datetime import timedelta
@@ -67,12 +67,11 @@ for made in (mesh.get_group(0), mesh.get_group(1), dist.new_group([0, 1])):
     print("days", made._get_backend(torch.device("cpu")).options._timeout.days)
 print("monitor", os.environ["TORCH_NCCL_ENABLE_MONITORING"])
 
-if rpc.is_available():
-    rpc.init_rpc(f"w{rank}", rank=rank, world_size=2,
-                 rpc_backend_options=rpc.TensorPipeRpcBackendOptions(rpc_timeout=0.05))
-    rpc.rpc_sync(f"w{1 - rank}", time.sleep, (0.4,))
-    rpc.rpc_sync(f"w{1 - rank}", time.sleep, (0.4,), timeout=0.05)
-    rpc.shutdown()
+rpc.init_rpc(f"w{rank}", rank=rank, world_size=2,
+             rpc_backend_options=rpc.TensorPipeRpcBackendOptions(rpc_timeout=0.05))
+rpc.rpc_sync(f"w{1 - rank}", time.sleep, (0.4,))
+rpc.rpc_sync(f"w{1 - rank}", time.sleep, (0.4,), timeout=0.05)
+rpc.shutdown()
 print("survived")
 """
 SHORT_TIMEOUT = """
@@ -92,6 +91,11 @@ print("sum", x.item())
 def test_every_timeout_is_lifted(plain, run):
     job = run("-n", 2, plain(EVERY_TIMEOUT), env={"TORCH_NCCL_ENABLE_MONITORING": "1"})
     assert job.out.count("survived") == 2
+    cases = set(re.findall(r'late\("(.+?)"\)', EVERY_TIMEOUT))
+    if version_of("torch") < (2, 13):  # it may have no timeout on a barrier
+        cases -= {"barrier", "overload", "split_group"}
+    for rank in range(2):
+        assert cases <= set(re.findall(rf"\[rank {rank}\] passing (.+)", job.out))
     assert re.findall(r"days (\d+)", job.out) == ["20"] * 6
     assert job.out.count("monitor 0") == 2
 
