@@ -1,12 +1,13 @@
 """`status`, the launcher's own reports, and --check-collectives."""
 
+import re
 import signal
 
 import pytest
 
-from harness import EXAMPLES, Script
+from harness import EXAMPLES, Script, wait_until
 from harness.backends import ON_A_GPU
-from harness.versions import HAS_RECORDER, NEEDS_RECORDER, version_of
+from harness.versions import HAS_RECORDER, NEEDS_RECORDER
 
 DISAGREE = """
 x = torch.ones(2, 3, device=device)
@@ -15,6 +16,11 @@ if rank == 1:
 dist.all_reduce(x)  # @common
 x.tolist()  # @read
 """
+
+
+def reports(text):
+    """On a loaded machine, a slow start or exit is rightly reported: leave those out of `text`."""
+    return re.findall(r"^distdebug: ((?:deadlock|straggler|unknown): .*)", text, re.MULTILINE)
 
 
 def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
@@ -63,38 +69,49 @@ def test_the_example_ends_with_124_under_exit_on_hang(run):
 
 @pytest.mark.full
 def test_a_straggler_is_told_after_hang_after_and_left_to_finish(
-    distributed, launch, tmp_path, connect
+    distributed, launch, status, tmp_path, connect
 ):
     script = distributed("""
-        while rank == 1 and not os.path.exists("go"):
-            time.sleep(0.01)
-        dist.barrier()
+        while not os.path.exists("begin"): time.sleep(0.01)  # @up
+        while rank == 1 and not os.path.exists("go"): time.sleep(0.01)  # @late
+        dist.barrier()  # @waits
         while not os.path.exists("end"):
             time.sleep(0.01)
     """)
     job = launch("-n", 2, "--hang-after", 4, "--port", 0, script)
     editor = connect(job.port).attach()
+    at_the_start = [(str(script.path), script.line("up"))] * 2
+    status(lambda found: [(r["file"], r["line"]) for r in found["ranks"]] == at_the_start)
+    begun = len(job.err)
+    (tmp_path / "begin").touch()
     editor.expect_console(r"straggler: rank 0 waits in barrier .*\n.*it has lasted [4-9] s")
     assert editor.request("evaluate", expression="distdebug status")["result"].startswith(
         "straggler"
     )
     (tmp_path / "go").touch()
-    job.expect("that wait has ended")
+    wait_until(lambda: re.search("(?s)straggler.*that wait has ended", job.err[begun:]), "its end")
+    assert reports(job.err[begun:]) == [
+        f"straggler: rank 0 waits in barrier at {script.place('waits')}; "
+        f"rank 1 is outside communication at {script.place('late')}"
+    ]
     (tmp_path / "end").touch()
     assert job.wait() == 0
     assert job.err.count("straggler: rank 0 waits in barrier") == 1
 
 
 @pytest.mark.full
-def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(distributed, debug, status):
+def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(distributed, debug, status, tmp_path):
     script = distributed("""
         x = torch.ones(1, device=device)
         time.sleep(1 - rank)  # @look
         dist.all_reduce(x)
         print("through", x.item())
+        while not os.path.exists("end"):
+            time.sleep(0.01)
     """)
     job, editor = debug(script, "look", options=["--hang-after", 4, "--check-collectives"])
     editor.stop(0)
+    begun = len(job.err)
     found = status(lambda found: (found["ranks"][1]["collective"] or {}).get("seconds", 0) > 6)
     assert found["verdict"]["kind"] == "paused"
     assert (
@@ -103,9 +120,11 @@ def test_a_long_pause_is_no_hang_nor_is_the_moment_after_it(distributed, debug, 
     )
     editor.resume()
     job.expect("through", 2)
-    # On a loaded machine, the start and the exit can be slow enough to be reported.
-    assert "all_reduce" not in job.err
+    status(lambda found: found["verdict"]["kind"] == "running")
+    assert reports(job.err[begun:]) == []
+    (tmp_path / "end").touch()
     assert job.wait() == 0
+    assert "all_reduce" not in job.err
 
 
 def test_status_of_jobs_that_do_not_wait(plain, launch, start, status, tmp_path):
@@ -190,7 +209,9 @@ def test_ranks_that_never_form_a_group_get_a_warning_while_they_train(write, lau
     ],
 )
 @pytest.mark.full
-def test_a_mismatch_fails_the_job_before_it_runs(distributed, run, call, aspect, odd):
+def test_a_mismatch_fails_the_job_before_it_runs(distributed, backend, run, call, aspect, odd):
+    if aspect == "reduce op" and backend.torch_version < (2, 5):
+        pytest.skip("older torch does not show a call's reduce op")
     script = distributed(f"""
         import torch.distributed._functional_collectives as funcol
         x, odd, world = torch.ones(4, device=device), rank == 1, dist.group.WORLD
@@ -198,9 +219,6 @@ def test_a_mismatch_fails_the_job_before_it_runs(distributed, run, call, aspect,
         {call}  # @call
         print("ran", odd)
     """)
-    if aspect == "reduce op" and version_of("torch") < (2, 5):
-        assert "too old for reduce ops" in run("-n", 3, "--check-collectives", script).err
-        return
     job = run("-n", 3, "--check-collectives", script, code=1)
     assert job.last_line.startswith(
         "distdebug: rank 1 failed first: mismatched collectives: "
@@ -210,6 +228,17 @@ def test_a_mismatch_fails_the_job_before_it_runs(distributed, run, call, aspect,
     assert odd in mine and script.place("call") in mine
     assert theirs.startswith("ranks 0,2 called") and theirs.endswith(script.place("call"))
     assert "ran True" not in job.out
+
+
+@pytest.mark.full
+def test_a_torch_that_hides_reduce_ops_gets_a_warning(distributed, backend, run):
+    if backend.torch_version >= (2, 5):
+        pytest.skip("this torch shows a call's reduce op")
+    script = distributed("""
+        x = torch.ones(4, device=device)
+        dist.all_reduce(x, dist.ReduceOp.MAX if rank == 1 else dist.ReduceOp.SUM)
+    """)
+    assert "too old for reduce ops" in run("-n", 3, "--check-collectives", script).err
 
 
 @pytest.mark.full

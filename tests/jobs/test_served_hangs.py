@@ -10,23 +10,33 @@ import torch, torch.distributed as dist
 rank = int(os.environ["RANK"])
 dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
 """
+# On a loaded machine, a rank that is slow to import torch would be the first straggler.
+JOIN_TOGETHER = JOIN.replace(
+    "dist.init_process_group",
+    """open(f"up{rank}", "w").close()
+while not os.path.exists(f"up{1 - rank}"):
+    time.sleep(0.01)
+dist.init_process_group""",
+)
 
 
 def test_exit_on_hang_ends_only_serve(serve, pair, write, tmp_path):
     script = write(
         """
         dist.barrier()
-        while rank == 1 and not os.path.exists("go"):
-            time.sleep(0.01)
-        dist.barrier()
+        while rank == 1 and not os.path.exists("go"): time.sleep(0.01)  # @late
+        dist.barrier()  # @waits
         print("done")
         """,
-        header=JOIN,
+        header=JOIN_TOGETHER,
     )
     job = serve(2, "--hang-after", 2, "--exit-on-hang")
     ranks = pair(script)
     assert job.wait() == 124
-    assert "ended by --exit-on-hang" in job.last_line
+    assert job.last_line.endswith(
+        f"ended by --exit-on-hang: straggler: rank 0 waits in barrier at {script.place('waits')}; "
+        f"rank 1 is outside communication at {script.place('late')}"
+    )
     (tmp_path / "go").touch()
     assert [(rank.wait(), "done" in rank.out) for rank in ranks] == [(0, True)] * 2
 
