@@ -1,4 +1,4 @@
-"""Programs that wait, and are right to: `healthy.py NAME`."""
+"""Programs that wait, and are right to: `healthy.py NAME...`."""
 
 import os
 import sys
@@ -298,8 +298,10 @@ def reduces_on_side_streams():
 if __name__ == "__main__":
     if sys.argv[1] != "slow_start":
         join()
-    globals()[sys.argv[1]]()
-    x.tolist()
+    for name in sys.argv[1:]:
+        print("running", name)
+        globals()[name]()
+        x.tolist()
     if dist.is_initialized() and device.type == "cuda":
         dist.destroy_process_group()
     print("finished")

@@ -1,5 +1,7 @@
 """Every faulty program gets the right culprit and line, and no healthy one is called deadlocked."""
 
+import sys
+
 import pytest
 
 from harness import GALLERY, Script
@@ -154,7 +156,41 @@ CHECKED = pytest.param(["--check-collectives"], id="checked")
 def test_a_healthy_program(backend, run, name, size, options):
     job = run("-n", size, *options, HEALTHY, name)
     assert job.out.count("finished") == size
+    assert_no_report(job)
+
+
+def assert_no_report(job):
     assert "distdebug:" not in job.err.replace("distdebug: warning: this torch is too old", "")
+
+
+def left_out_of_ci(size):
+    """The healthy programs of that size that CI does not run alone on gloo, and this torch can."""
+    return [
+        case.values[1]
+        for case in HEALTHY_PROGRAMS
+        if (case.values[0], case.values[2]) == ("gloo", size)
+        and any(mark.name == "exhaustive" for mark in case.marks)
+        and not any(mark.name == "skipif" and mark.args[0] for mark in case.marks)
+    ]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", sorted({case.values[2] for case in HEALTHY_PROGRAMS}))
+def test_the_other_healthy_programs_one_after_another(launch, size):
+    """Importing torch is most of a job's cost, so these share jobs, which run side by side."""
+    first, last = "slow_start", "destroys_while_handling_an_error"  # they make and end the group
+    names = sorted(left_out_of_ci(size), key=lambda name: (name != first, name == last))
+    fork = ["--fork"] * (sys.platform == "linux")
+    jobs = [
+        launch("-n", size, *fork, *options, HEALTHY, *names)
+        for options in ([], ["--check-collectives"])
+    ]
+    for job in jobs:
+        for name in names:
+            job.expect(f"running {name}\n", size)
+        assert job.wait() == 0
+        assert job.out.count("finished") == size
+        assert_no_report(job)
 
 
 @pytest.mark.parametrize(
