@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from harness.spares import WITH_SPARES, wait_for_spares
+
 SPIN = """
 print("up")
 while not os.path.exists("done"):
@@ -119,7 +121,7 @@ def test_the_python_function_is_harmless_outside_distdebug():
 
 def test_attach_listen_opens_a_job_that_had_no_debugger(plain, launch, start, connect, tmp_path):
     script = plain(SPIN)
-    job = launch(script)
+    job = launch(script, env=WITH_SPARES)
     job.expect("up", 2)
     assert not [
         link for p in job.processes() for link in p.net_connections() if link.status == "LISTEN"
@@ -128,6 +130,7 @@ def test_attach_listen_opens_a_job_that_had_no_debugger(plain, launch, start, co
     assert attach.wait() == 0
     editor = connect(attach.port).attach(script, "loop")
     editor.stops([0, 1])
+    wait_for_spares(job, 2)
     assert editor.names() == ["rank 0", "rank 1"]
     (tmp_path / "done").touch()
     editor.request("disconnect")

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import EXAMPLES, Script
+from harness.spares import WITH_SPARES, wait_for_spares
 from harness.versions import NEEDS_RECORDER, version_of
 
 ALL = range(4)
@@ -202,8 +203,9 @@ def test_stepping_alone_says_when_it_needs_the_others(distributed, debug):
         dist.barrier()  # @barrier
         print("done")  # @last
     """)
-    job, editor = debug(script, "first", ranks="all")
+    job, editor = debug(script, "first", ranks="all", env=WITH_SPARES)
     editor.stops([0, 1])
+    wait_for_spares(job, 2)
     editor.step(0, singleThread=True)
     assert "alone" in editor.evaluate(0, "lockstep off")
     editor.step(0)

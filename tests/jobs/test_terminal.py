@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from harness import wait_until
+from harness.spares import WITH_SPARES, wait_for_spares
 from harness.terminal import CONTROL_C, CONTROL_D, PROMPT, TAB, UP, Terminal
 
 SPIN = """
@@ -34,8 +35,9 @@ def test_history_completion_highlighting_and_quitting(plain, on_terminal):
         weights = {"a": rank}
         print(weights)  # @print
     """)
-    terminal = on_terminal("-n", 2, "--terminal", "--port", 0, script)
+    terminal = on_terminal("-n", 2, "--terminal", "--port", 0, script, env=WITH_SPARES)
     terminal.expect(r"ranks 0-1 stopped at train.py:1 in <module> \(entry\)")
+    wait_for_spares(terminal.job, 2)
     terminal.wait_for_prompt()
     assert re.search(rb"\x1b\[\d+mimport", terminal.raw)
     terminal.command(f"until {script.line('print') - 1}")
@@ -203,10 +205,11 @@ def test_the_terminal_is_restored_when_attach_is_killed(plain, launch, start, on
 def test_attach_pauses_a_running_job_and_leaving_lets_it_run(
     plain, launch, start, on_terminal, tmp_path
 ):
-    job = launch("-n", 2, plain("print('begun')" + SPIN))
+    job = launch("-n", 2, plain("print('begun')" + SPIN), env=WITH_SPARES)
     job.expect("begun", 2)
     terminal = on_terminal("attach", start=start)
     terminal.expect(r"stopped at .* in spin \(pause\)")
+    wait_for_spares(job, 2)
     terminal.command("n")
     assert "ranks 0-1: True" in terminal.command("p count >= 0")
     second = start("attach", job.process.pid)
@@ -228,7 +231,8 @@ def test_attach_pauses_a_running_job_and_leaving_lets_it_run(
 @pytest.mark.full
 def test_a_deadlock_brings_the_prompt_back(gloo, on_terminal):
     script = gloo("dist.recv(torch.ones(1), 1 - rank)  # @recv")
-    terminal = on_terminal("-n", 2, "--terminal", "--port", 0, script)
+    terminal = on_terminal("-n", 2, "--terminal", "--port", 0, script, env=WITH_SPARES)
+    wait_for_spares(terminal.job, 2)
     answer = terminal.command("c")
     assert "distdebug: deadlock: " in answer
     assert f"ranks 0-1 stopped at {script.place('recv')} in <module> (waiting in recv)" in answer

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from harness import wait_until
+from harness.spares import WITH_SPARES, wait_for_spares
 from harness.versions import HAS_RECORDER, version_of
 
 DTENSORS = """\
@@ -52,8 +53,9 @@ def test_each_kind_of_tensor_reads_well_and_expands(gloo, debug):
             print(small)  # @look
         main()
     """)
-    job, editor = debug(script, "look", n=1)
+    job, editor = debug(script, "look", n=1, env=WITH_SPARES)
     editor.stop(0)
+    wait_for_spares(job, 1)
     shown = editor.values(0)
     assert shown["small"] == "float32[2, 2] cpu: [[1.5, 2.0], [3.0, 4.0]]"
     assert shown["flags"] == "bool[2] cpu: [True, False]"
