@@ -37,6 +37,9 @@ class Editor:
         return cls(connection.makefile("rb"), connection.makefile("wb"), connection)
 
     def send(self, command, **arguments):
+        return self.send_as_is(command, arguments)
+
+    def send_as_is(self, command, arguments):
         self._sequence += 1
         message = {"seq": self._sequence, "type": "request", "command": command}
         self.send_message({**message, "arguments": arguments})
