@@ -178,8 +178,9 @@ def left_out_of_ci(size):
 @pytest.mark.parametrize("size", sorted({case.values[2] for case in HEALTHY_PROGRAMS}))
 def test_the_other_healthy_programs_one_after_another(launch, size):
     """Importing torch is most of a job's cost, so these share jobs, which run side by side."""
-    first, last = "slow_start", "destroys_while_handling_an_error"  # they make and end the group
-    names = sorted(left_out_of_ci(size), key=lambda name: (name != first, name == last))
+    # These make and end the group. Joining again can hang while a DDP model holds the old one.
+    order = {"slow_start": -2, "joins_a_second_time": -1, "destroys_while_handling_an_error": 1}
+    names = sorted(left_out_of_ci(size), key=lambda name: order.get(name, 0))
     fork = ["--fork"] * (sys.platform == "linux")
     jobs = [
         launch("-n", size, *fork, *options, HEALTHY, *names)
