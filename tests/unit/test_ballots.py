@@ -3,9 +3,10 @@
 import pytest
 
 from distdebug.model.calls import Call
-from distdebug.mux.ballots import Ballot
+from distdebug.model.messages.answers import Permission
+from distdebug.mux.console.collective_guard import CollectiveGuard
 
-GO, CANCELLED = {"go": True}, {}
+GO, CANCELLED = Permission(True), None
 PAIR = Call("all_reduce", "pair", (0, 1), "[2]", "float32", "SUM")
 WORLD = PAIR._replace(group="world", members=(0, 1, 2))
 OTHER_PAIR = PAIR._replace(group="other", members=(2, 3))
@@ -17,20 +18,20 @@ BUSY = (
 
 
 def refused(reason, name="all_reduce"):
-    return {"reason": f"{name} is refused: {reason}"}
+    return Permission(False, f"{name} is refused: {reason}")
 
 
-class Vote:
+class Expression:
     def __init__(self, ranks, stopped=None):
-        self.ballot = Ballot(set(ranks), set(stopped or ranks))
+        self.guard = CollectiveGuard(set(ranks), set(stopped or ranks))
         self.answers = {}
 
     def propose(self, rank, call, is_quiet=True, count=0):
-        def answer(**verdict):
+        def answer(permission=None):
             assert rank not in self.answers, "it was answered twice"
-            self.answers[rank] = verdict
+            self.answers[rank] = permission
 
-        self.ballot.propose(rank, call, is_quiet, count, answer)
+        self.guard.propose(rank, call, is_quiet, count, answer)
 
 
 @pytest.mark.parametrize(
@@ -47,9 +48,9 @@ class Vote:
     ],
 )
 def test_what_is_decided_without_the_others(stopped, call, answer):
-    vote = Vote([0, 1], stopped)
-    vote.propose(0, call)
-    assert vote.answers == {0: answer}
+    expression = Expression([0, 1], stopped)
+    expression.propose(0, call)
+    assert expression.answers == {0: answer}
 
 
 @pytest.mark.parametrize(
@@ -69,53 +70,53 @@ def test_what_is_decided_without_the_others(stopped, call, answer):
         ),
         (
             {"call": PAIR._replace(group="twin")},
-            {"reason": "refused: the ranks use different groups"},
+            Permission(False, "refused: the ranks use different groups"),
         ),
     ],
 )
 def test_both_ranks_get_one_answer_when_the_last_arrives(second, answer):
-    vote = Vote([0, 1])
-    vote.propose(0, PAIR, count=3)
-    assert vote.answers == {}
-    vote.propose(1, **{"call": PAIR, "count": 3, **second})
-    assert vote.answers == {0: answer, 1: answer}
+    expression = Expression([0, 1])
+    expression.propose(0, PAIR, count=3)
+    assert expression.answers == {}
+    expression.propose(1, **{"call": PAIR, "count": 3, **second})
+    assert expression.answers == {0: answer, 1: answer}
 
 
 @pytest.mark.parametrize("leaves_first", [True, False])
 def test_a_rank_that_ends_its_expression_refuses_those_that_need_it(leaves_first):
-    vote = Vote([0, 1])
-    steps = [lambda: vote.ballot.leave(1), lambda: vote.propose(0, PAIR)]
+    expression = Expression([0, 1])
+    steps = [lambda: expression.guard.leave(1), lambda: expression.propose(0, PAIR)]
     for step in steps if leaves_first else reversed(steps):
         step()
-    assert vote.answers == {0: refused("rank 1 did not start it")}
-    assert not vote.ballot.is_over
-    vote.ballot.leave(0)
-    assert vote.ballot.is_over
+    assert expression.answers == {0: refused("rank 1 did not start it")}
+    assert not expression.guard.is_over
+    expression.guard.leave(0)
+    assert expression.guard.is_over
 
 
 def test_each_group_is_decided_alone():
-    vote = Vote(range(4))
+    expression = Expression(range(4))
     for rank, call in [(0, PAIR), (2, OTHER_PAIR), (1, PAIR)]:
-        vote.propose(rank, call)
-    assert vote.answers == {0: GO, 1: GO}
-    vote.ballot.leave(3)
-    assert vote.answers == {0: GO, 1: GO, 2: refused("rank 3 did not start it")}
+        expression.propose(rank, call)
+    assert expression.answers == {0: GO, 1: GO}
+    expression.guard.leave(3)
+    assert expression.answers == {0: GO, 1: GO, 2: refused("rank 3 did not start it")}
 
 
 def test_an_expression_can_run_one_collective_after_another():
-    vote = Vote([0, 1])
+    expression = Expression([0, 1])
     for count in range(2):
-        vote.propose(0, PAIR, count=count)
-        assert vote.answers == {}
-        vote.propose(1, PAIR, count=count)
-        assert vote.answers == {0: GO, 1: GO}
-        vote.answers.clear()
+        expression.propose(0, PAIR, count=count)
+        assert expression.answers == {}
+        expression.propose(1, PAIR, count=count)
+        assert expression.answers == {0: GO, 1: GO}
+        expression.answers.clear()
 
 
 def test_cancelling_releases_the_waiting_ranks_once_and_starts_nothing():
-    vote = Vote(range(3))
-    vote.propose(0, WORLD)
-    vote.propose(1, WORLD)
-    vote.ballot.cancel()
-    vote.ballot.leave(2)
-    assert vote.answers == {0: CANCELLED, 1: CANCELLED}
+    expression = Expression(range(3))
+    expression.propose(0, WORLD)
+    expression.propose(1, WORLD)
+    expression.guard.cancel()
+    expression.guard.leave(2)
+    assert expression.answers == {0: CANCELLED, 1: CANCELLED}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from distdebug.mux.effects import ThreadKey
-from distdebug.mux.ids import IdTable, StaleId
+from distdebug.mux.stepping.effects import ThreadKey
+from distdebug.mux.target.ids import IdTable, StaleId
 
-MAIN, WORKER, PEER = ThreadKey(0), ThreadKey(0, 7), ThreadKey(1)
+MAIN, WORKER, PEER = ThreadKey.main(0), ThreadKey.main(0)._replace(id=7), ThreadKey.main(1)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_an_id_stands_for_one_value_of_one_thread(second, is_same):
     assert min(numbers) > 0  # to an editor, 0 means that there is nothing to expand
 
 
-@pytest.mark.parametrize("moved", [MAIN, WORKER, PEER, ThreadKey(2)])
+@pytest.mark.parametrize("moved", [MAIN, WORKER, PEER, ThreadKey.main(2)])
 def test_only_the_ids_of_the_thread_that_moved_expire(moved):
     table = IdTable()
     issued = {table.issue(key, n): (key, n) for key in (MAIN, WORKER, PEER) for n in (1, 2)}
