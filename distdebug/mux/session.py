@@ -284,8 +284,7 @@ class Session:
         command, refuse = request["command"], functools.partial(self._editor.refuse, request)
         with reporting_bugs(f"answering {command}", then=lambda: refuse(_INTERNAL_ERROR)):
             try:
-                requests.check(command, arguments)
-                await self._carry_out(command, request, arguments)
+                await self._carry_out(command, request, requests.checked(command, arguments))
             except Refusal as error:
                 refuse(str(error))
             except StaleId:

@@ -24,16 +24,6 @@ MOVES = ("next", "stepIn", "stepOut", "continue", "pause", "goto")
 # Words of an answer that tell of a fault in distdebug, not in the request.
 CRASH = "internal error"
 REFUSED_ANYWAY = ("initialize", "attach", "launch", "noSuchRequest")
-# A known fault: some wrong values of these fields end debugpy's reading thread in the rank.
-FATAL_TO_DEBUGPY = {
-    "distdebugSettings": ("rules", "pathMappings"),
-    "stackTrace": ("startFrame", "levels"),
-    "setVariable": ("name",),
-    "completions": ("text", "column", "line"),
-    "setBreakpoints": ("source", "breakpoints"),
-    "setFunctionBreakpoints": ("breakpoints",),
-    "setExceptionBreakpoints": ("exceptionOptions",),
-}
 
 
 def spoilt(good):
@@ -41,8 +31,10 @@ def spoilt(good):
     if isinstance(good, dict):
         for name in good:
             yield from spoilt_in(good, name)
-    elif isinstance(good, list) and good:
-        yield from ([wrong] for wrong in [*WRONG[1:], *spoilt(good[0])])
+    elif isinstance(good, list):
+        for index, item in enumerate(good):
+            for wrong in [*WRONG[1:], *spoilt(item)]:
+                yield [*good[:index], wrong, *good[index + 1 :]]
 
 
 def spoilt_in(good, name):
@@ -67,6 +59,7 @@ class Session:
         target = editor.request("gotoTargets", source=source, line=line)["targets"][0]["id"]
         move = {"threadId": thread, "singleThread": False}
         point = {"condition": "RANK < 0", "hitCondition": "1"}
+        key_error = [{"names": ["Python Exceptions"]}, {"names": ["KeyError"]}]
         style = {"format": {"hex": False}}
         return {
             "initialize": {"adapterID": "debugpy", "columnsStartAt1": True},
@@ -79,7 +72,11 @@ class Session:
                 "justMyCode": True,
                 "showReturnValue": False,
                 "variablePresentation": {"all": "group"},
-                "rules": [{"module": "absent", "include": False}],
+                "rules": [{"module": "absent", "path": "/absent", "include": False}],
+                "clientOS": "unix",
+                "autoReload": {"enable": False},
+                "maxExceptionStackFrames": 0,
+                "resolveSymlinks": False,
                 "pathMappings": [{"localRoot": "/absent", "remoteRoot": "/absent"}],
             },
             "stackTrace": {"threadId": thread, "startFrame": 0, "levels": 5, **style},
@@ -103,7 +100,7 @@ class Session:
             "setFunctionBreakpoints": {"breakpoints": [{"name": "absent", **point}]},
             "setExceptionBreakpoints": {
                 "filters": ["uncaught"],
-                "exceptionOptions": [{"path": [{"names": ["KeyError"]}], "breakMode": "never"}],
+                "exceptionOptions": [{"path": key_error, "breakMode": "never"}],
             },
             "next": move,
             "stepIn": move,
@@ -158,10 +155,10 @@ class Session:
             self.editor.resume()
         return good
 
-    def send_every_bad(self, command, fields):
-        """Spoil each of these fields in every way. Nothing may harm the session."""
+    def send_every_bad(self, command):
+        """Spoil each field in every way. Nothing may harm the session."""
         good = self.prepare()[command]
-        for name in fields:
+        for name in list(good):
             for index in range(len(list(spoilt_in(good, name)))):
                 arguments = list(spoilt_in(good, name))[index]
                 if self.ask(command, arguments) is None and command in MOVES:
@@ -204,17 +201,8 @@ IN_BOTH_STATES = pytest.mark.parametrize("state", ["stopped", "running"])
 @IN_BOTH_STATES
 def test_a_session_outlives_every_kind_of_bad_request(begin, state):
     session = begin(state)
-    for command, good in session.good_requests().items():
-        harmless = [name for name in good if name not in FATAL_TO_DEBUGPY.get(command, ())]
-        session.send_every_bad(command, harmless)
-    session.finish()
-
-
-@pytest.mark.xfail(strict=True, reason="debugpy's reader dies, and the rank leaves the session")
-def test_a_session_outlives_what_debugpy_cannot_read(begin):
-    session = begin("stopped")
-    for command, fields in FATAL_TO_DEBUGPY.items():
-        session.send_every_bad(command, fields)
+    for command in session.good_requests():
+        session.send_every_bad(command)
     session.finish()
 
 
@@ -228,19 +216,19 @@ def test_a_step_into_a_target_that_does_not_exist(begin):
     session.finish()
 
 
-@pytest.mark.xfail(strict=True, reason="it is carried out, answered, and then refused too")
-def test_a_restart_with_a_bad_launch_entry_is_answered_once(begin):
+def test_a_restart_with_a_bad_launch_entry_is_refused_and_restarts_nothing(begin):
     session = begin("stopped")
-    session.ask("restart", {"arguments": 3})
-    session.editor.request("threads")
-    session.check_and_forget()
+    for entry in [3, [], {"debugOptions": 3}, {"pathMappings": [None]}]:
+        assert "malformed" in session.ask("restart", {"arguments": entry})
+    session.finish()
+    assert session.job.out.count("begun") == 2
 
 
 @IN_BOTH_STATES
 def test_bad_arguments_do_not_change_what_restarting_and_leaving_do(begin, connect, state):
     session = begin(state)
     session.prepare()
-    assert session.ask("restart", {"arguments": [], "distdebugStopOnEntry": "x"}) is None
+    assert session.ask("restart", {"arguments": None, "distdebugStopOnEntry": "x"}) is None
     session.job.expect("begun", 4)
     session.stop_afresh()
     session.prepare()
