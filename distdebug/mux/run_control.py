@@ -71,6 +71,7 @@ class RunControl:
         self._say = say
         self._on_stop = on_stop
         self._locating: dict[ThreadKey, Json] = {}  # stops whose line is being fetched
+        self._step_targets: dict[ThreadKey, list[int]] = {}  # the latest offered, in this stop
         self._mover = Mover(links)
         self._changed = asyncio.Event()
 
@@ -87,12 +88,21 @@ class RunControl:
         elif command == "continue":
             effects = self._stepping.resume(key, alone, now)
         else:
-            if command == "stepIn" and arguments.get("targetId") is not None:
+            if command == "stepIn" and "targetId" in arguments:
+                # debugpy would refuse it too, but by then the thread is shown as running.
+                if arguments["targetId"] not in self._step_targets.get(key, ()):
+                    raise Refusal(f"rank {key.rank} has no such call to step into")
                 command, self._mover.step_target = STEP_INTO_TARGET, arguments["targetId"]
             effects = self._stepping.step(key, command, alone, now)
         if key not in self._stepping.stops:  # it may have been shown inside a collective
             self._inspection.expire(key)
         self._apply(effects, request)
+
+    async def step_in_targets(self, arguments: Json) -> Json:
+        key, frame = await self._inspection.frame_for(arguments.get("frameId"))
+        body = await self._inspection.ask(key, "stepInTargets", {"frameId": frame})
+        self._step_targets[key] = [target["id"] for target in body["targets"]]
+        return body
 
     def close(self) -> None:
         self._mover.close()
@@ -124,6 +134,7 @@ class RunControl:
 
     def handle_event(self, link: RankLink, event: str, body: Json) -> None:
         key = link.key_of(body["threadId"])
+        self._step_targets.pop(key, None)
         if event == "stopped":
             self._locating[key] = body
             self._mover.stopped(key, None)

@@ -146,6 +146,7 @@ class Session:
             "modules": self._inspection.modules,
             "gotoTargets": self._inspection.goto_targets,
             "goto": self._inspection.goto,
+            "stepInTargets": self._control.step_in_targets,
             "evaluate": console.evaluate,
             "distdebugStatus": lambda _: job.status(),
             "distdebugSettings": self._change_settings,

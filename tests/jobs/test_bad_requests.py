@@ -103,7 +103,7 @@ class Session:
                 "exceptionOptions": [{"path": key_error, "breakMode": "never"}],
             },
             "next": move,
-            "stepIn": move,
+            "stepIn": {**move, "targetId": None},
             "stepOut": move,
             "continue": move,
             "pause": {"threadId": thread},
@@ -206,14 +206,32 @@ def test_a_session_outlives_every_kind_of_bad_request(begin, state):
     session.finish()
 
 
-@pytest.mark.exhaustive  # while it fails, it waits out the deadline
-@pytest.mark.xfail(strict=True, reason="the rank stays stopped, and is shown as running")
-def test_a_step_into_a_target_that_does_not_exist(begin):
-    session = begin("stopped")
-    for target in WRONG[1:]:
-        session.ask("stepIn", {"threadId": session.editor.thread(0), "targetId": target})
-        session.stop_afresh()
-    session.finish()
+def test_a_step_goes_only_into_a_target_that_was_offered_at_this_stop(plain, debug):
+    script = plain("""
+        def inner():
+            return 1
+        def outer(value):
+            return value  # @outer
+        for _ in range(2):
+            outer(inner())  # @call
+    """)
+    _, editor = debug(script, "call", ranks="all")
+    editor.stops([0, 1])
+
+    def assert_refused(rank, target):
+        with pytest.raises(Refused, match="no such call to step into"):
+            editor.request("stepIn", threadId=editor.thread(rank), targetId=target)
+        assert editor.line(rank) == script.line("call")
+
+    assert_refused(0, 0)
+    targets = editor.request("stepInTargets", frameId=editor.stack(0)[0]["id"])["targets"]
+    (outer,) = [target["id"] for target in targets if target["label"].startswith("outer")]
+    for rank, target in [(0, -1), (0, 10**30), (1, outer)]:
+        assert_refused(rank, target)
+    assert editor.step(0, "stepIn", targetId=outer) == script.line("outer")
+    editor.resume()
+    editor.stops([0, 1])
+    assert_refused(0, outer)
 
 
 def test_a_restart_with_a_bad_launch_entry_is_refused_and_restarts_nothing(begin):

@@ -18,12 +18,7 @@ from distdebug.mux.target.ids import IdTable, StaleId
 from distdebug.mux.target.link import RankLink, Refusal
 from distdebug.mux.target.threads import Threads
 
-BY_REFERENCE = (
-    "setVariable",
-    "setExpression",
-    "completions",
-    "stepInTargets",
-)
+BY_REFERENCE = ("setVariable", "setExpression", "completions")
 _STACK_SECONDS = 10.0
 
 
