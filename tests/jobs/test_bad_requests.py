@@ -234,6 +234,13 @@ def test_a_step_goes_only_into_a_target_that_was_offered_at_this_stop(plain, deb
     assert_refused(0, outer)
 
 
+def test_line_numbers_in_a_request_for_function_breakpoints_are_ignored(begin):
+    session = begin("stopped")
+    answer = session.editor.request("setFunctionBreakpoints", breakpoints=[], lines=[1])
+    assert answer == {"breakpoints": []}
+    session.finish()
+
+
 def test_a_restart_with_a_bad_launch_entry_is_refused_and_restarts_nothing(begin):
     session = begin("stopped")
     for entry in [3, [], {"debugOptions": 3}, {"pathMappings": [None]}]:

@@ -44,7 +44,8 @@ class Breakpoints:
         path = arguments["source"].get("path") if command == "setBreakpoints" else ""
         if not isinstance(path, str):
             raise Refusal("breakpoints need a source with a path")
-        wanted = arguments.get("breakpoints") or [{"line": n} for n in arguments.get("lines") or []]
+        lines = arguments.get("lines", []) if command == "setBreakpoints" else []
+        wanted = arguments.get("breakpoints") or [{"line": n} for n in lines]
         if command == "setExceptionBreakpoints":
             arguments = {"filters": [], **arguments}
         else:
