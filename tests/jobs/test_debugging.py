@@ -347,6 +347,7 @@ def test_bad_requests_are_refused_and_the_session_goes_on(plain, debug):
         ("evaluate", {"expression": 3}),
         ("attach", {}),
     ]:
-        with pytest.raises(Refused):
+        with pytest.raises(Refused) as refusal:
             editor.request(command, **arguments)
+        assert "internal error" not in str(refusal.value)
     assert editor.evaluate(0, "total") == "20"

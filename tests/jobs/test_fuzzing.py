@@ -1,18 +1,33 @@
-"""A running job is sent seeded nonsense, by an editor and by a rank."""
+"""A running job is sent nonsense, by an editor and by a rank."""
 
+import json
 import os
+import pickle
 import random
+import re
+
+from distdebug.model import wire
+from distdebug.model.messages import from_rank
 
 from harness import Refused
+from harness.messages import example, malformed
 
+KINDS = wire.kinds_in(from_rank)
+CRASH = "internal error"  # a fault in distdebug, which is no refusal
 ROUNDS = int(os.environ.get("FUZZ_EXAMPLES", 400))
 COMMANDS = """attach completions configurationDone continue distdebugSettings evaluate exceptionInfo
 goto gotoTargets initialize modules next nonsense pause scopes setBreakpoints
 setExceptionBreakpoints setExpression setFunctionBreakpoints setVariable source stackTrace stepIn
 stepInTargets stepOut threads variables"""
-NAMES = """breakpoints condition context count expression filters format frameId justMyCode
-levels line lines logMessage name path singleThread source sourceReference start startFrame
-targetId text threadId value variablesReference"""
+NUMBERS = """column count frameId levels line sourceReference start startFrame targetId threadId
+variablesReference"""
+TEXTS = "condition context expression logMessage name path text value"
+OTHERS = "breakpoints filters format justMyCode lines singleThread source"
+TYPES = {
+    name: kind
+    for names, kind in [(NUMBERS, int), (TEXTS, str), (OTHERS, None)]
+    for name in names.split()
+}
 ATOMS = [
     None,
     True,
@@ -43,7 +58,13 @@ def value(chance, depth=0):
 
 
 def fields(chance, depth=0):
-    return {name: value(chance, depth) for name in chance.sample(NAMES.split(), 14 >> depth)}
+    """Most have the right type, since one wrong type keeps a request from its handler."""
+    found = {}
+    for name in chance.sample(list(TYPES), chance.randint(0, 14 >> depth)):
+        fitting = [atom for atom in ATOMS if type(atom) is TYPES[name]]
+        is_fitting = fitting and chance.random() < 0.9
+        found[name] = chance.choice(fitting) if is_fitting else value(chance, depth)
+    return found
 
 
 def test_every_request_is_answered_once_and_the_job_is_unharmed(plain, debug, tmp_path):
@@ -56,27 +77,65 @@ def test_every_request_is_answered_once_and_the_job_is_unharmed(plain, debug, tm
     for number in sent:
         try:
             editor.response(number)
-        except Refused:
+        except Refused as refusal:
+            assert CRASH not in str(refusal)
             refused += 1
-    assert 0 < refused < ROUNDS
+    assert ROUNDS * 0.05 < refused < ROUNDS * 0.95
+    assert "ending" not in str(editor.names()), "a rank's debugger has died"
     editor.request("disconnect")
     (tmp_path / "go").touch()
     assert job.wait() == 0 and job.out.count("done") == 2
 
 
-def test_a_rank_that_talks_nonsense_harms_no_other(plain, run):
-    script = plain(f"""
-        import random
+def test_a_rank_that_talks_nonsense_harms_no_other(plain, launch, tmp_path):
+    lines = [(kind.__name__, fields) for kind in KINDS for fields in malformed(kind)]
+    lines += [("NoSuchKind", []), ("GetPulse", []), ("Proceed", [False, None])]
+    (tmp_path / "lines.json").write_text(json.dumps(lines))
+    script = plain("""
+        import json
+        from distdebug.model import wire
         from distdebug.rank.core import channel
-        kinds = "ended ready hold joining collective notice library source reply errand".split()
-        names = "id code crash claim call text step file pid failure reason number".split()
-        chance = random.Random(rank)
-        for _ in range({ROUNDS} * rank):
-            odd = {{n: chance.choice([None, "x", [], [[]], {{}}]) for n in chance.sample(names, 3)}}
-            channel.send(chance.choice(kinds), **odd)
+        pack = wire.pack
+        def pack_as_is(message, **numbers):
+            if isinstance(message, list):
+                return wire.encode(message[0], fields=message[1], **numbers)
+            return pack(message, **numbers)
+        wire.pack = pack_as_is
+        for line in json.load(open("lines.json")) if rank else ():
+            channel.send(line)
+            channel.ask(line)  # which would wait for ever if it got no answer
         print("done")
     """)
-    job = run("-n", 2, script)
+    job = launch("-n", 2, script)
     job.talks_nonsense = True
-    assert job.out.count("done") == 2 and "Traceback" not in job.err
+    assert job.wait() == 0 and job.out.count("done") == 2
+    assert CRASH not in job.err and "Traceback" not in job.err
     assert job.err.count("message is ignored") == 1
+
+
+def test_no_sound_message_crashes_its_handler_however_unexpected(plain, launch, tmp_path):
+    """The rank's pid stands for every pid, so that the launcher can signal no other process."""
+    last = from_rank.NeedsColdStart  # it ends the run, after which handlers are skipped
+    kinds = sorted(KINDS, key=lambda kind: kind is last)
+    (tmp_path / "messages").write_bytes(pickle.dumps([example(kind) for kind in kinds]))
+    script = plain("""
+        import pickle
+        from distdebug.rank.core import channel
+        if not os.path.exists("messages"):
+            sys.exit(print("run again"))
+        if rank == 1:
+            for message in pickle.load(open("messages", "rb")):
+                if "pid" in message._fields:
+                    message = message._replace(pid=os.getpid())
+                if "code" in message._fields:
+                    message = message._replace(code=0)
+                if type(message).__name__ == "NeedsColdStart":
+                    os.remove("messages")
+                channel.send(message)
+        wait_for("never")
+    """)
+    job = launch("-n", 2, "--port", 0, script, env={"DISTDEBUG_LOG": "log"})
+    assert job.wait() == 0 and job.out.count("run again") == 2
+    assert CRASH not in job.err
+    received = re.findall(r"from rank 1: (\w+)", (tmp_path / "log").read_text())
+    assert set(received) >= {kind.__name__ for kind in KINDS}
