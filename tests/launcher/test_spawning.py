@@ -62,6 +62,17 @@ def test_children_become_the_ranks_and_then_the_parent_returns(spawning, debug, 
     assert "never appeared" not in job.err
 
 
+@pytest.mark.full
+def test_a_spawned_rank_lets_gloo_settle_before_its_interpreter_ends(spawning, run):
+    """The abort that this prevents is too rare to provoke, so the test looks for the call."""
+    body = """sys.setprofile(
+        lambda frame, event, _: (event, frame.f_code.co_name) == ("return", "let_gloo_settle")
+        and print("settled", flush=True)
+    )"""
+    job = run("-n", 1, spawning(body, "mp.spawn(train, args=(1,), nprocs=1)"))
+    assert job.out.splitlines() == ["[rank 0] starting", "[rank 0] settled", "[rank 0] finished"]
+
+
 def test_the_prompt_stops_in_a_named_child_and_an_absent_one_is_named(spawning, launch):
     job = launch("-n", 1, "--terminal", "--debug-rank", "1,5", spawning(), stdin=subprocess.PIPE)
     with job.process.stdin:
