@@ -150,6 +150,7 @@ class Session:
             "modules": self._inspection.modules,
             "gotoTargets": self._inspection.goto_targets,
             "goto": self._inspection.goto,
+            "stepInTargets": self._control.step_in_targets,
             "evaluate": console.evaluate,
             "distdebugStatus": lambda _: job.status(),
             "distdebugSettings": self._change_settings,
@@ -288,8 +289,7 @@ class Session:
         command, refuse = request["command"], functools.partial(self._editor.refuse, request)
         with reporting_bugs(f"answering {command}", then=lambda: refuse(_INTERNAL_ERROR)):
             try:
-                requests.check(command, arguments)
-                await self._carry_out(command, request, arguments)
+                await self._carry_out(command, request, requests.checked(command, arguments))
             except Refusal as error:
                 refuse(str(error))
             except StaleId:
