@@ -27,7 +27,7 @@ from distdebug.rank.core.patching import Around, Function, PatchedCall, observe
 from distdebug.rank.debugger import lifecycle as debugger
 
 # A spawned child runs this before it has the parent's sys.path. It may lack distdebug.
-_ARM_CHILD = """
+_SET_UP_CHILD = """
 import os, sys
 try:
     sys.path.insert(0, os.path.join(folder, "path"))
@@ -35,7 +35,7 @@ try:
         from distdebug.rank.agent import children
     finally:
         del sys.path[0]
-    children.arm(fields)
+    children.set_up_spawned_child(fields)
 except Exception as error:
     print(f"distdebug: warning: cannot follow a child process ({error!r})", file=sys.stderr)
 """
@@ -55,7 +55,7 @@ def expect_children(setup: RankSetup) -> None:
         import_hook.after_import("multiprocessing.spawn", _follow_spawning)
 
 
-def arm(fields: list[Any]) -> None:
+def set_up_spawned_child(fields: list[Any]) -> None:
     """Install distdebug's hooks in a spawned child, before any of the script runs."""
     setup = RankSetup(*fields)._replace(origin=SPAWNED)
     if setup.world_size == 1:
@@ -63,20 +63,20 @@ def arm(fields: list[Any]) -> None:
     expect_children(setup)
 
 
-class _Arming:
+class _ChildSetup:
     """Unpickling this object in a spawned child installs distdebug's hooks there."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert _parents_setup is not None
         names = {"folder": _parents_setup.job_folder, "fields": list(_parents_setup)}
-        return exec, (_ARM_CHILD, names)
+        return exec, (_SET_UP_CHILD, names)
 
 
 def _follow_spawning(spawn: Any) -> None:
     def prepare(call: PatchedCall) -> Around:
         yield
         if not _is_helper():
-            call.result = {**call.result, "distdebug": _Arming()}
+            call.result = {**call.result, "distdebug": _ChildSetup()}
 
     with channel.degrading("follow spawned children"):
         observe(spawn, "get_preparation_data", prepare)
@@ -133,7 +133,7 @@ def _reporting(run: Function) -> None:
         run()
     except BaseException as error:
         if channel.setup is not None:
-            shutdown.tell_of(error)
+            shutdown.report_error(error)
         shutdown.drop_our_frames(error)
         raise
     else:
@@ -154,18 +154,18 @@ def _ask_for_rank(question: Message) -> None:
 def _follow_init(torch: Any) -> None:
     """Detect init_process_group by the functions that it calls, since scripts import it by name."""
 
-    def meet(call: PatchedCall) -> None:
+    def on_rendezvous(call: PatchedCall) -> None:
         if place := rendezvous.place_in(call.arguments):
-            _enlist(*place)
+            _request_rank(*place)
 
     def new_group(call: PatchedCall) -> Around:
         if not torch.distributed.is_initialized():  # given a store, torch makes no rendezvous
-            _enlist(call["group_rank"], call["group_size"])
+            _request_rank(call["group_rank"], call["group_size"])
         with _without_parents_local_rank():
             yield
 
     with channel.degrading("follow ranks that the script starts"):
-        observe(torch.distributed.distributed_c10d, "rendezvous", meet)
+        observe(torch.distributed.distributed_c10d, "rendezvous", on_rendezvous)
         observe(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
 
 
@@ -187,7 +187,7 @@ def _without_parents_local_rank() -> Iterator[None]:
             os.environ["LOCAL_RANK"] = "0"
 
 
-def _enlist(rank: int, world_size: int) -> None:
+def _request_rank(rank: int, world_size: int) -> None:
     global _has_asked_in
     setup, parents = channel.setup, _parents_setup
     if parents is None or not 0 <= rank < world_size:

@@ -30,12 +30,12 @@ def follow(torch: Any) -> None:
 def _destroy(call: PatchedCall) -> Around:
     if not (ending := _groups_ended_by(call["group"])):
         return
-    has_told = _tell_of_error(sys.exc_info()[1], sys._getframe(1))
+    has_reported = _report_error(sys.exc_info()[1], sys._getframe(1))
     call.note = _count(ending)
     try:
         yield
     finally:
-        if has_told:
+        if has_reported:
             channel.send(Destroyed())
         _forget(ending)
 
@@ -82,7 +82,7 @@ def _keep_for_late_works(backend: groups.GpuBackend | None) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend.backend))
 
 
-def _tell_of_error(error: BaseException | None, caller: FrameType) -> bool:
+def _report_error(error: BaseException | None, caller: FrameType) -> bool:
     """Report the failure that the main thread is handling. Returns whether there is one."""
     is_failure = isinstance(error, Exception) or (
         isinstance(error, SystemExit) and crashes.exit_code(error) != 0

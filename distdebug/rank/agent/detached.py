@@ -15,10 +15,10 @@ from distdebug.rank.core import channel, frames
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.status import hang_evidence
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _REPEAT_SECONDS = 600.0
 
-_news = "has lost `distdebug serve`"
+_reason = "has lost `distdebug serve`"
 
 
 def say(rank: int | None, text: str) -> None:
@@ -28,54 +28,54 @@ def say(rank: int | None, text: str) -> None:
         os.write(2, f"distdebug: {'' if rank is None else f'rank {rank}: '}{line}\n".encode())
 
 
-def let_go(reason: str) -> None:
-    """Handle Farewell from `serve`: note the reason and close the channel, which runs `go_on`."""
-    global _news
-    _news = reason
+def on_farewell(reason: str) -> None:
+    """Note why `serve` is leaving, and close the channel, which leads to `run_detached`."""
+    global _reason
+    _reason = reason
     channel.hang_up()
 
 
-def go_on(rank: int) -> None:
+def run_detached(rank: int) -> None:
     """Undo the effects of debugging. Runs on the channel's thread, after the channel closes."""
     try:
         with channel.in_torch() as may_enter:
             if may_enter:
                 timeouts.restore()
-        outlook = "running on, with the script's own timeouts"
+        outcome = "running on, with the script's own timeouts"
     except Exception as error:
-        outlook = f"running on, but the script's timeouts cannot be restored ({error})"
+        outcome = f"running on, but the script's timeouts cannot be restored ({error})"
     if not shutdown.has_ended():
-        say(rank, f"{_news}; {outlook}")
+        say(rank, f"{_reason}; {outcome}")
     with contextlib.suppress(Exception):
         debugger.abandon()  # last, so that resumed threads get the restored timeouts
     with contextlib.suppress(Exception):
-        _tell_of_endless_waits(rank)
+        _warn_of_endless_waits(rank)
 
 
-def _tell_of_endless_waits(rank: int) -> None:
+def _warn_of_endless_waits(rank: int) -> None:
     """Warn of a wait that outlasts the script's timeout because it still has a lifted one.
 
     torch cannot shorten the timeout of a wait that has begun. Old versions cannot shorten that of
     later waits either.
     """
-    told_at = -_REPEAT_SECONDS
+    warned_at = -_REPEAT_SECONDS
     while frames.main_thread_exists():
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
         with channel.in_torch() as may_enter:
             if not may_enter:
                 return
             if hang_evidence.pulse().still_for < LONG_WAIT_SECONDS:
-                told_at = -_REPEAT_SECONDS
+                warned_at = -_REPEAT_SECONDS
                 continue
-            survey = hang_evidence.take()
-            timeout = timeouts.own_seconds(survey.waits[0].group) if survey.waits else None
-        waited = survey.still_for
-        if timeout and waited > max(timeout + LONG_WAIT_SECONDS, told_at + _REPEAT_SECONDS):
-            told_at, frame = waited, users_frame(survey.stack)
+            evidence = hang_evidence.take()
+            timeout = timeouts.own_seconds(evidence.waits[0].group) if evidence.waits else None
+        waited = evidence.still_for
+        if timeout and waited > max(timeout + LONG_WAIT_SECONDS, warned_at + _REPEAT_SECONDS):
+            warned_at, frame = waited, users_frame(evidence.stack)
             at = f" at {short_place(frame.file, frame.line)}" if frame else ""
             say(
                 rank,
-                f"has waited in {survey.waits[0].name}{at} for {waited:.0f} s, past the script's "
+                f"has waited in {evidence.waits[0].name}{at} for {waited:.0f} s, past the script's "
                 f"timeout of {timeout:g} s. That wait still has a lifted timeout, so torch will "
                 "not end it; end the job yourself if it is stuck",
             )

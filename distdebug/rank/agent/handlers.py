@@ -80,5 +80,5 @@ HANDLERS: dict[type, Callable[[Any, Reply], None]] = {
     to_rank.ReadFrame: _read_frame,
     to_rank.DropStore: _drop_store,
     to_rank.StartDebugger: _start_debugger,
-    to_rank.Farewell: lambda message, _: detached.let_go(message.reason),
+    to_rank.Farewell: lambda message, _: detached.on_farewell(message.reason),
 }

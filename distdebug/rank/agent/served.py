@@ -24,7 +24,7 @@ from distdebug.rank.agent.handshake import ServeConnector, Unreachable
 from distdebug.rank.core import channel, frames, identity
 from distdebug.rank.debugger import lifecycle as debugger
 
-_PATIENCE_SECONDS = 10.0  # `serve` may be starting too, and a shared folder may lag
+_RETRY_SECONDS = 10.0  # `serve` may be starting too, and a shared folder may lag
 _SILENCE_SECONDS = 60.0  # how long to wait for a `serve` that is alive but suspended
 _F_SETOWN_EX, _F_OWNER_TID = 15, 0
 
@@ -75,23 +75,23 @@ class Reporting:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is not None and not isinstance(error, GeneratorExit):
-            shutdown.tell_of(error)
+            shutdown.report_error(error)
 
 
 def _join(path: str, rank: int | None, is_worker: bool) -> bool:
     """Connect to `serve` and wait for the start. Returns whether to stop on entry."""
     global _has_joined, _faults
     info = _describe_self(rank, is_worker)
-    connector, probe = _connect_patiently(path, info)
+    connector, probe = _connect_with_retries(path, info)
     probe.settimeout(_SILENCE_SECONDS)
     _faults = connector.connect(handshake.FAULTS)
     debugger.connect_through(lambda: connector.connect(handshake.DEBUGGER))
-    on_loss = functools.partial(_go_on_alone, info.rank)
+    on_loss = functools.partial(_on_serve_lost, info.rank)
     if startup.become_rank(probe, _faults.fileno(), on_loss, is_worker) is None:
         raise Unreachable("`distdebug serve` has hung up")
     _has_joined = True
     with channel.degrading("report crashes and stacks"):
-        _take_urgent_data(_faults)
+        _route_sigurg_here(_faults)
     return startup.wait_to_begin()
 
 
@@ -124,8 +124,8 @@ def _describe_self(rank: int | None, is_worker: bool) -> RankInfo:
     )
 
 
-def _connect_patiently(path: str, info: RankInfo) -> tuple[ServeConnector, socket.socket]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _connect_with_retries(path: str, info: RankInfo) -> tuple[ServeConnector, socket.socket]:
+    deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
             job = job_file.read(path)
@@ -147,7 +147,7 @@ def _connect_patiently(path: str, info: RankInfo) -> tuple[ServeConnector, socke
         time.sleep(0.2)
 
 
-def _take_urgent_data(connection: socket.socket) -> None:
+def _route_sigurg_here(connection: socket.socket) -> None:
     """Direct the SIGURG of TCP urgent data to this thread.
 
     `serve` sends urgent data to get a stack dump even while native code holds the GIL.
@@ -159,7 +159,7 @@ def _take_urgent_data(connection: socket.socket) -> None:
         fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
 
 
-def _go_on_alone(rank: int) -> None:
+def _on_serve_lost(rank: int) -> None:
     with contextlib.suppress(Exception):
         startup.report_faults_to_stderr()
-    detached.go_on(rank)
+    detached.run_detached(rank)

@@ -73,9 +73,9 @@ def report_uncaught_errors() -> None:
 
     def on_thread(call: PatchedCall) -> None:
         if call["details"].thread is frames.main_thread():
-            tell_of(call["details"].exc_value)
+            report_error(call["details"].exc_value)
 
-    observe(sys, "excepthook", lambda call: tell_of(call["error"]), ("kind", "error", "trace"))
+    observe(sys, "excepthook", lambda call: report_error(call["error"]), ("kind", "error", "trace"))
     observe(threading, "excepthook", on_thread, ("details",))
 
 
@@ -109,7 +109,7 @@ def report_success() -> None:
 
 def report(error: BaseException) -> SystemExit:
     """Report what ended the script. Returns a SystemExit with the code that Python would give."""
-    tell_of(error)
+    report_error(error)
     if isinstance(error, SystemExit):
         return error
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
@@ -117,33 +117,34 @@ def report(error: BaseException) -> SystemExit:
     return SystemExit(crashes.exit_code(error))
 
 
-def tell_of(error: BaseException) -> None:
+def report_error(error: BaseException) -> None:
+    """Send the launcher the error that is ending the script, and stop in it if that is wanted."""
     debugger.script_has_ended()
-    error.__traceback__ = _past_ours(error.__traceback__)
+    error.__traceback__ = _skip_our_frames(error.__traceback__)
     if channel.setup is not None and not has_ended():
         with channel.degrading("report how the script ended"):
             imports.note_other_sources()
-            cause = _behind_spawn(error)
-            _tell_launcher(cause, crashes.exit_code(cause))
+            cause = _unwrap_spawn_error(error)
+            _send_error(cause, crashes.exit_code(cause))
     debugger.script_has_ended()  # again: the user may have stepped on from the failure
     drop_our_frames(error)
 
 
 def drop_our_frames(error: BaseException) -> None:
     for each in crashes.chain(error):
-        entry = each.__traceback__ = _past_ours(each.__traceback__)
+        entry = each.__traceback__ = _skip_our_frames(each.__traceback__)
         while entry is not None:
-            entry.tb_next = _past_ours(entry.tb_next)
+            entry.tb_next = _skip_our_frames(entry.tb_next)
             entry = entry.tb_next
 
 
-def _past_ours(entry: TracebackType | None) -> TracebackType | None:
+def _skip_our_frames(entry: TracebackType | None) -> TracebackType | None:
     while entry is not None and frames.is_ours(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
     return entry
 
 
-def _behind_spawn(error: BaseException) -> BaseException:
+def _unwrap_spawn_error(error: BaseException) -> BaseException:
     """The child's own exception, if mp.spawn has turned it into a SystemExit. Else `error`."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_torchs = "".join(files[-1:]).endswith("torch/multiprocessing/spawn.py")
@@ -156,7 +157,7 @@ def _send_end(message: Ended) -> None:
     channel.send(message)
 
 
-def _tell_launcher(error: BaseException, code: int) -> None:
+def _send_error(error: BaseException, code: int) -> None:
     if code == 0:
         _send_end(Ended(0))
         return

@@ -34,7 +34,7 @@ NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor
 _TRANSFERS = ("send", "recv", "isend", "irecv", "batch_p2p")
 _SHAPES_SHOWN = 3
 
-_has_told_of_reduce_op = False
+_has_warned_of_reduce_op = False
 
 
 def read(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
@@ -94,12 +94,12 @@ def _shapes(tensors: list[Any]) -> str:
 
 
 def _reduce_op(given: Any) -> str:
-    global _has_told_of_reduce_op
+    global _has_warned_of_reduce_op
     if given is None or isinstance(given, str):
         return (given or "").upper()
     if not given._has_method("op"):
-        if channel.setup and channel.setup.check_collectives and not _has_told_of_reduce_op:
-            _has_told_of_reduce_op = True
+        if channel.setup and channel.setup.check_collectives and not _has_warned_of_reduce_op:
+            _has_warned_of_reduce_op = True
             channel.notice("warning: this torch is too old for reduce ops to be compared")
         return ""
     return str(c10d(loaded_torch()).ReduceOp.RedOpType(given.op()).name)

@@ -266,12 +266,12 @@ def _dump(recorder: str, with_entries: bool, with_lines: bool = False) -> dict[s
         return dict(json.loads(as_json(with_entries, False)))
     import pickle
 
-    with _inductor_left_alone():
+    with _without_importing_inductor():
         return dict(pickle.loads(getattr(distributed, recorder)(with_entries, with_lines, False)))
 
 
 @contextlib.contextmanager
-def _inductor_left_alone() -> Iterator[None]:
+def _without_importing_inductor() -> Iterator[None]:
     """Keep a dump with frames from importing `torch._inductor`, which takes seconds."""
     names, ours = vars(loaded_torch()), threading.get_ident()
 

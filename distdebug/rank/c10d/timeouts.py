@@ -153,13 +153,13 @@ def _lift_groups(torch: Any) -> None:
         if not _is_lifting:  # the launcher was lost meanwhile
             restore()
 
-    def meet(call: PatchedCall) -> None:
+    def on_rendezvous(call: PatchedCall) -> None:
         _note_shortest(call.kwargs.get("timeout") or LIFTED)
         _lift_arguments(call)
 
     python_side = torch.distributed.distributed_c10d
     observe(python_side, "_new_process_group_helper", new_group)
-    observe(python_side, "rendezvous", meet)
+    observe(python_side, "rendezvous", on_rendezvous)
     observe(python_side, "_store_based_barrier", _lift_arguments)
 
 

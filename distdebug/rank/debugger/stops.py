@@ -22,7 +22,7 @@ from distdebug.rank.core.patching import assign
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.status import crashes
 
-_told_of_child = False
+_has_warned_in_child = False
 _failure_shown: BaseException | None = None
 
 
@@ -38,7 +38,7 @@ def user_breakpoint(frame: FrameType, ranks: int | str | Iterable[int] | None) -
     place = short_place(frame.f_code.co_filename, frame.f_lineno)
     if channel.setup is None:
         if setting == BREAKPOINT_HOOK:
-            _tell_of_child(place)
+            _warn_in_child(place)
         return
     if not threading.current_thread().is_alive():
         channel.notice(f"the breakpoint at {place} is skipped: debuggers end before exit handlers")
@@ -123,10 +123,10 @@ def _is_chosen(
         return False
 
 
-def _tell_of_child(place: str) -> None:
-    global _told_of_child
-    if not _told_of_child:
-        _told_of_child = True
+def _warn_in_child(place: str) -> None:
+    global _has_warned_in_child
+    if not _has_warned_in_child:
+        _has_warned_in_child = True
         print(
             f"distdebug: the breakpoint at {place} is in a child process, and is skipped; "
             "in a DataLoader, num_workers=0 makes it stop",

@@ -14,7 +14,7 @@ from distdebug.rank.core import frames
 
 _LIKE_THE_SCRIPT = ("lightning", "lightning_fabric", "pytorch_lightning")
 # Functions that only forward a call, so are skipped in the search for the caller.
-_GO_BETWEENS = ("__torch_function__", "handle_torch_function")
+_FORWARDERS = ("__torch_function__", "handle_torch_function")
 _MODULE_MOVES = ("convert", "_apply", "to")
 # Functions in which torch means the host by "cpu", and may free the original tensor afterwards.
 _OFFLOADS = ("to_cpu", "_iterate_state_dict")
@@ -24,7 +24,7 @@ def is_script() -> bool:
     for frame in frames.outward(sys._getframe(1)):
         code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
         moves_module = code.co_name in _MODULE_MOVES and user_code.is_library(code.co_filename)
-        if not (frames.is_ours(code.co_filename) or code.co_name in _GO_BETWEENS or moves_module):
+        if not (frames.is_ours(code.co_filename) or code.co_name in _FORWARDERS or moves_module):
             # A script that is run with -m may be installed, so its package counts as the script.
             main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
             is_trusted = package in (*_LIKE_THE_SCRIPT, "__main__", main.partition(".")[0])

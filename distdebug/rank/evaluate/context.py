@@ -35,7 +35,7 @@ class Evaluation:
 
 
 def stack() -> list[Evaluation]:
-    evaluations: list[Evaluation] = vars(_here).setdefault("looks", [])
+    evaluations: list[Evaluation] = vars(_here).setdefault("evaluations", [])
     return evaluations
 
 

@@ -90,14 +90,14 @@ def _mode_class() -> type:
     class CopyGuard(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
         def __init__(self, evaluation: Evaluation) -> None:
             super().__init__()
-            self._look = evaluation
+            self._evaluation = evaluation
 
         def __torch_function__(
             self, function: Function, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             device = _copies_to(getattr(function, "__name__", ""), args, kwargs or {})
             if device is not None and torch.device(device).type == "cuda":
-                require_usable(self._look, torch.device(device))
+                require_usable(self._evaluation, torch.device(device))
             return function(*args, **(kwargs or {}))
 
     hidden_from_compiler(CopyGuard.__torch_function__, with_callees=False)

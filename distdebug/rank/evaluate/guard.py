@@ -107,7 +107,7 @@ def _dispatch(
     _check(stack[-1], operator, given, args, kwargs)
     if any(kind.__name__ not in _PLAIN_KINDS for kind in types):
         return NotImplemented  # run the subclass; the operators that it calls come back here
-    if not types and (device := _gpu_to_spare(stack[-1], operator, given, kwargs)) is not None:
+    if not types and (device := _gpu_to_avoid(stack[-1], operator, given, kwargs)) is not None:
         return _run_on_host(stack[-1], operator, args, kwargs, device)
     if types or not given or operator.namespace in ("aten", "prims", *calls.NAMESPACES):
         return operator(*args, **kwargs)
@@ -121,10 +121,10 @@ def _dispatch(
         core._pop_torch_dispatch_stack(None)
 
 
-def _gpu_to_spare(
+def _gpu_to_avoid(
     evaluation: Evaluation, operator: Any, given: list[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """The results' device if the operator must run on the host, as a kernel could block."""
+    """The results' device, if a kernel could block and the operator must run on the host."""
     if (
         evaluation.may_wait
         or operator.namespace in calls.NAMESPACES

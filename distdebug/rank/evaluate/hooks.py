@@ -53,7 +53,7 @@ class Hooks:
         note = evaluation.note or (
             _ASKS_FOR_LOCAL.search(evaluation.source) and "this rank's local part"
         )
-        if not note or type(result).__name__ == "ExceptionOnEvaluate" or _says_so(result):
+        if not note or type(result).__name__ == "ExceptionOnEvaluate" or _shows_sharding(result):
             return result
         if result is None:  # a statement, or print()
             print(f"({note})")
@@ -92,7 +92,7 @@ class Hooks:
         return result or bool(evaluation.refusal)
 
 
-def _says_so(result: Any) -> bool:
+def _shows_sharding(result: Any) -> bool:
     """Whether the result's own summary already shows that it is sharded."""
     if not examine.is_tensor(result):
         return False

@@ -31,7 +31,7 @@ def become_rank(descriptor: int) -> list[str]:
         if pid == 0:
             os.setsid()
             os.close(descriptor)
-            _take_place(plan, order)
+            _set_up_process(plan, order)
             _reseed()
             while os.getppid() == forker:
                 time.sleep(0.002)
@@ -57,7 +57,7 @@ def _skip_inherited_destructors() -> None:
         at_exit(libc.fflush, None, None)
 
 
-def _take_place(plan: dict[str, Any], order: dict[str, Any]) -> None:
+def _set_up_process(plan: dict[str, Any], order: dict[str, Any]) -> None:
     stdout, stderr, *kept = plan["descriptors"]
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)

@@ -23,7 +23,7 @@ machinery: Any = vars(importlib)["_bootstrap"]
 _TORCH_VARIABLES = ("TORCH", "TRITON")
 
 
-class _Record:
+class _ImportLog:
     """Tracks which libraries a spare could import ahead of the script, with the same result."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class _Record:
         return not changed
 
 
-_record: _Record | None = None
+_record: _ImportLog | None = None
 _sources: set[str] = set()
 _modules_scanned = 0
 after_new_library: Function | None = None
@@ -54,7 +54,7 @@ before_loading: Function | None = None  # called with each module's file
 
 def follow(records: bool) -> None:
     global _record
-    _record = _Record() if records else None
+    _record = _ImportLog() if records else None
     original = machinery._load_unlocked
 
     def load(spec: ModuleSpec) -> Any:
@@ -117,7 +117,8 @@ def files_of_modules() -> Iterator[str]:
                 yield file
 
 
-def is_scripts_turn() -> bool:
+def is_script_running() -> bool:
+    """Whether this is the main thread, and is not evaluating an expression for the debugger."""
     return threading.get_ident() == frames.main_thread().ident and not debugger.is_busy_here()
 
 
@@ -135,13 +136,13 @@ def _noting(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
             note_source(str(spec.origin))
             # A spare whose library imports this user file would miss later edits to the file.
             _record.is_open &= not _record.is_inside
-        elif not _record.is_inside and is_scripts_turn():
+        elif not _record.is_inside and is_script_running():
             return _recording(_record, spec)
     return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _recording(record: _Record, spec: ModuleSpec) -> Iterator[None]:
+def _recording(record: _ImportLog, spec: ModuleSpec) -> Iterator[None]:
     file = str(spec.origin)
     step = None
     if is_installed(file) and not frames.is_ours(file) and not frames.is_debugger(file):

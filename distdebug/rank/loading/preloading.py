@@ -94,7 +94,7 @@ def check_as_script_imports() -> None:
 
 def _is_for_script(caller: Any) -> bool:
     file = caller.f_code.co_filename
-    return not (frames.is_ours(file) or frames.is_debugger(file)) and imports.is_scripts_turn()
+    return not (frames.is_ours(file) or frames.is_debugger(file)) and imports.is_script_running()
 
 
 def _compare(step: Preload) -> None:

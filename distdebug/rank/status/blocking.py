@@ -93,7 +93,11 @@ def _on_gpu(
     if connecting and not is_destroying:
         return _surely(*(_named(record, called, stack) for record in connecting))
     operations = [nccl_calls.placed(record) for record in pending if not record.is_connecting]
-    if called is not None and not is_destroying and not any(_is_of(called, o) for o in operations):
+    if (
+        called is not None
+        and not is_destroying
+        and not any(_matches(called, o) for o in operations)
+    ):
         # NCCL records a first call only once it has connected.
         return _surely(called._replace(is_connecting=True))
     blocked = _behind_streams(operations, called, activity, seconds)
@@ -109,7 +113,7 @@ def _behind_streams(
     seconds: float,
 ) -> Blocked:
     stream = streams.of_main_thread()
-    own = [index for index, each in enumerate(operations) if called and _is_of(called, each)]
+    own = [index for index, each in enumerate(operations) if called and _matches(called, each)]
     if called is not None and own:  # a blocking call is its thread's latest operation
         record = operations[own[-1]].record._replace(name=called.name)
         operations[own[-1]] = operations[own[-1]]._replace(
@@ -129,7 +133,7 @@ def _behind_streams(
     return Blocked([each.record for each in stream_order.foremost(possible)])
 
 
-def _is_of(called: Record, operation: stream_order.Operation) -> bool:
+def _matches(called: Record, operation: stream_order.Operation) -> bool:
     record = operation.record
     is_same_series = (called.kind, called.group) == (record.kind, record.group)
     return is_same_series and called.lane in ("", record.lane)

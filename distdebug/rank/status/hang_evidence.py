@@ -28,7 +28,7 @@ _QUIET_SHARE_OF_CPU = 0.1
 _ASYNCHRONOUS = ("isend", "irecv", "batch_isend_irecv")
 
 
-class _Load:
+class _CpuLoad:
     """Tracks whether a CPU clock has barely advanced in the last sampling window."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class _Load:
 
 
 _position, _top, _progress = Unchanged(), Unchanged(), Unchanged()
-_main_load, _native_load = _Load(), _Load()  # gloo moves data on native threads
+_main_load, _native_load = _CpuLoad(), _CpuLoad()  # gloo moves data on native threads
 
 
 def pulse() -> Pulse:

@@ -28,7 +28,7 @@ class BackwardThreads:
         self._backend = backend
         self._has_session = has_session
         self._workers: set[threading.Thread] = set()  # autograd's threads
-        self._owed_a_stop: set[threading.Thread] = set()  # callers to stop when backward returns
+        self._stop_after_backward: set[threading.Thread] = set()  # callers of backward()
         self._one_stop_at_a_time = threading.RLock()
         observe(backend.pydb, "do_wait_suspend", self._stop)
         observe(backend.pydb, "set_suspend", self._pause)
@@ -54,10 +54,10 @@ class BackwardThreads:
         backend, thread = self._backend, threading.current_thread()
         for worker in self._workers:
             self._set_state(worker, _NO_STEP)
-        is_owed = thread in self._owed_a_stop
-        self._owed_a_stop.discard(thread)
+        must_stop = thread in self._stop_after_backward
+        self._stop_after_backward.discard(thread)
         # Continue clears the command, if the user has given up on the step meanwhile.
-        if is_owed and backend.thread_info().pydev_step_cmd != _NO_STEP:
+        if must_stop and backend.thread_info().pydev_step_cmd != _NO_STEP:
             is_mine_only = backend.skips_libraries()
             self._set_state(
                 thread, self._into_my_code if is_mine_only else backend.commands.CMD_STEP_INTO
@@ -68,7 +68,7 @@ class BackwardThreads:
     def pass_step_on(self) -> None:
         """On an autograd thread: let the caller finish a step that outlasts the current hook."""
         if (call := backward.caller()) is not None:
-            self._owed_a_stop.add(call.thread)
+            self._stop_after_backward.add(call.thread)
             self._set_state(call.thread, self._backend.commands.CMD_STEP_OVER)
 
     @property
@@ -84,12 +84,12 @@ class BackwardThreads:
                 backward.name_this_thread()
                 self.add_this_thread()
                 self._announce(thread, call.thread)
-            self._end_moves_of_others(call.thread if call else thread)
+            self._cancel_other_steps(call.thread if call else thread)
             yield
 
-    def _end_moves_of_others(self, caller: threading.Thread) -> None:
+    def _cancel_other_steps(self, caller: threading.Thread) -> None:
         """Cancel the step or pause of the other threads, except one that is about to stop too."""
-        self._owed_a_stop.discard(caller)
+        self._stop_after_backward.discard(caller)
         tops = frames.other_threads()
         for other in {caller, *self._workers} - {threading.current_thread()}:
             top = tops.get(other.ident or 0)
