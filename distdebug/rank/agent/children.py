@@ -41,7 +41,7 @@ except Exception as error:
 """
 
 _parents_setup: RankSetup | None = None
-_has_asked_in: int | None = None  # the pid of the process that has asked to become a rank
+_has_requested_rank = False  # a forked child inherits this
 _has_children = False
 
 
@@ -188,15 +188,15 @@ def _without_parents_local_rank() -> Iterator[None]:
 
 
 def _request_rank(rank: int, world_size: int) -> None:
-    global _has_asked_in
+    global _has_requested_rank
     setup, parents = channel.setup, _parents_setup
     if parents is None or not 0 <= rank < world_size:
         return
     if setup is not None:
         if _follows_children() and setup.world_size == 1 < world_size:
             _ask_for_rank(ParentBecomesRank(rank, world_size))
-    elif _has_asked_in is None:  # else this is a rank's child, or the launcher has refused it
-        _has_asked_in = os.getpid()
+    elif not _has_requested_rank:  # else this is a rank's child, or the launcher has refused it
+        _has_requested_rank = True
         with contextlib.suppress(OSError):  # the job has ended
             _become_rank(parents, rank, world_size)
 

@@ -135,14 +135,12 @@ def _connect_with_retries(path: str, info: RankInfo) -> tuple[ServeConnector, so
             if time.monotonic() > deadline:
                 raise
         except Unreachable:
-            if time.monotonic() <= deadline:
-                pass
-            elif job.addresses[0].startswith(("127.", "::1")) and job.host != info.host:
-                raise UsageError(
-                    f"`distdebug serve` listens only on the loopback of {job.host}, and this is "
-                    f"{info.host}; start it with --address 0.0.0.0"
-                ) from None
-            else:
+            if time.monotonic() > deadline:
+                if job.addresses[0].startswith(("127.", "::1")) and job.host != info.host:
+                    raise UsageError(
+                        f"`distdebug serve` listens only on the loopback of {job.host}, "
+                        f"and this is {info.host}; start it with --address 0.0.0.0"
+                    ) from None
                 raise
         time.sleep(0.2)
 

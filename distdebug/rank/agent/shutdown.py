@@ -10,7 +10,6 @@ import time
 import traceback
 from types import TracebackType
 
-from distdebug.model.failure import Crash
 from distdebug.model.messages.from_rank import Ended, Leaving, Released
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import PatchedCall, assign, observe
@@ -161,13 +160,11 @@ def _send_error(error: BaseException, code: int) -> None:
     if code == 0:
         _send_end(Ended(0))
         return
-    crash: Crash | None = None
     cause: BaseException | None = error
     if isinstance(error, SystemExit):
         # Hydra and many scripts catch an error, print it and exit.
         cause = next((e for e in crashes.chain(error) if isinstance(e, Exception)), None)
-    if cause is not None:
-        crash = crashes.describe(cause)
+    crash = None if cause is None else crashes.describe(cause)
     _send_end(Ended(code, crash, raised=cause is error, held=True))
     _reported.append(error)
     try:

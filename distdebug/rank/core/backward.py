@@ -81,8 +81,7 @@ def users_line(top: FrameType) -> Frame | None:
     """The innermost line of user code on this thread, or else the line that called backward()."""
     for frame in frames.outward(top):
         if frames.is_users(frame):
-            code = frame.f_code
-            return Frame(code.co_filename, frame.f_lineno or 0, code.co_name, False)
+            return frames.describe(frame)
     call = caller()
     return call.place if call else None
 

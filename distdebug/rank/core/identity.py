@@ -29,11 +29,8 @@ def local_rank() -> int:
 
 
 def world_size() -> int:
-    return (
-        int(joined.get_world_size())
-        if (joined := distributed_if_joined())
-        else _from_variables()[2]
-    )
+    joined = distributed_if_joined()
+    return int(joined.get_world_size()) if joined else _from_variables()[2]
 
 
 def is_known() -> bool:

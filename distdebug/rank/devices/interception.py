@@ -76,11 +76,9 @@ def stand_in_for(torch: Any, name: str, emulated: Function, by_default: bool = F
             return (emulated if wants_gpu else real)(*args, **kwargs)
 
         def __instancecheck__(cls, value: Any) -> bool:
-            return (
-                isinstance(value, real)
-                if cls is stand_in
-                else bool(super().__instancecheck__(value))
-            )
+            if cls is stand_in:
+                return isinstance(value, real)
+            return bool(super().__instancecheck__(value))
 
     stand_in = Meta(name, (real,), {"__module__": real.__module__})
     assign(torch, **{name: stand_in})

@@ -17,12 +17,7 @@ from distdebug.rank.core.patching import (
     replace,
 )
 from distdebug.rank.devices import callers
-from distdebug.rank.devices.interception import (
-    index_of,
-    intercept,
-    is_gpu,
-    stand_in_for,
-)
+from distdebug.rank.devices.interception import index_of, intercept, is_gpu, stand_in_for
 
 _NCCL_WITH_SWITCH = (2, 30)  # the first version with NCCL_MULTI_RANK_GPU_ENABLE
 _RANKS_WITH_SWITCH = 2  # per GPU: NCCL's manual warns of hangs with more

@@ -40,9 +40,8 @@ def checking_reads(evaluation: Evaluation) -> Iterator[None]:
 
     The patches cannot stay, since torch.compile recognises these methods by identity.
     """
-    kind = (
-        getattr(loaded_torch(), "Tensor", None) if _MAY_READ_RAW.search(evaluation.source) else None
-    )
+    is_needed = _MAY_READ_RAW.search(evaluation.source)
+    kind = getattr(loaded_torch(), "Tensor", None) if is_needed else None
     names = [name for name in _RAW_READS if kind and name not in vars(kind)]
     for name in names:
         observe(kind, name, functools.partial(_if_evaluating, _raw_read))

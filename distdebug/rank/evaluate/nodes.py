@@ -123,4 +123,4 @@ def _preview(data: Any) -> str:
         return summary.values(data)
     if data.dim() == 1:
         return summary.values(data[:_VALUES_PREVIEWED])[:-1] + ", ...]"
-    return f"[{_preview(data[0])}{', ...' * (len(data) > 1)}]"
+    return f"[{_preview(data[0])}{', ...' if len(data) > 1 else ''}]"

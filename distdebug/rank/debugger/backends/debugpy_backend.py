@@ -67,10 +67,8 @@ class Debugpy(Pydevd):
                 # pydevd records a condition's error only if that error is to stop the thread.
                 self.pydb.skip_suspend_on_breakpoint_exception = ()
                 result = original(info, point, frame)
-                failure, info.conditional_breakpoint_exception = (
-                    info.conditional_breakpoint_exception,
-                    None,
-                )
+                failure = info.conditional_breakpoint_exception
+                info.conditional_breakpoint_exception = None
                 if failure:
                     hooks.condition_raised(failure[0].partition("Error:\n")[2].strip(), frame)
                 return False if failure else result
