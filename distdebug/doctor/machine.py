@@ -15,7 +15,7 @@ from distdebug.host import gpus, jobs, ports
 from distdebug.model.addresses import LOOPBACK
 from distdebug.model.errors import UsageError
 from distdebug.model.rank_setup import BREAKPOINT_HOOK
-from distdebug.model.spec import DEFAULT_PORT
+from distdebug.model.spec import DEFAULT_PORT, is_option_variable
 
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_SHARED_BYTES = 1 << 30
@@ -72,7 +72,7 @@ def check_variables() -> Iterator[Finding]:
         "another launcher has left these: distdebug replaces them, but plain python would not": [
             n for n in names if n in _OF_A_LAUNCHER or n.startswith(_PREFIXES_OF_A_LAUNCHER)
         ],
-        "these act as options of every run": [n for n in names if n.startswith("DISTDEBUG_")],
+        "these act as options of every run": list(filter(is_option_variable, names)),
         "breakpoint() will not stop in distdebug": ["PYTHONBREAKPOINT"] if has_own_hook else [],
         "torch's flight recorder is off, so hangs are explained less well": [
             n

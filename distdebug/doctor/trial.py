@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distdebug.doctor.findings import FAILED, OK, Finding
+from distdebug.model.spec import is_option_variable
 
 _DEADLINE_SECONDS = 240
 _LINES_QUOTED = 15
@@ -57,7 +58,7 @@ def run_trial(python: str, found: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _run(python: str, gpus: int) -> tuple[int | None, str, str]:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("DISTDEBUG_")}
+    environment = {k: v for k, v in os.environ.items() if not is_option_variable(k)}
     with tempfile.TemporaryDirectory() as folder:
         with open(script := os.path.join(folder, "trial.py"), "w") as file:
             file.write(_SCRIPT.format(**(_ON_GPU if gpus else _ON_CPU)))

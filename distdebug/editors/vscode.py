@@ -12,13 +12,14 @@ from distdebug.editors.jsonc_edit import Document, Path
 from distdebug.editors.setup import RunSetup
 from distdebug.model.addresses import LOOPBACK
 from distdebug.model.errors import UsageError
+from distdebug.model.spec import is_option_variable
 
 LAUNCH_FILE = ".vscode/launch.json"
 SHIM_FILE = ".vscode/distdebug_adapter.py"
 LAUNCH_NAME = "distdebug: launch"
 ATTACH_NAME = "distdebug: attach"
 
-# When `init` updates an entry, it removes these keys and DISTDEBUG_ variables if they are stale.
+# When `init` updates an entry, it removes these keys and options' variables if they are stale.
 # Other keys that the user has added stay.
 _WHAT_TO_RUN = ("program", "module", "args")
 _ONLY_A_DEFAULT = ("cwd", "console")  # written only if missing, so the user's values stay
@@ -90,7 +91,7 @@ def _update(document: Document, path: Path, entry: Entry) -> None:
     for key, value in entry.items():
         if isinstance(value, dict) and isinstance(current.get(key), dict):
             for name in current[key]:
-                if name.startswith("DISTDEBUG_") and name not in value:
+                if is_option_variable(name) and name not in value:
                     document.remove((*path, key), name)
             for name in value:
                 if name != "host" or name not in current[key]:

@@ -56,3 +56,8 @@ class Serving:
     job_file: str
     address: str | None
     version: str
+
+
+def is_option_variable(name: str) -> bool:
+    """Whether an environment variable stands for a flag, as DISTDEBUG_NPROC does for -n."""
+    return name.startswith("DISTDEBUG_") and name != "DISTDEBUG_LOG"

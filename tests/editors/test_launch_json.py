@@ -84,12 +84,14 @@ def test_other_options_update_only_our_entries_however_they_are_spelled(text):
 
 def test_what_the_user_added_inside_our_entry_stays():
     mine = '"justMyCode": false, // mine\n"cwd": "sub",\n"env": {"HF_HOME": "x", /* mine too */'
+    mine += ' "DISTDEBUG_LOG": "y",'
     text = (
         vscode.edit("", FIRST).replace('"cwd": "${workspaceFolder}",', "").replace('"env": {', mine)
     )
     edited = vscode.edit(text, SECOND)
     assert mine in edited
-    assert read(edited)["configurations"][0]["env"] == {"HF_HOME": "x", **SECOND[0]["env"]}
+    own = {"HF_HOME": "x", "DISTDEBUG_LOG": "y"}
+    assert read(edited)["configurations"][0]["env"] == {**own, **SECOND[0]["env"]}
 
 
 @pytest.mark.parametrize("text", ["", "\ufeff", " \n", "// only a comment", "{}"])

@@ -47,3 +47,19 @@ def test_the_files_that_are_run_by_path_exist():
 
 def test_the_channels_frames_are_recognised():
     assert frames.is_channel(channel.__file__)
+
+
+def test_the_map_of_the_source_lists_each_file_and_names_only_files_that_exist():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    listed, folders = set(), []
+    for line in page.partition("## The source")[2].split("```")[1].strip().splitlines():
+        del folders[(len(line) - len(line.lstrip())) // 2 :]
+        if line.split()[0].endswith("/"):
+            folders.append(line.split()[0])
+        else:
+            names = line.partition(":")[0].strip().split(", ")
+            listed |= {"".join(folders) + name + ".py" for name in names}
+    files = {str(file.relative_to(PACKAGE)) for file in PACKAGE.rglob("*.py")}
+    assert listed == {file for file in files if not file.endswith("/__init__.py")}
+    for name in re.findall(r"`([\w/]+\.py)`", page):
+        assert any(f"/{file}".endswith(f"/{name}") for file in files), name
