@@ -123,7 +123,9 @@ def test_no_sound_message_crashes_its_handler_however_unexpected(plain, launch, 
         from distdebug.rank.core import channel
         if not os.path.exists("messages"):
             sys.exit(print("run again"))
+        open(f"begun{rank}", "w").close()
         if rank == 1:
+            wait_for("begun0")
             for message in pickle.load(open("messages", "rb")):
                 if "pid" in message._fields:
                     message = message._replace(pid=os.getpid())

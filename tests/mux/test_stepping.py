@@ -20,7 +20,7 @@ from distdebug.mux.stepping.effects import (
 
 WORLD = 3
 ranks = st.integers(0, WORLD - 1)
-threads = st.builds(ThreadKey, ranks, st.sampled_from([0, 0, 0, 7]))
+threads = st.builds(ThreadKey, ranks.map(ProcessId.of_rank), st.sampled_from([0, 0, 0, 7]))
 IN_BARRIER = Snapshot(blocked_in=Operation("barrier", "0", tuple(range(WORLD))))
 
 
