@@ -57,8 +57,7 @@ def test_the_map_of_the_source_lists_each_file_and_names_only_files_that_exist()
         if line.split()[0].endswith("/"):
             folders.append(line.split()[0])
         else:
-            names = line.partition(":")[0].strip().split(", ")
-            listed |= {"".join(folders) + name + ".py" for name in names}
+            listed.add("".join(folders) + line.partition(":")[0].strip() + ".py")
     files = {str(file.relative_to(PACKAGE)) for file in PACKAGE.rglob("*.py")}
     assert listed == {file for file in files if not file.endswith("/__init__.py")}
     for name in re.findall(r"`([\w/]+\.py)`", page):
