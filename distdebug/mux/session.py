@@ -24,6 +24,7 @@ from distdebug.mux.client import columns, requests
 from distdebug.mux.client.output import ConsoleOutput
 from distdebug.mux.client.settings import for_ranks, is_same_job, named_for_ranks
 from distdebug.mux.console.across_ranks import AcrossRanks
+from distdebug.mux.console.array_viewer import ArrayViewer
 from distdebug.mux.console.blocked_frames import BlockedFrames
 from distdebug.mux.console.commands import ConsoleCommands
 from distdebug.mux.console.compare import Comparer
@@ -141,6 +142,7 @@ class Session:
             job.status,
             self.output.say,
         )
+        viewer = ArrayViewer(self._inspection, self._frame_calls, blocked)
         self._handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
             "configurationDone": self._configuration_done,
             "threads": lambda _: self._threads.listing(),
@@ -152,6 +154,8 @@ class Session:
             "goto": self._inspection.goto,
             "stepInTargets": self._control.step_in_targets,
             "evaluate": console.evaluate,
+            "getArray": viewer.get_array,
+            "getTable": viewer.get_table,
             "distdebugStatus": lambda _: job.status(),
             "distdebugSettings": self._change_settings,
             "scopes": blocked.scopes,

@@ -36,7 +36,7 @@ class Editor:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return cls(connection.makefile("rb"), connection.makefile("wb"), connection)
 
-    def send(self, command, **arguments):
+    def send(self, command, /, **arguments):
         return self.send_as_is(command, arguments)
 
     def send_as_is(self, command, arguments):
@@ -56,7 +56,7 @@ class Editor:
             raise Refused(message["message"])
         return message.get("body")
 
-    def request(self, command, **arguments):
+    def request(self, command, /, **arguments):
         return self.response(self.send(command, **arguments))
 
     def event(self, name, test=lambda body: True):

@@ -26,7 +26,7 @@ def violations(message):
     kind, subject = message["type"].title(), message.get("event") or message["command"]
     if message.get("success") is False:
         name = "ErrorResponse"
-    elif subject.startswith(("distdebug", "debugpy", "pydevd")):
+    elif subject.startswith(("distdebug", "debugpy", "pydevd", "getArray", "getTable")):
         name = kind
     else:
         name = subject[0].upper() + subject[1:] + kind

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from distdebug.model.snapshot import Frame
+from distdebug.model.viewing import Viewing
 
 
 class StartDebugger(NamedTuple):
@@ -47,6 +48,7 @@ class ReadFrame(NamedTuple):
     frame: Frame  # what the launcher saw at that depth
     expression: str | None = None  # None asks for the locals
     is_raw: bool = False  # a string is wanted without its quotes
+    viewing: Viewing | None = None  # the value is wanted for PyCharm's data viewer
 
 
 class DropStore(NamedTuple):

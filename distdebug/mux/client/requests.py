@@ -2,6 +2,7 @@
 
 It also protects debugpy, whose reading thread ends if an argument is missing or of a wrong type.
 DAP gives each argument's name the same type in every request, so one table covers them all.
+Only JetBrains' own requests differ.
 """
 
 from __future__ import annotations
@@ -30,11 +31,17 @@ _TYPES: dict[str, Any] = {
     "filters": [str],
     "lines": [int],
 }
+_VIEWER_TYPES = {
+    **dict.fromkeys(["colOffset", "cols", "frameId", "rowOffset", "rows"], int),
+    **dict.fromkeys(["command", "commandType", "format", "variableName"], str),
+}
 # In a dotted name, only the last part is required.
 _REQUIRED = {
     "completions": "column text",
     "evaluate": "expression",
     "exceptionInfo": "threadId",
+    "getArray": "frameId variableName",
+    "getTable": "frameId command commandType",
     "goto": "threadId targetId",
     "gotoTargets": "line source source.path",
     "next": "threadId",
@@ -53,7 +60,8 @@ _MAX_DEPTH = 4
 
 def checked(command: str, arguments: Json) -> Json:
     """Returns the arguments without those that are null. Raises Malformed, with a reason."""
-    given: Json = _typed("arguments", arguments, dict, 0)
+    kind = _VIEWER_TYPES if command in ("getArray", "getTable") else dict
+    given: Json = _typed("arguments", arguments, kind, 0)
     for name in _REQUIRED.get(command, "").split():
         if _lacks(given, *name.split(".")):
             raise Malformed(f"it has no {name}")

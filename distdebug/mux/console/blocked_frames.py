@@ -10,6 +10,7 @@ from distdebug.dap.framing import Json
 from distdebug.model.messages.answers import FrameContents
 from distdebug.model.messages.to_rank import ReadFrame
 from distdebug.model.snapshot import Frame
+from distdebug.model.viewing import Viewing
 from distdebug.mux.console.across_ranks import AcrossRanks, read_only
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
@@ -57,6 +58,11 @@ class BlockedFrames:
         is_raw = bool((arguments.get("format") or {}).get("rawString"))
         return (await self._read(thread, like, expression, is_raw)).text
 
+    async def view(
+        self, thread: ThreadKey, like: FrameRef, expression: str, viewing: Viewing
+    ) -> str:
+        return (await self._read(thread, like, expression, viewing=viewing)).text
+
     def note_on(self, thread: ThreadKey, like: FrameRef | None) -> str:
         """Describe a rank's wait, and name its function if that is not the selected one."""
         function = self._frame_like(thread, like)[1].function
@@ -85,12 +91,17 @@ class BlockedFrames:
         return shown[matching_depth(places, like) or 0]
 
     async def _read(
-        self, thread: ThreadKey, like: FrameRef | None, expression: str | None, is_raw: bool = False
+        self,
+        thread: ThreadKey,
+        like: FrameRef | None,
+        expression: str | None,
+        is_raw: bool = False,
+        viewing: Viewing | None = None,
     ) -> FrameContents:
         if not self.wait_of(thread):
             raise Refusal("it has moved on since")
         reply = self._ask(
-            thread.rank, ReadFrame(*self._frame_like(thread, like), expression, is_raw)
+            thread.rank, ReadFrame(*self._frame_like(thread, like), expression, is_raw, viewing)
         )
         if not (await asyncio.wait([reply], timeout=_DEADLINE_SECONDS))[0]:
             raise NoAnswer(f"no answer in {_DEADLINE_SECONDS:g} s")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from distdebug.model.errors import UsageError
 from distdebug.model.leaves import MAX_LOCALS
 from distdebug.model.messages.answers import FrameContents
 from distdebug.model.messages.to_rank import ReadFrame
 from distdebug.model.python_text import is_python
 from distdebug.rank.core import backward, frames
 from distdebug.rank.cuda import streams
-from distdebug.rank.evaluate import context, guard, presentation, refusals
+from distdebug.rank.evaluate import context, guard, presentation, refusals, view_array
 from distdebug.rank.tensors import digests, examine
 
 _MAX_TEXT = 10_000
@@ -19,7 +20,7 @@ _MAX_TEXT = 10_000
 def read(question: ReadFrame) -> FrameContents:
     try:
         return _read(question)
-    except refusals.Refused as error:
+    except (UsageError, refusals.Refused) as error:
         return FrameContents(error=str(error))
     except BaseException as error:  # the user's expression may even call sys.exit
         return FrameContents(error=f"{type(error).__name__}: {error}"[:_MAX_TEXT])
@@ -41,6 +42,8 @@ def _read(question: ReadFrame) -> FrameContents:
         return FrameContents(error=refusals.ONLY_READ)
     evaluation = context.Evaluation(context.EXPRESSION, expression, only_reads=True)
     value = guard.evaluate_in(found[0], evaluation)
+    if question.viewing:
+        return FrameContents(view_array.answer(value, question.viewing))
     text = (value if question.is_raw and isinstance(value, str) else _text(value))[:_MAX_TEXT]
     return FrameContents(f"{text}  ({evaluation.note})" if evaluation.note else text)
 

@@ -17,10 +17,11 @@ from distdebug.model.leaves import MAX_LEAVES, MAX_LOCALS, Leaf
 from distdebug.model.messages.answers import FrameOrder
 from distdebug.model.messages.from_rank import FrameCallTurn
 from distdebug.model.sharding import global_index
+from distdebug.model.viewing import Viewing
 from distdebug.model.wire import Json
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import loaded_torch, short_name
-from distdebug.rank.evaluate import context, refusals
+from distdebug.rank.evaluate import context, refusals, view_array
 from distdebug.rank.evaluate.guard import evaluate_in
 from distdebug.rank.tensors import digests, examine, numerics, readiness, summary
 from distdebug.rank.tensors.gather import Gather
@@ -73,10 +74,13 @@ class _FrameCall:
             room -= len(found[name])
         return {"values": found}
 
-    def evaluate(self, expression: str, guard: int) -> Json:
+    def evaluate(self, expression: str, guard: int | None) -> Json:
         evaluation = context.Evaluation(context.EXPRESSION, expression, guard)
         self._value = evaluate_in(self._frame, evaluation)
         return {"note": evaluation.note}
+
+    def view(self, **viewing: Any) -> Json:
+        return {"result": view_array.answer(self._value, Viewing(**viewing))}
 
     def digest_value(self, seconds: float) -> Json:
         found = self._digest("", self._value, MAX_LEAVES, seconds, "; compare a part of it")

@@ -45,15 +45,16 @@ class Presenter:
         self, value: Any, fmt: object = None
     ) -> list[tuple[str, Any, str | None]]:
         """List (name, value, suffix). The suffix extends the expression for Add to Watch."""
-        is_attribute = examine.is_tensor(value)
-        return [
-            (
-                name,
-                child,
-                f".{name}" if is_attribute and not isinstance(child, nodes.Text) else None,
-            )
-            for name, child in self.get_dictionary(value).items()
-        ]
+
+        def suffix(name: str, child: Any) -> str | None:
+            if isinstance(child, nodes.Text):
+                return child.suffix
+            if isinstance(value, nodes.LocalPart):
+                return ""
+            return f".{name}" if examine.is_tensor(value) else None
+
+        children = self.get_dictionary(value).items()
+        return [(name, child, suffix(name, child)) for name, child in children]
 
 
 FOR_TEXT = Presenter(nodes.Text, Drawing)

@@ -1,0 +1,1 @@
+"""PyCharm's View as Array: a window onto a tensor, in the forms that the IDE parses."""
