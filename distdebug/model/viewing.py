@@ -16,4 +16,4 @@ class Viewing(NamedTuple):
     column: int = 0
     rows: int = -1  # a negative count asks for all that remain
     columns: int = -1
-    format: str = ""  # for the % operator
+    format: str = ""  # one conversion for the % operator, or empty for the default

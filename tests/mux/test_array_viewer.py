@@ -1,44 +1,65 @@
 """PyCharm's View as Array, over DAP."""
 
-import json
-from urllib.parse import unquote
-from xml.etree import ElementTree
-
 import pytest
 
-from harness.backends import ON_NCCL
-from harness.editor import Refused
+from distdebug.model.decoding import Malformed
+from distdebug.model.viewing import ARRAY, Viewing
+from distdebug.mux.console.array_viewer import array_viewing, table_viewing
+from distdebug.mux.target.link import Refusal
+
+from harness import Refused
+from harness.backends import NCCL
+from harness.data_viewer import array, table
+
+A_SLICE = {"command": "x", "commandType": "SLICE"}
 
 
-def array(editor, rank, name, *window, pattern="%"):
-    """The `array` element's attributes, and the cells' text by row, as the IDE decodes them."""
-    place = dict(zip(["rowOffset", "colOffset", "rows", "cols"], window, strict=False))
-    frame = editor.stack(rank)[0]["id"]
-    body = editor.request("getArray", frameId=frame, variableName=name, format=pattern, **place)
-    root, rows = ElementTree.fromstring(body["result"]), []
-    for element in root:
-        if element.tag == "row":
-            rows.append([])
-        elif element.tag == "var":
-            rows[-1].append(unquote(element.get("value")))
-    return {key: unquote(value) for key, value in root[0].items()}, rows
+@pytest.mark.parametrize(
+    ("arguments", "window"),
+    [
+        ({}, (0, 0, -1, -1, "")),
+        ({"rowOffset": 1, "colOffset": 2, "rows": 3, "cols": 4, "format": "%"}, (1, 2, 3, 4, "")),
+        ({"format": "%+08.3e"}, (0, 0, -1, -1, "%+08.3e")),
+    ],
+)
+def test_the_window_of_an_array_request(arguments, window):
+    assert array_viewing({"variableName": "x", **arguments}) == Viewing(ARRAY, "x", *window)
 
 
-def values(editor, rank, name):
-    return [[float(cell) for cell in row] for row in array(editor, rank, name)[1]]
+@pytest.mark.parametrize(
+    ("arguments", "row", "rows", "pattern"),
+    [
+        ({}, 0, -1, ""),
+        ({"parametersJson": '{"start": 2, "end": 5, "format": "null"}'}, 2, 3, ""),
+        ({"parametersJson": {"start": 5, "end": 2, "format": "%d"}}, 5, 0, "%d"),
+        ({"parametersJson": "", "start": 4, "format": "%s"}, 4, -1, "%s"),
+    ],
+)
+def test_the_window_of_a_table_request(arguments, row, rows, pattern):
+    expected = Viewing("SLICE", "x", row, rows=rows, format=pattern)
+    assert table_viewing({**A_SLICE, **arguments}) == expected
 
 
-def table(editor, rank, name, kind, **parameters):
-    arguments = {"command": name, "commandType": kind, "parametersJson": json.dumps(parameters)}
-    return editor.request("getTable", frameId=editor.stack(rank)[0]["id"], **arguments)["result"]
+@pytest.mark.parametrize(
+    ("read", "arguments", "reason"),
+    [
+        (array_viewing, {"colOffset": -1}, "offsets cannot be negative"),
+        (array_viewing, {"format": "%.999999999f"}, "precision of up to 99"),
+        (array_viewing, {"format": "%d %d"}, "give one conversion"),
+        (table_viewing, {"parametersJson": '{"format": "%*d"}'}, "give one conversion"),
+        (table_viewing, {"parametersJson": '{"format": 3}'}, "format needs str"),
+        (table_viewing, {"parametersJson": '{"start": "1"}'}, "must be row numbers"),
+        (table_viewing, {"parametersJson": "[1]"}, "not a JSON object"),
+        (table_viewing, {"parametersJson": "[" * 100_000}, "not a JSON object"),
+        (table_viewing, {"commandType": "DF_DESCRIBE"}, "only the table commands DF_INFO, SLICE"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_reason(read, arguments, reason):
+    with pytest.raises((Malformed, Refusal), match=reason):
+        read({"variableName": "x", **A_SLICE, **arguments})
 
 
-def refusal(editor, rank, name):
-    with pytest.raises(Refused) as refused:
-        array(editor, rank, name)
-    return str(refused.value)
-
-
+@pytest.mark.parametrize("backend", ["gloo", NCCL[0]], indirect=True)
 def test_tensors_are_viewed_without_changing_or_blocking_the_job(distributed, backend, debug):
     script = distributed("""
         import torch.distributed._functional_collectives as functional
@@ -47,99 +68,82 @@ def test_tensors_are_viewed_without_changing_or_blocking_the_job(distributed, ba
         mesh = init_device_mesh(torch.device(device).type, (2,))
         x = (torch.arange(12.0).reshape(3, 4) + 100 * rank).to(device)
         cube = DTensor.from_local(x.reshape(2, 2, 3), mesh, [Shard(0)], run_check=False)
-        model = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False)).to(device)
-        model[0].weight.data.fill_(3)
-        model[0].weight.grad = torch.full((1, 2), 7.0, device=device)
-        held = {"a<b": [x.bfloat16()[0]]}
-        long = torch.arange(400.0).reshape(200, 2)
-        freed, meta = torch.ones(2, device=device), torch.ones(2, device="meta")
-        freed.untyped_storage().resize_(0)
+        on_host = torch.tensor([rank, 5])
+        plain, held = on_host.numpy(), [torch.nn.Parameter(x[:1, :2].bfloat16())]
         pass  # @look
         total = functional.all_reduce(x, "sum", mesh)
         if rank == 0:
             pass  # @ahead
-        print("sum", total[0, 1].item())
+        total = total[0, 1].item()
+        pass  # @joined
+        dist.all_reduce(x)
+        print("sums", total, x[0, 1].item(), on_host[1].item())
     """)
     job, editor = debug(script, "look", ranks="all")
     editor.stops([0, 1])
-    heading, rows = array(editor, 1, "x", 0, 0, 0, 0)
+
+    def values(rank, name):
+        return [[float(cell) for cell in row] for row in array(editor, rank, name)[1]]
+
+    def refusal(rank, name):
+        with pytest.raises(Refused) as refused:
+            array(editor, rank, name)
+        return str(refused.value)
+
+    def go_alone(rank):
+        editor.forget_stops()
+        editor.request("continue", threadId=editor.thread(rank), singleThread=True)
+
     shape = {"slice": "x", "rows": "3", "cols": "4", "format": ".5f", "type": "f"}
-    assert (heading, rows) == ({**shape, "max": "111.0", "min": "100.0"}, [])
+    assert array(editor, 1, "x", 0, 0, 0, 0) == ({**shape, "max": "111.0", "min": "100.0"}, [])
     assert array(editor, 1, "x", 1, 2, 30, 30, pattern="%d")[1] == [["106", "107"], ["110", "111"]]
-    assert values(editor, 1, "x[RANK, :2]") == [[104], [105]]
-    assert table(editor, 0, "x", "DF_INFO").split("__pydev_val__")[1] == "(3, 4)"
+    assert values(1, "x[RANK, :2]") == [[104], [105]]
+    assert values(1, "plain") == [[1], [5]]
+    assert table(editor, 0, "cube", "DF_INFO").split("__pydev_val__")[1] == "(2, 3)"
     page = table(editor, 0, "x", "SLICE_CSV", start=2, end=9, format="%.1f")
     assert page == repr("~0~1~2~3\n2~8.0~9.0~10.0~11.0")
-
+    by_size = "{'data': plain, 'sort_keys': ([1], [False])}"
+    assert table(editor, 0, by_size, "SLICE_CSV") == repr("~0\n1~5\n0~0")
     # The viewer asks for cells by the slice that it was given, which must not communicate.
     plane = array(editor, 1, "cube", 0, 0, 0, 0)[0]["slice"]
-    assert values(editor, 1, plane) == [[100, 101, 102], [103, 104, 105]]
-    assert "on rank 0 without rank 1" in refusal(editor, 0, "cube.full_tensor()")
-    assert refusal(editor, 0, "freed") == "float32[2] cannot be viewed: its storage is freed"
-    assert refusal(editor, 0, "meta") == "float32[2] cannot be viewed: no data"
-    assert "but not a dict" in refusal(editor, 0, "held")
-    assert "NameError" in refusal(editor, 0, "missing")
-    assert "the limit is 65,536" in refusal(editor, 0, "x[0, 0].expand(10**6, 10**6)")
+    assert values(1, plane) == values(1, "cube") == [[100, 101, 102], [103, 104, 105]]
 
-    def child(*path):
-        found = editor.variables(1)[path[0]]
-        for name in path[1:]:
-            found = editor.children(found)[name]
-        return values(editor, 1, found["evaluateName"])
+    assert "on rank 0 without rank 1" in refusal(0, "cube.full_tensor()")
+    assert refusal(0, "x.add_(1)") == "the viewer's expression may not change a tensor in place"
+    assert refusal(0, "x = 1") == "'x = 1' is not a Python expression"
+    assert refusal(0, "missing") == "NameError: name 'missing' is not defined"
 
-    weight = ("model", "_modules", "'0'", "weight")
-    assert child("held", "'a<b'", "0") == [[100], [101], [102], [103]]
-    assert child(*weight) == child(*weight, "data") == [[3, 3]]
-    assert child(*weight, "grad") == [[7, 7]]
-    assert child("cube", "data") == [[100, 101, 102], [103, 104, 105]]
-    assert child("cube", "data", "[1]", "[0]") == [[106], [107], [108]]
-    assert child("long", "data", "[100:200]", "[150]") == [[300], [301]]
+    shown = editor.variables(1)
+    weight = editor.children(shown["held"])["0"]
+    local = editor.request(
+        "evaluate", expression="cube.to_local()", frameId=editor.stack(1)[0]["id"]
+    )
+    for variable, size, dtype in [
+        (shown["x"], "(3, 4)", "torch.float32"),
+        (shown["cube"], "(4, 2, 3)", "torch.float32"),
+        (shown["plain"], "(2,)", "int64"),
+        (weight, "(1, 2)", "torch.bfloat16"),
+        (local, "(2, 2, 3)", "torch.float32"),
+    ]:
+        assert variable["presentationHint"]["attributes"] == [f"shape: {size}", f"dtype: {dtype}"]
+    assert "presentationHint" not in shown["held"]
+    assert values(1, weight["evaluateName"]) == [[100, 101]]
+    assert values(1, editor.children(local)["value"]["evaluateName"]) == values(1, plane)
 
-    editor.set_breakpoints(script, "ahead")
-    editor.forget_stops()
-    editor.request("continue", threadId=editor.thread(0), singleThread=True)
+    editor.set_breakpoints(script, "ahead", "joined")
+    go_alone(0)
     editor.stop(0)
-    assert "cannot be viewed: pending" in refusal(editor, 0, "total")
-    if backend.on_gpu:
-        assert "pending" in refusal(editor, 0, "total + 1")
+    assert "cannot be viewed: pending" in refusal(0, "total")
     editor.resume()
-    assert job.wait() == 0
-    assert job.out.count("sum 102.0") == 2
-
-
-def test_a_rank_that_waits_in_a_collective_is_viewed(distributed, backend, debug):
-    script = distributed("""
-        x, on_host = torch.ones(2, device=device), torch.tensor([rank, 5])
-        dist.all_reduce(x)  # @reduce
-        print("sum", x.tolist())
-    """)
-    job, editor = debug(script, "reduce")
-    editor.stop(0)
-    editor.wait_for_name(r"rank 1 \(waiting in all_reduce.*")
-    assert values(editor, 1, "on_host") == [[1], [5]]
-    assert table(editor, 1, "on_host", "SLICE_CSV") == repr("~0\n0~1\n1~5")
-    assert "but not changed" in refusal(editor, 1, "on_host.add_(1)")
-    if backend.on_gpu:
-        assert refusal(editor, 1, "x") == "float32[2] cannot be viewed: pending (the GPU is busy)"
-    editor.resume()
-    assert job.wait() == 0
-    assert job.out.count("sum [2.0, 2.0]") == 2
-
-
-@ON_NCCL
-def test_viewing_launches_no_kernel_while_a_receive_is_posted(distributed, debug):
-    script = distributed("""
-        connect(pairs=[(1, 0)])
-        flag, y = torch.zeros(1, device=device), torch.arange(6.0, device=device).reshape(2, 3)
-        if rank == 0:
-            work = dist.irecv(flag, 1)
-        pass  # @look
-        dist.send(flag, 0) if rank else work.wait()
-        dist.destroy_process_group()
-    """)
-    job, editor = debug(script, "look", ranks="all", env={"STAND_IN_LAZY_LOADING": "1"})
     editor.stops([0, 1])
-    heading, rows = array(editor, 0, "y", 0, 1, 2, 2, pattern="%d")
-    assert (heading["min"], heading["max"], rows) == ("0.0", "5.0", [["1", "2"], ["4", "5"]])
+
+    go_alone(1)
+    editor.wait_for_name(r"rank 1 \(waiting in all_reduce.*")
+    assert values(1, "on_host") == [[1], [5]]
+    assert table(editor, 1, "plain", "SLICE_CSV") == repr("~0\n0~1\n1~5")
+    assert "may not change a tensor" in refusal(1, "on_host.add_(1)")
+    if backend.on_gpu:
+        assert refusal(1, "x") == "float32[3, 4] cannot be viewed: pending (the GPU is busy)"
     editor.resume()
     assert job.wait() == 0
+    assert job.out.count("sums 102.0 102.0 5") == 2

@@ -61,6 +61,8 @@ class Session:
         point = {"condition": "RANK < 0", "hitCondition": "1"}
         key_error = [{"names": ["Python Exceptions"]}, {"names": ["KeyError"]}]
         style = {"format": {"hex": False}}
+        grid = "__import__('numpy').array(items)"
+        window = {"rowOffset": 0, "colOffset": 0, "rows": 1, "cols": 1}
         return {
             "initialize": {"adapterID": "debugpy", "columnsStartAt1": True},
             "attach": {"justMyCode": True},
@@ -86,6 +88,13 @@ class Session:
             "scopes": {"frameId": frame},
             "variables": {"variablesReference": scope, "start": 0, "count": 5, **style},
             "evaluate": {"expression": "items", "frameId": frame, "context": "repl", **style},
+            "getArray": {"variableName": grid, "frameId": frame, "format": "%d", **window},
+            "getTable": {
+                "command": grid,
+                "frameId": frame,
+                "commandType": "SLICE",
+                "parametersJson": {"start": 0, "end": 1, "format": "%d"},
+            },
             "setVariable": {"variablesReference": scope, "name": "count", "value": "1", **style},
             "setExpression": {"expression": "count", "value": "1", "frameId": frame, **style},
             "completions": {"frameId": frame, "text": "ite", "column": 4, "line": 1},

@@ -2,6 +2,7 @@
 
 import re
 
+from harness import data_viewer
 from harness.backends import ON_A_GPU, ON_NCCL, STAND_IN_ONLY
 
 WAITS_FOR_THE_GPU = [
@@ -64,6 +65,8 @@ def test_a_receive_that_is_posted_early_leaves_other_tensors_readable(distribute
     editor.stops([0, 1])
     shown = editor.values(0)
     assert shown["y"].endswith("[[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]")
+    heading, rows = data_viewer.array(editor, 0, "y", 0, 1, 2, 2, pattern="%d")
+    assert (heading["min"], heading["max"], rows) == ("0.0", "5.0", [["1", "2"], ["4", "5"]])
     assert shown["column"].endswith("[1.0, 4.0]")
     assert re.search(r"cuda:\d+: \[\[0.0, 3.0\]", editor.evaluate(0, "(y * 3).t()[:, :2] / 3"))
     assert editor.evaluate(0, "y.pow(2).sum().item(), column.tolist()") == "(55.0, [1.0, 4.0])"

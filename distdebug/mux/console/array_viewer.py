@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 
 from distdebug.dap.framing import Json
 from distdebug.model.decoding import Malformed
@@ -12,6 +13,9 @@ from distdebug.mux.console.frame_calls import FrameCalls
 from distdebug.mux.target.ids import StaleId
 from distdebug.mux.target.inspection import Inspection
 from distdebug.mux.target.link import Refusal
+
+# The width and the precision are short, or one cell could take gigabytes.
+_CONVERSION = re.compile(r"%[-+ #0]{0,5}([1-9][0-9]?)?(\.[0-9]{0,2})?[diuoxXeEfFgGs]")
 
 
 class ArrayViewer:
@@ -37,8 +41,7 @@ class ArrayViewer:
         async with self._calls.running({thread: own_id}) as calls:
             if (call := calls.get(thread.rank)) is None:
                 raise StaleId
-            await call.ask("evaluate", expression=expression, guard=None)
-            return await call.ask("view", **viewing._asdict())
+            return await call.ask("view", expression=expression, viewing=viewing._asdict())
 
 
 def array_viewing(arguments: Json) -> Viewing:
@@ -46,9 +49,8 @@ def array_viewing(arguments: Json) -> Viewing:
     if min(row, column) < 0:
         raise Malformed("its offsets cannot be negative")
     size = arguments.get("rows", -1), arguments.get("cols", -1)
-    return Viewing(
-        ARRAY, arguments["variableName"], row, column, *size, arguments.get("format", "")
-    )
+    pattern = _pattern(arguments.get("format", ""))
+    return Viewing(ARRAY, arguments["variableName"], row, column, *size, pattern)
 
 
 def table_viewing(arguments: Json) -> Viewing:
@@ -59,15 +61,25 @@ def table_viewing(arguments: Json) -> Viewing:
     if not all(n is None or (type(n) is int and n >= 0) for n in (start, end)):
         raise Malformed("its start and end must be row numbers")
     if not isinstance(pattern, str):
-        raise Malformed("its format needs str")
-    viewing = Viewing(form, arguments["command"], format="" if pattern == "null" else pattern)
-    if start is None or end is None:
-        return viewing
-    return viewing._replace(row=start, rows=max(end - start, 0))
+        raise Malformed(f"its format needs str, not {type(pattern).__name__}")
+    rows = -1 if end is None else max(end - (start or 0), 0)
+    return Viewing(form, arguments["command"], start or 0, rows=rows, format=_pattern(pattern))
+
+
+def _pattern(given: str) -> str:
+    """The IDE writes `%` or `null` where the user has chosen no format."""
+    if given == "%" or not given.startswith("%"):
+        return ""
+    if not _CONVERSION.fullmatch(given):
+        raise Refusal(
+            f"cannot use the format {given[:40]!r}: give one conversion, such as %.3f or %d, "
+            "with a width and a precision of up to 99"
+        )
+    return given
 
 
 def _parameters(given: object) -> Json:
-    """JetBrains does not document whether this is an object or its JSON, so both are taken."""
+    """JetBrains does not say whether parametersJson is an object or its text, so take both."""
     try:
         parameters = json.loads(given or "{}") if isinstance(given, str) else given
     except (ValueError, RecursionError):

@@ -38,12 +38,12 @@ def _read(question: ReadFrame) -> FrameContents:
             n for n in names if not n.startswith("__") and not digests.is_definition(names[n])
         ]
         return FrameContents(values={n: _text(names[n]) for n in sorted(listed)[:MAX_LOCALS]})
+    if question.viewing:
+        return FrameContents(view_array.answer(found[0], expression, question.viewing))
     if is_python(expression) and not is_python(expression, "eval"):
         return FrameContents(error=refusals.ONLY_READ)
     evaluation = context.Evaluation(context.EXPRESSION, expression, only_reads=True)
     value = guard.evaluate_in(found[0], evaluation)
-    if question.viewing:
-        return FrameContents(view_array.answer(value, question.viewing))
     text = (value if question.is_raw and isinstance(value, str) else _text(value))[:_MAX_TEXT]
     return FrameContents(f"{text}  ({evaluation.note})" if evaluation.note else text)
 

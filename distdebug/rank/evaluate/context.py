@@ -22,7 +22,7 @@ class Evaluation:
     purpose: str
     source: str = ""
     guard_number: int | None = None  # set when other ranks run the same expression
-    only_reads: bool = False  # the frame belongs to a thread that is blocked in a call
+    only_reads: bool = False  # no tensor may change, as in a thread that is blocked in a call
     has_communicated: bool = False
     idle_gpus: set[object] = field(default_factory=set)
     note: str = ""  # a caveat to show with the result, such as that it is only one rank's part

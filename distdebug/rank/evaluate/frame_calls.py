@@ -74,13 +74,13 @@ class _FrameCall:
             room -= len(found[name])
         return {"values": found}
 
-    def evaluate(self, expression: str, guard: int | None) -> Json:
+    def evaluate(self, expression: str, guard: int) -> Json:
         evaluation = context.Evaluation(context.EXPRESSION, expression, guard)
         self._value = evaluate_in(self._frame, evaluation)
         return {"note": evaluation.note}
 
-    def view(self, **viewing: Any) -> Json:
-        return {"result": view_array.answer(self._value, Viewing(**viewing))}
+    def view(self, expression: str, viewing: Json) -> Json:
+        return {"result": view_array.answer(self._frame, expression, Viewing(**viewing))}
 
     def digest_value(self, seconds: float) -> Json:
         found = self._digest("", self._value, MAX_LEAVES, seconds, "; compare a part of it")

@@ -24,6 +24,7 @@ class Hooks:
     for_children = presentation.FOR_CHILDREN
     refusal = refusals.Refused  # distdebug reports this error itself, without a traceback
     childless = presentation.CHILDLESS
+    attributes_of = staticmethod(presentation.shape_and_dtype)
 
     def __init__(self, has_session: bool) -> None:
         self.has_session = refusals.has_session = has_session

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from distdebug.rank.tensors import examine, numerics, shard_formats, summary
+from distdebug.rank.tensors import examine, numerics, summary
 
 Children = dict[str, Any]
 
@@ -20,7 +20,6 @@ class Text:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.suffix: str | None = None  # extends its parent's expression to one for this value
 
     def __repr__(self) -> str:
         return self.text
@@ -37,6 +36,10 @@ class Node(Text):
 class LocalPart(Node):
     """An expression's result, with a note that it is only this rank's part of the value."""
 
+    def __init__(self, text: str, result: Any) -> None:
+        super().__init__(text, lambda: {"value": result})
+        self.result = result
+
 
 def of_tensor(tensor: Any) -> Children:
     with examine.unobserved():
@@ -46,8 +49,6 @@ def of_tensor(tensor: Any) -> Children:
             "grad": examine.gradient(tensor),
             "layout": _lines(summary.layout(tensor)),
         }
-        if found.data is not None and not found.encoding:
-            children["data"].suffix = ".to_local()" if shard_formats.is_dtensor(tensor) else ".data"
         if found.data is not None:
             children["statistics"] = Node("min, max, mean, NaN, Inf", lambda: _statistics(tensor))
         if found.indices:
@@ -114,17 +115,9 @@ def _rows(data: Any, first: int) -> Children:
         while count > step * _ROWS_LISTED:
             step *= _ROWS_LISTED
         if step == 1:
-            return {f"[{first + row}]": _part(data, row) for row in range(count)}
+            return {f"[{first + row}]": _block(data[row]) for row in range(count)}
         ranges = [(start, min(start + step, count)) for start in range(0, count, step)]
-        return {
-            f"[{first + a}:{first + b}]": _part(data, slice(a, b), first + a) for a, b in ranges
-        }
-
-
-def _part(data: Any, index: int | slice, first: int = 0) -> Text:
-    node = _block(data[index], first)
-    node.suffix = f"[{index.start}:{index.stop}]" if isinstance(index, slice) else f"[{index}]"
-    return node
+        return {f"[{first + a}:{first + b}]": _block(data[a:b], first + a) for a, b in ranges}
 
 
 def _preview(data: Any) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -45,16 +47,17 @@ class Presenter:
         self, value: Any, fmt: object = None
     ) -> list[tuple[str, Any, str | None]]:
         """List (name, value, suffix). The suffix extends the expression for Add to Watch."""
-
-        def suffix(name: str, child: Any) -> str | None:
-            if isinstance(child, nodes.Text):
-                return child.suffix
-            if isinstance(value, nodes.LocalPart):
-                return ""
-            return f".{name}" if examine.is_tensor(value) else None
-
-        children = self.get_dictionary(value).items()
-        return [(name, child, suffix(name, child)) for name, child in children]
+        if isinstance(value, nodes.LocalPart):  # its one child is the expression's result
+            return [("value", value.result, "")]
+        is_attribute = examine.is_tensor(value)
+        return [
+            (
+                name,
+                child,
+                f".{name}" if is_attribute and not isinstance(child, nodes.Text) else None,
+            )
+            for name, child in self.get_dictionary(value).items()
+        ]
 
 
 FOR_TEXT = Presenter(nodes.Text, Drawing)
@@ -114,4 +117,16 @@ def _torch_types() -> tuple[type, ...]:
 
 def noted(result: Any, note: str) -> nodes.LocalPart:
     text: Callable[[Any], str] = describe if examine.is_tensor(result) else repr
-    return nodes.LocalPart(f"{text(result)[:500]}  ({note})", lambda: {"value": result})
+    return nodes.LocalPart(f"{text(result)[:500]}  ({note})", result)
+
+
+def shape_and_dtype(value: Any) -> list[str]:
+    """The attributes of a variable by which JetBrains' IDEs describe an array. Never raises."""
+    value = value.result if type(value) is nodes.LocalPart else value
+    with contextlib.suppress(Exception):  # a nested tensor has no shape
+        if examine.is_tensor(value):
+            with examine.unobserved():
+                return [f"shape: {tuple(value.shape)}", f"dtype: {value.dtype}"]
+        if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            return [f"shape: {value.shape}", f"dtype: {value.dtype}"]
+    return []

@@ -10,11 +10,10 @@ from typing import Any
 from distdebug.model.errors import UsageError
 from distdebug.rank.core.patching import short_name
 from distdebug.rank.tensors import examine, numerics, on_host, readiness, shard_formats
-from distdebug.rank.viewer import cells
 
-# The viewer colours cells by the range of all values, and each window's answer repeats the range.
-MAX_SCANNED = 1 << 24
-_MAX_SCANNED_IN_PYTHON = 1 << 16
+MAX_SCANNED = 1 << 22  # for the range of values, which the answer for each window repeats
+MAX_DECODED = 1 << 24
+_KINDS = {"bool": "b", "int": "i", "uint": "u", "complex": "c"}
 
 
 class Grid(abc.ABC):
@@ -24,33 +23,26 @@ class Grid(abc.ABC):
     kind: str  # numpy's letter for the dtype, such as `f`
     dtype: str
     column_type: str  # the dtype as its library writes it
-    local_suffix = ""  # what an expression needs before an index, to mean this rank's part
 
     def __init__(self, data: Any) -> None:
-        self.dimensions = len(data.shape)
-        self.leading = max(self.dimensions - 2, 0)  # how many dimensions are fixed at index 0
-        if 0 in data.shape[: self.leading]:
-            self.leading, data = 0, data.reshape(0, 0)
-        index = [(None, None), (slice(None), None), (0,) * self.leading][min(self.dimensions, 2)]
+        leading = data.shape[:-2]
+        if 0 in leading:
+            leading, data = (), data.reshape(0, 0)
+        self.plane_suffix = "[0]" * len(leading)  # extends the array's expression to the plane's
+        index = [(None, None), (slice(None), None), (0,) * len(leading)][min(len(data.shape), 2)]
         self._plane = data[index]
         self.rows, self.columns = map(int, self._plane.shape)
 
     @abc.abstractmethod
     def read(self, rows: range, columns: range) -> list[list[Any]]: ...
 
-    @abc.abstractmethod
-    def text(self, value: Any) -> str: ...
-
-    def bounds(self) -> tuple[str, str]:
-        """The least and greatest values. If they are not known, zeros turn the colours off."""
-        if self.kind not in "biufc" or not self.rows * self.columns:
-            return "0", "0"
-        if self.rows * self.columns <= MAX_SCANNED and (ends := self._ends()):
-            return self.text(ends[0]), self.text(ends[1])
-        return ("0j", "0j") if self.kind == "c" else ("0", "0")
+    def bounds(self) -> tuple[float, float] | None:
+        """The least and greatest finite values, if known. Complex ones count by magnitude."""
+        is_scanned = self.kind in "biufc" and 0 < self.rows * self.columns <= MAX_SCANNED
+        return self._scan() if is_scanned else None
 
     @abc.abstractmethod
-    def _ends(self) -> tuple[Any, Any] | None: ...
+    def _scan(self) -> tuple[float, float] | None: ...
 
 
 def grid_of(value: Any) -> Grid:
@@ -78,25 +70,28 @@ class _NumpyGrid(Grid):
     def read(self, rows: range, columns: range) -> list[list[Any]]:
         return [[self._plane[row, column] for column in columns] for row in rows]
 
-    def text(self, value: Any) -> str:
-        return str(value)
-
-    def _ends(self) -> tuple[Any, Any]:
-        return self._plane.min(), self._plane.max()
+    def _scan(self) -> tuple[float, float] | None:
+        numpy = sys.modules["numpy"]
+        values = numpy.asarray(self._plane)
+        values = abs(values) if self.kind == "c" else values
+        finite = values[numpy.isfinite(values)]
+        return (finite.min(), finite.max()) if finite.size else None
 
 
 class _TensorGrid(Grid):
     class_name = "torch.Tensor"
 
     def __init__(self, tensor: Any) -> None:
-        data = _dense_data(tensor)
+        found = examine.examine(tensor)
+        data = _dense_data(tensor, found)
         super().__init__(data)
         self.dtype = short_name(data.dtype)
         self.column_type = f"torch.{self.dtype}"
-        starts = {"bool": "b", "int": "i", "uint": "u", "complex": "c"}
-        self.kind = next((k for start, k in starts.items() if self.dtype.startswith(start)), "f")
-        if shard_formats.is_dtensor(tensor):
-            self.local_suffix = ".to_local()"
+        self.kind = next((k for start, k in _KINDS.items() if self.dtype.startswith(start)), "f")
+        if list(data.shape) != found.local_shape:  # under vmap, no index reaches the batch
+            self.plane_suffix = ""
+        elif self.plane_suffix and shard_formats.is_dtensor(tensor):
+            self.plane_suffix = ".to_local()" + self.plane_suffix
 
     def read(self, rows: range, columns: range) -> list[list[Any]]:
         with examine.unobserved():
@@ -109,41 +104,23 @@ class _TensorGrid(Grid):
         width = len(columns)
         return [flat[row * width : (row + 1) * width] for row in range(len(rows))]
 
-    def text(self, value: Any) -> str:
-        return cells.text(value, self.dtype)
-
-    def _ends(self) -> tuple[Any, Any] | None:
-        with examine.unobserved():
-            if not _could_block(self._plane):
-                try:
-                    return self._plane.amin().item(), self._plane.amax().item()
-                except RuntimeError:  # torch does not order every dtype
-                    pass
-        if self.rows * self.columns > _MAX_SCANNED_IN_PYTHON:
+    def _scan(self) -> tuple[float, float] | None:
+        try:
+            with examine.unobserved():
+                found = numerics.statistics(self._plane, math.inf)
+        except on_host.CannotCopy:  # a window may still be small enough
             return None
-        values = [v for row in self.read(range(self.rows), range(self.columns)) for v in row]
-        if nans := [value for value in values if value != value]:
-            return nans[0], nans[0]
-        return min(values, key=_parts), max(values, key=_parts)
+        return None if found.min is None or found.max is None else (found.min, found.max)
 
 
-def _parts(number: complex) -> tuple[float, float]:
-    return number.real, number.imag
-
-
-def _could_block(data: Any) -> bool:
-    return bool(data.is_cuda and readiness.kernel_could_block())
-
-
-def _dense_data(tensor: Any) -> Any:
+def _dense_data(tensor: Any, found: examine.Examined) -> Any:
     """This rank's values, in a tensor that can be sliced."""
-    found = examine.examine(tensor)
     if (data := found.data) is None:
         raise UsageError(f"{found.type_and_shape} cannot be viewed: {found.unread}")
     if not (found.indices or data.is_quantized):
         return data
-    if _could_block(data):
+    if data.is_cuda and readiness.kernel_could_block():
         raise UsageError("pending: a collective is unfinished; step the other ranks past it")
-    if math.prod(found.local_shape or ()) > MAX_SCANNED:
-        raise UsageError(f"a sparse or quantized tensor may have up to {MAX_SCANNED:,} elements")
+    if math.prod(found.local_shape or ()) > MAX_DECODED:
+        raise UsageError(f"a sparse or quantized tensor may have up to {MAX_DECODED:,} elements")
     return tensor.detach().cpu().to_dense() if found.indices else data.cpu().dequantize()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from distdebug.model.errors import UsageError
@@ -17,12 +17,10 @@ MAX_SORTED_ROWS = 1 << 20
 _BETWEEN_FIELDS = "__pydev_val__"
 _BETWEEN_TYPES = "__pydev_table_column_type_val__"
 
-# The columns to sort by, where 0 is the row number, and for each whether it ascends.
-SortKeys = tuple[Sequence[int], Sequence[bool]]
 _Rows = list[tuple[int, list[Any]]]
 
 
-def write(grid: Grid, viewing: Viewing, sort_keys: SortKeys | None = None) -> str:
+def write(grid: Grid, viewing: Viewing, sort_keys: Any = None) -> str:
     if viewing.form == TABLE_INFO:
         windows.fit(viewing, 1, grid.columns, MAX_CELLS)
         types = _BETWEEN_TYPES.join([grid.column_type] * grid.columns)
@@ -39,25 +37,30 @@ def write(grid: Grid, viewing: Viewing, sort_keys: SortKeys | None = None) -> st
     return windows.joined([repr(windows.joined(lines(grid, rows, viewing.format)))])
 
 
-def _order(grid: Grid, sort_keys: SortKeys) -> list[int]:
+def _order(grid: Grid, sort_keys: Any) -> list[int]:
+    """`sort_keys` holds two lists: the columns, where 0 is the row number, and which ascend."""
     if grid.rows > MAX_SORTED_ROWS:
         raise UsageError(f"up to {MAX_SORTED_ROWS:,} rows can be sorted; view a slice")
+    try:
+        keys = list(zip(*sort_keys, strict=True))
+        is_sound = all(type(column) is int and 0 <= column <= grid.columns for column, _ in keys)
+    except (TypeError, ValueError):
+        is_sound = False
+    if not is_sound:
+        raise UsageError(f"sort_keys needs columns from 0 to {grid.columns}, and a direction each")
     order = list(range(grid.rows))
-    columns, ascending = sort_keys
-    if 0 in columns:
-        return order if any(ascending) else order[::-1]
-    for column, ascends in reversed(list(zip(columns, ascending, strict=True))):
-        if not 0 < column <= grid.columns:
-            raise UsageError(f"there is no column {column - 1} to sort by")
-        values = grid.read(range(grid.rows), range(column - 1, column))
-        order.sort(key=[_sort_key(grid, value) for (value,) in values].__getitem__)
-        if not ascends:
-            order.reverse()
+    for column, ascends in reversed(keys):  # each sort is stable, so the first key goes last
+        if column:
+            values = grid.read(range(grid.rows), range(column - 1, column))
+            key = [_sort_key(grid, value) for (value,) in values].__getitem__
+            order.sort(key=key, reverse=not ascends)
+        else:
+            order.sort(reverse=not ascends)
     return order
 
 
 def _sort_key(grid: Grid, value: Any) -> tuple[Any, ...]:
-    if value != value:  # NaN goes last
+    if value != value:  # NaN counts as the greatest
         return (1,)
     return (0, value.real, value.imag) if grid.kind == "c" else (0, value)
 
@@ -69,25 +72,17 @@ def _html(grid: Grid, rows: _Rows, pattern: str) -> Iterator[str]:
     for number, row in rows:
         yield f"<tr>\n<th>{number}</th>\n"
         for value in row:
-            text = format(value)
-            if pattern and grid.kind != "c":
-                text = cells.formatted(value, text, pattern)
-            yield f"<td>{html.escape(text, quote=False)}</td>\n"
+            yield f"<td>{html.escape(cells.text(value, grid.dtype, pattern), quote=False)}</td>\n"
         yield "</tr>\n"
     yield "</tbody>\n</table>\n"
 
 
 def _csv(grid: Grid, rows: _Rows, pattern: str) -> Iterator[str]:
-    yield "~" + "~".join(map(str, range(grid.columns))) + "\n"
-    for position, (number, row) in enumerate(rows):
-        yield f"\n{number}~" if position else f"{number}~"
-        for column, value in enumerate(row):
-            yield ("~" if column else "") + _csv_cell(grid, value, pattern or "%s")
-
-
-def _csv_cell(grid: Grid, value: Any, pattern: str) -> str:
-    if grid.kind == "c":
-        real, imag = (cells.formatted(v, grid.text(v), pattern) for v in (value.real, value.imag))
-        return f" ({real}+{imag}j)".replace("+-", "-")
-    text = cells.formatted(value, grid.text(value), pattern)
-    return '"' + text.replace('"', '""') + '"' if re.search('[~"\r\n]', text) else text
+    yield from (f"~{column}" for column in range(grid.columns))
+    for number, row in rows:
+        yield f"\n{number}"
+        for value in row:
+            text = cells.text(value, grid.dtype, pattern)
+            yield (
+                '~"' + text.replace('"', '""') + '"' if re.search('[~"\r\n]', text) else f"~{text}"
+            )

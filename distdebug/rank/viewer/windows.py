@@ -24,6 +24,7 @@ def fit(viewing: Viewing, rows: int, columns: int, max_cells: int) -> tuple[rang
 
 
 def joined(pieces: Iterable[str]) -> str:
+    """Join the pieces of an answer, or give up as soon as it is too long."""
     kept, size = [], 0
     for piece in pieces:
         kept.append(piece)

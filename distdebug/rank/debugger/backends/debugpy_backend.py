@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from distdebug.model import user_code
 from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
+from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
 from distdebug.rank.debugger.backends import idle_tracing
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
@@ -79,6 +80,13 @@ class Debugpy(Pydevd):
         def logpoint(original: Function, point: Any, info: Any, frame: FrameType) -> None:
             hooks.condition(lambda: original(point, info, frame), "", frame)
 
+        def described(original: Function, variable: Any, *args: Any, **kwargs: Any) -> Any:
+            shown = original(variable, *args, **kwargs)
+            if attributes := hooks.attributes_of(variable.value):
+                hint = shown.setdefault("presentationHint", {})
+                hint["attributes"] = [*hint.get("attributes", ()), *attributes]
+            return shown
+
         super().route_evaluations(hooks)
         if hooks.has_session:  # the session reports a late answer itself, in one line
             self.constants.PYDEVD_WARN_EVALUATION_TIMEOUT = 1e6
@@ -88,6 +96,11 @@ class Debugpy(Pydevd):
             replace(part("pydevd_vars"), "evaluate_expression", expression)
         replace(self.pydb, "handle_breakpoint_condition", condition)
         replace(self.pydb, "handle_breakpoint_expression", logpoint)
+        if self.is_first_in_process:
+            with channel.degrading("tell the editor the shapes of tensors"):
+                replace(
+                    part("pydevd_suspended_frames")._AbstractVariable, "get_var_data", described
+                )
 
     def skips_libraries(self) -> bool:
         return bool(self.pydb.get_use_libraries_filter())
