@@ -171,8 +171,8 @@ def test_what_cannot_be_viewed_is_refused_with_its_reason(view, source, form, so
 
 
 def test_too_many_rows_are_not_sorted(view):
-    with pytest.raises(UsageError, match="up to 1,048,576 rows can be sorted"):
-        view("torch.empty(2**20 + 1)", "SLICE", 0, 0, 10, sort_keys=([1], [True]))
+    with pytest.raises(UsageError, match="up to 262,144 rows can be sorted"):
+        view("torch.empty(2**18 + 1)", "SLICE", 0, 0, 10, sort_keys=([1], [True]))
 
 
 # PyCharm's debugger writes tables through pandas if it can import it, and by its own code if not.

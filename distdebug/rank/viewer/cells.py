@@ -7,7 +7,7 @@ import numbers
 import struct
 from typing import Any
 
-MAX_TEXT = 1000
+_MAX_TEXT = 1000
 
 
 def text(value: Any, dtype: str, pattern: str = "") -> str:
@@ -18,7 +18,7 @@ def text(value: Any, dtype: str, pattern: str = "") -> str:
     plain = str(_shortened(value, dtype))
     if pattern.endswith("s"):
         plain = pattern % plain
-    return plain if len(plain) <= MAX_TEXT else plain[:MAX_TEXT] + "..."
+    return plain if len(plain) <= _MAX_TEXT else plain[:_MAX_TEXT] + "..."
 
 
 def _shortened(value: Any, dtype: str) -> Any:

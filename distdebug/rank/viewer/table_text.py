@@ -13,7 +13,7 @@ from distdebug.rank.viewer import cells, windows
 from distdebug.rank.viewer.grids import Grid
 
 MAX_CELLS = 1 << 18
-MAX_SORTED_ROWS = 1 << 20
+MAX_SORTED_ROWS = 1 << 18  # they are sorted again for each page
 _BETWEEN_FIELDS = "__pydev_val__"
 _BETWEEN_TYPES = "__pydev_table_column_type_val__"
 
@@ -83,6 +83,6 @@ def _csv(grid: Grid, rows: _Rows, pattern: str) -> Iterator[str]:
         yield f"\n{number}"
         for value in row:
             text = cells.text(value, grid.dtype, pattern)
-            yield (
-                '~"' + text.replace('"', '""') + '"' if re.search('[~"\r\n]', text) else f"~{text}"
-            )
+            if re.search('[~"\r\n]', text):
+                text = '"' + text.replace('"', '""') + '"'
+            yield f"~{text}"
