@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -29,6 +30,7 @@ from distdebug.mux.stepping.effects import (
     ThreadKey,
 )
 from distdebug.mux.stepping.rules import SteppingRules
+from distdebug.mux.stop_events import Event, Shown, for_client
 from distdebug.mux.target.breakpoints import Breakpoints
 from distdebug.mux.target.inspection import Inspection
 from distdebug.mux.target.link import RankLink, Refusal
@@ -65,6 +67,7 @@ class RunControl:
         on_stop: Callable[[int], None],
     ) -> None:
         self._editor = editor
+        self._events = for_client(editor.abilities)
         self._job = job
         self._links = links
         self._stepping = stepping
@@ -80,14 +83,25 @@ class RunControl:
         self._changed = asyncio.Event()
 
     def handle(self, request: Json, arguments: Json) -> None:
-        command, now = request["command"], time.monotonic()
-        number = arguments.get("threadId")
-        if command in ("continue", "pause") and not number:
+        try:
+            effects = self._decide(request["command"], arguments, time.monotonic())
+        except Refusal as error:
+            effects = [Answer(str(error))]
+        self._apply(effects, request)
+
+    def _decide(self, command: str, arguments: Json, now: float) -> list[Effect]:
+        # A client that sees all threads as stopped resumes them all, whichever thread it names.
+        is_for_all = (command == "continue" and self._events.is_all_or_nothing) or (
+            command == "pause" and self._events.is_suspended
+        )
+        if is_for_all or (command in ("continue", "pause") and not arguments.get("threadId")):
             key = self._stepping.focus
         else:
             key = self._threads.key_of(arguments["threadId"])
-        alone = arguments.get("singleThread") is True
+        alone = arguments.get("singleThread") is True and not is_for_all
         if command == "pause":
+            if self._events.is_all_or_nothing and not self._events.is_suspended:
+                self._stepping.show_stops_again(now)
             effects = self._stepping.pause(key, now)
         elif command == "continue":
             effects = self._stepping.resume(key, alone, now)
@@ -100,7 +114,7 @@ class RunControl:
             effects = self._stepping.step(key, command, alone, now)
         if key not in self._stepping.stops:  # the thread may be shown inside a collective
             self._inspection.expire(key)
-        self._apply(effects, request)
+        return effects
 
     async def step_in_targets(self, arguments: Json) -> Json:
         key, frame = await self._inspection.frame_for(arguments.get("frameId"))
@@ -110,6 +124,9 @@ class RunControl:
 
     def close(self) -> None:
         self._mover.close()
+
+    def end_run(self) -> None:
+        self._send(self._events.resumed())
 
     def adopt_stops(self, focus: ThreadKey) -> None:
         """Show the stops that the previous session has left."""
@@ -132,9 +149,8 @@ class RunControl:
 
     def rename(self, rank: int) -> None:
         # DAP has no rename event, but editors fetch the names again when a thread starts.
-        self._editor.event(
-            "thread", reason="started", threadId=self._threads.id_of(ThreadKey.main(rank))
-        )
+        number = self._threads.id_of(ThreadKey.main(rank))
+        self._send(self._events.thread_changed(number, "started"))
 
     def handle_event(self, link: RankLink, event: str, body: Json) -> None:
         key = link.key_of(body["threadId"])
@@ -148,7 +164,7 @@ class RunControl:
             self._mover.running(key)
             self._apply(self._stepping.ran_on(key))
         elif key.id != MAIN and body["reason"] == "started":
-            self._editor.event("thread", reason="started", threadId=self._threads.id_of(key))
+            self._send(self._events.thread_changed(self._threads.id_of(key), "started"))
         elif key.id != MAIN:
             self._apply(self._stepping.ended(key.rank, key.id, time.monotonic()))
             self._forget(key)
@@ -208,44 +224,52 @@ class RunControl:
         self._locating.pop(key, None)
         self._inspection.expire(key)
         if (number := self._threads.forget(key)) is not None:
-            self._editor.event("thread", reason="exited", threadId=number)
+            self._send(self._events.thread_changed(number, "exited"))
 
     def _apply(self, effects: list[Effect], request: Json | None = None) -> None:
         self._changed.set()
         self._carry_out(effects, request)
 
     def _carry_out(self, effects: list[Effect], request: Json | None = None) -> None:
-        for effect in effects:
-            match effect:
-                case Answer(error=None) if request:
-                    # False even when all resume: each other thread gets its own `continued`.
-                    is_continue = request["command"] == "continue"
-                    self._editor.respond(
-                        request, {"allThreadsContinued": False} if is_continue else {}
-                    )
-                case Answer(error=str(error)) if request:
-                    self._editor.refuse(request, error)
-                case Move():
-                    self._move(effect)
-                case ShowRunning(thread):
-                    self._inspection.expire(thread)
-                    number = self._threads.id_of(thread)
-                    self._editor.event("continued", threadId=number, allThreadsContinued=False)
-                case ShowStopped(thread, stop, focus):
-                    if thread.id == MAIN and not stop.in_collective:
-                        self._threads.rank_moved(thread.rank)
-                    self._editor.event(
-                        "stopped",
-                        reason=stop.reason,
-                        threadId=self._threads.id_of(thread),
-                        allThreadsStopped=False,
-                        preserveFocusHint=not focus,
-                        **stop.details,
-                    )
-                    self._on_stop(thread.rank)
-                case Say(text):
-                    self._say(text)
+        for kind, alike in itertools.groupby(effects, type):
+            if kind is ShowStopped:
+                self._show([effect for effect in alike if isinstance(effect, ShowStopped)])
+                continue
+            for effect in alike:
+                match effect:
+                    case Answer(error) if request:
+                        self._answer(request, error)
+                    case Move():
+                        self._move(effect)
+                    case ShowRunning(thread):
+                        self._inspection.expire(thread)
+                        self._send(self._events.running(self._threads.id_of(thread)))
+                    case Say(text):
+                        self._say(text)
         self._report_stops([effect for effect in effects if isinstance(effect, ShowStopped)])
+
+    def _answer(self, request: Json, error: str | None) -> None:
+        if error is not None:
+            self._editor.refuse(request, error)
+            self._send(self._events.refused(error))
+            return
+        # If this is false even though all resume, each other thread gets its own `continued`.
+        body = {"allThreadsContinued": self._events.is_all_or_nothing}
+        self._editor.respond(request, body if request["command"] == "continue" else {})
+        if request["command"] != "pause":
+            self._send(self._events.resumed())
+
+    def _show(self, stops: list[ShowStopped]) -> None:
+        shown = [Shown(self._threads.id_of(each.thread), each.stop, each.focus) for each in stops]
+        self._send(self._events.stopped(shown, self._stepping.is_stepping))
+        for each in stops:
+            if each.thread.id == MAIN and not each.stop.in_collective:
+                self._threads.rank_moved(each.thread.rank)
+            self._on_stop(each.thread.rank)
+
+    def _send(self, events: list[Event]) -> None:
+        for name, body in events:
+            self._editor.event(name, **body)
 
     def _move(self, move: Move) -> None:
         if move.command != "pause":
@@ -262,4 +286,7 @@ class RunControl:
                 where = f"{short_place(*effect.stop.place)} ({effect.stop.reason})"
                 groups.setdefault(where, []).append(effect.thread.rank)
         for where, ranks in groups.items():
-            self._job.report_stop(f"{name_ranks(ranks)} stopped at {where}")
+            text = f"{name_ranks(ranks)} stopped at {where}"
+            self._job.report_stop(text)
+            if self._events.is_all_or_nothing:  # the client itself shows only one of the stops
+                self._say(text)

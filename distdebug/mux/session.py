@@ -174,6 +174,7 @@ class Session:
     def begin_run(self, world_size: int) -> None:
         for process in list(self._links):
             self.remove(process, "ending")
+        self._control.end_run()
         self._frame_calls.close()
         settings, stepping = self._inspection.settings, self._stepping
         self._assemble(world_size)

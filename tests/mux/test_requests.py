@@ -37,9 +37,11 @@ def test_a_sound_request_is_passed_on_whole(command, arguments):
         ("attach", {"pathMappings": [{"localRoot": None}]}, {"pathMappings": [{}]}),
         ("stepIn", {"threadId": 1, "targetId": None}, {"threadId": 1}),
         ("restart", {"arguments": {"clientOS": None}}, {"arguments": {}}),
+        ("continue", {"threadId": "*"}, {}),
+        ("pause", {"threadId": "*"}, {}),
     ],
 )
-def test_null_stands_for_an_optional_argument_that_is_left_out(command, arguments, kept):
+def test_null_or_a_star_stands_for_an_optional_argument_that_is_left_out(command, arguments, kept):
     assert checked(command, arguments) == kept
 
 
@@ -48,6 +50,7 @@ def test_null_stands_for_an_optional_argument_that_is_left_out(command, argument
     [
         ("next", {}, "it has no threadId"),
         ("next", {"threadId": None}, "it has no threadId"),
+        ("next", {"threadId": "*"}, "its threadId needs int, not str"),
         ("next", {"threadId": True}, "its threadId needs int, not bool"),
         ("stackTrace", {"threadId": 1, "levels": "x"}, "its levels needs int, not str"),
         ("attach", {"rules": {}}, "its rules needs list, not dict"),

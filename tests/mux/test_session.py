@@ -21,7 +21,7 @@ print("done")  # @last
 """
 
 
-def test_ranks_are_threads_in_order_with_their_own_threads_beneath(plain, debug):
+def test_ranks_are_threads_in_order_with_their_other_threads_after_them(plain, debug):
     script = plain("""
         import threading
         threading.Thread(target=wait_for, args=("done",), name="loader", daemon=True).start()
@@ -30,15 +30,11 @@ def test_ranks_are_threads_in_order_with_their_own_threads_beneath(plain, debug)
     """)
     _, editor = debug(script, "stop", n=4, ranks="0,2-3")
     stops = editor.stops([0, 2, 3])
-    assert editor.names() == [
-        "rank 0",
-        "rank 0: loader",
-        "rank 1 (not debugged)",
-        "rank 2",
-        "rank 2: loader",
-        "rank 3",
-        "rank 3: loader",
-    ]
+    names = editor.names()
+    assert names[:4] == ["rank 0", "rank 1 (not debugged)", "rank 2", "rank 3"]
+    assert sorted(names[4:]) == ["rank 0: loader", "rank 2: loader", "rank 3: loader"]
+    ids = [thread["id"] for thread in editor.request("threads")["threads"]]
+    assert ids == sorted(ids)
     assert not any(stop["allThreadsStopped"] for stop in stops)
     assert [stop["preserveFocusHint"] for stop in editor.events("stopped")] == [False, True, True]
     assert not editor.events("debugpyAttach")

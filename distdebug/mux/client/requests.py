@@ -60,6 +60,8 @@ _MAX_DEPTH = 4
 
 def checked(command: str, arguments: Json) -> Json:
     """Returns the arguments without those that are null. Raises Malformed, with a reason."""
+    if command in ("continue", "pause") and arguments.get("threadId") == "*":
+        arguments = {**arguments, "threadId": None}  # debugpy's adapter writes this for all threads
     kind = _VIEWER_TYPES if command in ("getArray", "getTable") else dict
     given: Json = _typed("arguments", arguments, kind, 0)
     for name in _REQUIRED.get(command, "").split():

@@ -77,6 +77,10 @@ class SteppingRules:
         threads = self._threads.values()
         return any(thread.stop or thread.moving or thread.shown for thread in threads)
 
+    @property
+    def is_stepping(self) -> bool:
+        return self._step is not None
+
     # The editor's requests
 
     def step(self, key: ThreadKey, command: str, alone: bool, now: float) -> list[Effect]:
@@ -143,6 +147,11 @@ class SteppingRules:
             effects.append(Move(other, "pause"))
         self._focus_is_due = not self._threads[key].shown
         return effects + self._announce(now)
+
+    def show_stops_again(self, now: float) -> None:
+        """Treat every stop as new, for an editor that believes that all threads are running."""
+        for thread in self._threads.values():
+            thread.shown, thread.unreported, thread.stopped_at = False, thread.stop is not None, now
 
     def prefer(self, key: ThreadKey) -> None:
         self._choose(key)

@@ -1,4 +1,4 @@
-"""The editor's list of threads: every rank, in order, with its state and its other threads."""
+"""The editor's list of threads: every rank in order, with its state, then their other threads."""
 
 from __future__ import annotations
 
@@ -111,7 +111,8 @@ class Threads:
             own = ProcessId.of_rank(rank)
             for key, name in self._names.get(own, {}).items() if own in self._links else ():
                 threads.append({"id": self.id_of(key), "name": f"{own.label}: {name}"})
-        return {"threads": threads}
+        # JetBrains' client finds a thread by binary search.
+        return {"threads": sorted(threads, key=lambda thread: thread["id"])}
 
     def _ask(self, link: RankLink) -> Reply:
         def record(reply: Reply) -> None:
