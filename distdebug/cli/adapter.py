@@ -53,7 +53,9 @@ def _prepare(launch: dict[str, Any]) -> JobSpec | str:
         values.update(debug_rank=None, post_mortem=False)
         os.environ["PYTHONBREAKPOINT"] = "0"
     spec = dataclasses.replace(
-        build_spec(values["command"], values), stop_on_entry=launch.get("stopOnEntry") is True
+        build_spec(values["command"], values),
+        stop_on_entry=launch.get("stopOnEntry") is True,
+        is_from_adapter=True,
     )
     return describe_plan(spec, values["as_json"]) if values["dry_run"] else spec
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 BOOT_FILE = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
 INVENTORY_FILE = os.path.join(PACKAGE_FOLDER, "rank", "inventory.py")
+TERMINAL_SHIM_FILE = os.path.join(PACKAGE_FOLDER, "editors", "terminal_shim.py")
 CONTROL_SOCKET, CHILDREN_SOCKET = "control", "children"  # in a job's folder
 
 

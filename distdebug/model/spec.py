@@ -26,6 +26,7 @@ class JobSpec:
     terminal: bool = False
     post_mortem: bool = False
     stop_on_entry: bool = False
+    is_from_adapter: bool = False  # an editor has started the job, through `distdebug adapter`
     hang_after: float = DEFAULT_HANG_AFTER
     exit_on_hang: bool = False
     check_collectives: bool = False

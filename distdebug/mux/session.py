@@ -22,6 +22,7 @@ from distdebug.model.wire import Message, Reply
 from distdebug.mux import run_control
 from distdebug.mux.client import columns, requests
 from distdebug.mux.client.output import ConsoleOutput
+from distdebug.mux.client.paths import EditorPaths
 from distdebug.mux.client.settings import for_ranks, is_same_job, named_for_ranks
 from distdebug.mux.console.across_ranks import AcrossRanks
 from distdebug.mux.console.array_viewer import ArrayViewer
@@ -29,6 +30,7 @@ from distdebug.mux.console.blocked_frames import BlockedFrames
 from distdebug.mux.console.commands import ConsoleCommands
 from distdebug.mux.console.compare import Comparer
 from distdebug.mux.console.frame_calls import FrameCalls
+from distdebug.mux.console.watches import Watches
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target import breakpoints, inspection
@@ -84,10 +86,13 @@ class Session:
         self._tasks = Tasks()
         self._watching: asyncio.Task[None] | None = None
         self._request: Json = {}  # the arguments of attach or launch
+        self._paths = EditorPaths(lambda: self._inspection.settings)
         self._breakpoints = breakpoints.Breakpoints(
             self._links,
             world_size,
+            self._paths,
             lambda point: editor.event("breakpoint", reason="changed", breakpoint=point),
+            self.output.say,
         )
         self._closed = asyncio.Event()
         self.ends_job = False
@@ -102,8 +107,8 @@ class Session:
         self.prepared: set[int] = set()  # ranks that hold the editor's breakpoints
         self._stepping = SteppingRules(world_size)
         self._threads = Threads(self._links, world_size, job.host_of, job.will_debug)
-        self._inspection = inspection.Inspection(
-            self._links, self._threads, self._stepping, world_size
+        self._inspection: inspection.Inspection = inspection.Inspection(
+            self._links, self._threads, self._stepping, self._paths, world_size
         )
         self._frame_calls = FrameCalls(self._links, self._stepping)
         comparer = Comparer(self._frame_calls, self._inspection, world_size)
@@ -129,12 +134,14 @@ class Session:
             self.output.say,
             across.rank_stopped,
         )
+        watches = Watches(self._inspection, blocked.variables)
         console = ConsoleCommands(
             self._links,
             self._inspection,
             self._frame_calls,
             comparer,
             blocked,
+            watches,
             self._threads,
             self._stepping,
             world_size,
@@ -159,7 +166,7 @@ class Session:
             "distdebugStatus": lambda _: job.status(),
             "distdebugSettings": self._change_settings,
             "scopes": blocked.scopes,
-            "variables": blocked.variables,
+            "variables": watches.variables,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},
             **{
                 c: functools.partial(self._inspection.by_reference, c)
@@ -180,6 +187,7 @@ class Session:
         self._assemble(world_size)
         self._inspection.settings = settings
         self._stepping.keep_choices_of(stepping)
+        self._paths.begin_run()
         self._breakpoints.begin_run(world_size)
         if self._watching is not None:
             self._watching.cancel()

@@ -1,13 +1,15 @@
 """`distdebug adapter`, started through the shim as VS Code starts it."""
 
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from harness import Refused
+from harness import Refused, wait_until
 from harness.job import DISTDEBUG
+from harness.terminal import CONTROL_C, Terminal
 
 SHOW = """
 import json
@@ -127,3 +129,117 @@ def test_a_dry_run_prints_the_plan_in_the_console(plain, shim):
     editor.request("launch", program="train.py", env={"DISTDEBUG_DRY_RUN": "1"})
     editor.event("terminated")
     assert "rank 1 (no GPU, debugged)" in editor.console
+
+
+@pytest.mark.parametrize(
+    ("client", "ending", "adapters_code", "jobs_code"),
+    [("vscode", "sys.exit(0)", 0, 0), ("neovim", "sys.exit(3)", 0, 3)],
+)
+def test_sigint_after_the_end_does_not_change_the_exit_code(
+    plain, start_adapter, client, ending, adapters_code, jobs_code
+):
+    script = plain(ending)
+    job, editor = start_adapter("adapter")
+    settings = {"program": str(script.path), "noDebug": True}
+    editor.attach(command="launch", abilities={"clientID": client}, **settings)
+    assert editor.event("exited")["exitCode"] == jobs_code
+    job.process.send_signal(signal.SIGINT)
+    editor.vanish()
+    assert (job.wait(), job.err) == (adapters_code, "")
+
+
+@pytest.mark.parametrize(("client", "code"), [("vscode", 143), ("neovim", 0)])
+def test_sigint_after_stop_leaves_a_rank_its_time_to_clean_up(
+    plain, start_adapter, tmp_path, client, code
+):
+    script = plain("""
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: open("told", "w").close())
+        print("ready")
+        wait_for("go on")
+        open("saved", "w").close()
+    """)
+    job, editor = start_adapter("adapter")
+    settings = {"program": str(script.path), "noDebug": True, "env": {"DISTDEBUG_NPROC": "1"}}
+    editor.attach(command="launch", abilities={"clientID": client}, **settings)
+    editor.expect_console("ready")
+    editor.request("terminate")
+    job.process.send_signal(signal.SIGINT)
+    wait_until((tmp_path / "told").exists, "SIGTERM")
+    editor.request("threads")
+    (tmp_path / "go on").touch()
+    assert job.wait() == code
+    assert (tmp_path / "saved").exists()
+
+
+ASK = """
+if rank == 0:
+    name = input("name? ")
+    print("hello", name)  # @greet
+wait_for("never")
+"""
+
+
+def ask_for_terminal(editor, script):
+    """Returns the number of the launch request, and the adapter's request for a terminal."""
+    editor.request("initialize", supportsRunInTerminalRequest=True)
+    launch = editor.send("launch", program=str(script.path), console="integratedTerminal")
+    return launch, editor.take(lambda m: m["type"] == "request", "request for a terminal")
+
+
+def answer(editor, request, **fields):
+    response = {"type": "response", "request_seq": request["seq"], "command": request["command"]}
+    editor.send_message({"seq": 1000, **response, **fields})
+
+
+@pytest.mark.parametrize(("ending", "code"), [("Ctrl-C", 130), ("close", 129)])
+def test_input_is_typed_in_the_editors_terminal(plain, start, start_adapter, cleanup, ending, code):
+    script = plain(ASK)
+    job, editor = start_adapter("adapter")
+    launch, request = ask_for_terminal(editor, script)
+    assert (request["command"], request["arguments"]["kind"]) == ("runInTerminal", "integrated")
+    terminal = Terminal(start, program=request["arguments"]["args"])
+    cleanup.callback(terminal.close)
+    answer(editor, request, success=True, body={})
+    editor.response(launch)
+    editor.event("initialized")
+    editor.set_breakpoints(script, "greet")
+    editor.request("configurationDone")
+    terminal.expect(r"name\?")
+    terminal.type("Ada\r")
+    editor.stop(0)
+    assert editor.evaluate(0, "name") == "'Ada'"
+    editor.resume()
+    terminal.expect(r"\[rank 0\] hello Ada")
+    if ending == "Ctrl-C":
+        terminal.type(CONTROL_C)
+    else:
+        terminal.job.process.send_signal(signal.SIGHUP)
+    assert editor.event("exited")["exitCode"] == code
+    editor.request("disconnect")
+    assert job.wait() == code
+    terminal.job.wait()
+    assert "reads standard input" not in editor.console
+
+
+def test_a_terminal_that_does_not_open_shows_a_dialog_and_the_wait_can_be_cancelled(
+    plain, start_adapter
+):
+    script = plain(ASK)
+    job, editor = start_adapter("adapter")
+    launch, request = ask_for_terminal(editor, script)
+    answer(editor, request, success=False, message="no shell")
+    with pytest.raises(Refused, match=r'terminal \(no shell\); set "console" to "internalConsole"'):
+        editor.response(launch)
+    _, request = ask_for_terminal(editor, script)
+    editor.request("disconnect")
+    assert (job.wait(), job.err) == (2, "")
+    late = subprocess.run(request["arguments"]["args"], capture_output=True, text=True)
+    assert late.stderr.startswith("distdebug: this debug session has ended")
+
+
+def test_input_without_a_terminal_says_how_to_get_one(plain, start_adapter):
+    _, editor = start_adapter("adapter")
+    editor.attach(command="launch", program=str(plain(ASK).path), noDebug=True)
+    editor.expect_console(r'rank 0 reads standard input.*"console": "integratedTerminal"')
+    editor.expect_console("failed first: EOFError")

@@ -134,3 +134,24 @@ def test_a_jetbrains_client_drives_four_ranks(plain, launch, connect, tmp_path):
     assert ide.wait_for_stop()[0] != focused
     ide.catch_up()
     assert ide.queued == []
+
+
+def test_one_key_steps_over_a_collective_and_one_resume_moves_all(distributed, launch, connect):
+    script = distributed("""
+        x = torch.ones(1, device=device)
+        dist.all_reduce(x)  # @reduce
+        total = x.item()  # @read
+        print("total", total)
+        dist.destroy_process_group()
+    """)
+    job = launch("-n", 2, "--debug-rank", "all", "--port", 0, script)
+    ide = JetBrainsClient(connect(job.port), script, "reduce")
+    assert ide.wait_for_stop()[1] == script.line("reduce")
+    for rank in (0, 1):
+        ide.editor.expect_console(rf"ranks? (0-1|0,1|{rank}) stopped at {script.place('reduce')}")
+    ide.step(thread=2)
+    assert ide.wait_for_stop() == ("rank 1", script.line("read"))
+    ide.resume()
+    assert job.wait() == 0
+    assert sorted(job.out.splitlines()) == ["[rank 0] total 2.0", "[rank 1] total 2.0"]
+    assert len(ide.editor.events("stopped")) == 2

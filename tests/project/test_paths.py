@@ -43,6 +43,7 @@ def test_a_dotted_name_in_a_string_resolves(name):
 def test_the_files_that_are_run_by_path_exist():
     assert Path(paths.BOOT_FILE).samefile(importlib.util.find_spec("distdebug.rank.boot").origin)
     assert Path(paths.INVENTORY_FILE).is_file()
+    assert Path(paths.TERMINAL_SHIM_FILE).is_file()
 
 
 def test_the_channels_frames_are_recognised():

@@ -208,6 +208,8 @@ class Job(abc.ABC):
             return
         is_running = not (self._is_over or self._interrupted.is_set())
         if number == signal.SIGINT:
+            if self._spec.is_from_adapter and not is_running:
+                return  # an editor may send it as the session ends, and ranks keep their grace
             prompt_host = self._debugging.prompt_host
             if is_running and prompt_host and prompt_host.takes_interrupt():
                 return

@@ -30,6 +30,7 @@ from distdebug.launcher.ranks.ownership import OwnRanks
 from distdebug.model.errors import UsageError
 from distdebug.model.ranks import EVERY_RANK, name_ranks
 from distdebug.model.spec import JobSpec
+from distdebug.model.streams import STDOUT
 from distdebug.supervisor.blame import Failure
 from distdebug.supervisor.output import open_logs
 
@@ -49,7 +50,7 @@ class LaunchedJob(Job):
         make_prompt: MakePrompt | None = None,
     ) -> None:
         """`owner` is the editor that has started the job, with its launch request."""
-        super().__init__(spec, OwnRanks(), mirror_only=owner is not None)
+        super().__init__(spec, OwnRanks(), mirror_only=owner is not None and not os.isatty(STDOUT))
         self._debugging = (
             ExternalDebugging(external, spec, self._screen)
             if external
@@ -114,6 +115,7 @@ class LaunchedJob(Job):
     def _start(self, is_spare: bool) -> ProcessSet:
         spec, prompt = self._spec, self._debugging.prompt_host
         stdin_rank = min((r for r in spec.debug_ranks if r < spec.world_size), default=0)
+        is_relayed = prompt and (prompt.shares_input or spec.is_from_adapter)
         started = ProcessSet(
             spec,
             next(self._numbers),
@@ -123,7 +125,7 @@ class LaunchedJob(Job):
             # Piped prompt commands are for the launcher alone. A terminal stays the rank's standard
             # input too, so that the rank's children can read it.
             reads_input=None if prompt and prompt.is_scripted else stdin_rank,
-            relays_input=stdin_rank if prompt and prompt.shares_input else None,
+            relays_input=stdin_rank if is_relayed else None,
             is_spare=is_spare,
         )
         self._process_sets.append(started)

@@ -130,8 +130,13 @@ class Run:
     def handle_input(self, process: Process, message: from_rank.ReadInput, reply: Reply) -> None:
         if self.debugging.prompt_host is None:
             reply()
-        else:
-            self.debugging.prompt_host.relay_input(process.id, self._output, reply)
+            return
+        self.debugging.prompt_host.relay_input(process.id, self._output, reply)
+        if self.spec.is_from_adapter and not self.debugging.prompt_host.keyboard.is_terminal:
+            self._reporter.say_once(
+                f"{process.id.label} reads standard input, which is empty in the debug console. "
+                'To type there, set "console": "integratedTerminal" in the launch entry'
+            )
 
     def handle_for_session(self, process: Process, message: Message, reply: Reply) -> None:
         if self.debugging.session is None:

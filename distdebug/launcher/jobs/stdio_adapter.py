@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import signal
 from collections.abc import Callable
 
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.dap.stdio import take_stdio
+from distdebug.launcher.jobs import editor_terminal
 from distdebug.launcher.jobs.launched import LaunchedJob
 from distdebug.model.errors import UsageError
 from distdebug.model.spec import JobSpec
@@ -25,7 +28,8 @@ async def serve(prepare: Callable[[Json], JobSpec | str]) -> int:
             "`adapter` is for an editor to start; run `distdebug init vscode`"
         ) from None
     editor.name, exit_code = "the editor", 0
-    with contextlib.suppress(FramingError):
+    _ignore_interrupts()
+    with contextlib.suppress(FramingError, editor_terminal.EditorLeft):
         while (request := await editor.receive()) is not None:
             command = request["command"] if is_request(request) else None
             if command == "initialize":
@@ -37,7 +41,7 @@ async def serve(prepare: Callable[[Json], JobSpec | str]) -> int:
                 try:
                     plan = prepare(request.get("arguments") or {})
                     if isinstance(plan, JobSpec):
-                        return await LaunchedJob(plan, owner=(editor, request)).run()
+                        return await _run(plan, editor, request)
                     _show_plan(editor, request, plan)
                 except UsageError as error:
                     editor.refuse(request, f"distdebug: {error}", show_user=True)
@@ -49,6 +53,21 @@ async def serve(prepare: Callable[[Json], JobSpec | str]) -> int:
                 editor.refuse(request, reason, show_user=command == "attach")
     await editor.close_after_sending(_GOODBYE_SECONDS)
     return exit_code
+
+
+async def _run(spec: JobSpec, editor: Channel, launch: Json) -> int:
+    await editor_terminal.borrow(editor, launch["arguments"].get("console"))
+    exit_code = await LaunchedJob(spec, owner=(editor, launch)).run()
+    _ignore_interrupts()
+    # The `exited` event has given the job's code. Editors other than VS Code, such as nvim-dap,
+    # report the adapter's own code as a crash unless it is 0.
+    return exit_code if editor.abilities.get("clientID") in (None, "", "vscode") else 0
+
+
+def _ignore_interrupts() -> None:
+    """nvim-dap ends every session by closing the adapter's input and then sending it SIGINT."""
+    asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _show_plan(editor: Channel, request: Json, plan: str) -> None:

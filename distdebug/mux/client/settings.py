@@ -22,7 +22,17 @@ _RANK_SETTINGS = (
     "showReturnValue",
     "variablePresentation",
 )
-_JOB_SETTINGS = ("args", "cwd", "env", "module", "noDebug", "program", "python", "stopOnEntry")
+_JOB_SETTINGS = (
+    "args",
+    "console",
+    "cwd",
+    "env",
+    "module",
+    "noDebug",
+    "program",
+    "python",
+    "stopOnEntry",
+)
 
 
 def named_for_ranks(arguments: Json) -> Json:

@@ -87,7 +87,7 @@ class BlockedFrames:
 
     def _frame_like(self, thread: ThreadKey, like: FrameRef | None) -> tuple[int, Frame]:
         shown = self._inspection.snapshot_stack(thread)
-        places = [(frame.function, self._inspection.editors_path(frame.file)) for _, frame in shown]
+        places = [(frame.function, self._inspection.paths.mapped(frame.file)) for _, frame in shown]
         return shown[matching_depth(places, like) or 0]
 
     async def _read(

@@ -16,6 +16,7 @@ from distdebug.model.ranks import group_ranks, name_ranks, parse_ranks
 from distdebug.mux.console.blocked_frames import BlockedFrames
 from distdebug.mux.console.compare import Comparer
 from distdebug.mux.console.frame_calls import FrameCalls
+from distdebug.mux.console.watches import Row, Watches
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target.ids import StaleId
@@ -54,6 +55,7 @@ class ConsoleCommands:
         frame_calls: FrameCalls,
         comparer: Comparer,
         blocked: BlockedFrames,
+        watches: Watches,
         threads: Threads,
         stepping: SteppingRules,
         world_size: int,
@@ -66,6 +68,7 @@ class ConsoleCommands:
         self._frame_calls = frame_calls
         self._comparer = comparer
         self._blocked = blocked
+        self._watches = watches
         self._threads = threads
         self._stepping = stepping
         self._world_size = world_size
@@ -76,13 +79,13 @@ class ConsoleCommands:
     async def evaluate(self, arguments: Json) -> Json:
         text, context = arguments["expression"], arguments.get("context")
         if text.split() == ["distdebug", "status"]:
-            return _text("\n".join(in_full(await self._status())))
+            return self._fitted(_text("\n".join(in_full(await self._status()))), arguments)
         try:
             command = _COMMAND.fullmatch(text)
             if command and context in ("repl", None) and not _PYTHON_WORDS.match(command[2]):
                 return _text(self._command(command[1], command[2]))
             if context != "hover" and (prefixed := _ON_RANKS.fullmatch(text)):
-                return _text(await self._on_ranks(prefixed[1], prefixed[2], arguments))
+                return await self._on_ranks(prefixed[1], prefixed[2], arguments)
         except UsageError as error:
             raise Refusal(str(error)) from None
         on_value = _ON_VALUE.fullmatch(text)
@@ -92,7 +95,8 @@ class ConsoleCommands:
             and context != "hover"
             and (on_value[2][0] in "([" or not is_python(text.strip()))
         ):
-            return await self._on_value(on_value[1], on_value[2], arguments)
+            answer = await self._on_value(on_value[1], on_value[2], arguments)
+            return self._fitted(answer, arguments)
         try:
             return await self._on_focus(arguments)
         except Refusal as error:
@@ -100,16 +104,17 @@ class ConsoleCommands:
                 raise Refusal(f"write an expression after `{text.strip()}`") from error
             raise
 
+    def _fitted(self, answer: Json, arguments: Json) -> Json:
+        if arguments.get("context") != "watch":
+            return answer
+        return self._watches.folded(self._selected(arguments)[0], answer)
+
     async def _on_focus(self, arguments: Json) -> Json:
         thread, like = self._selected(arguments)
         if self._blocked.wait_of(thread):
             return _text(await self._blocked.evaluate(thread, like, arguments))
         thread, frame = await self._inspection.frame_for(arguments.get("frameId"))
-        stop = self._stepping.stops.get(thread)
-        body = await self._evaluate_in(thread, frame, arguments, DEADLINE_SECONDS)
-        if self._stepping.stops.get(thread) is not stop:
-            body["variablesReference"] = 0
-        return self._inspection.translate(thread, body)
+        return await self._evaluate_in(thread, frame, arguments, DEADLINE_SECONDS)
 
     def _command(self, name: str, argument: str) -> str:
         if name == "debug":
@@ -127,7 +132,7 @@ class ConsoleCommands:
             return "a step moves every rank that is stopped on the focused rank's line"
         return "a step moves the focused rank alone; `lockstep on` returns to lock-step"
 
-    async def _on_ranks(self, rank_set: str, expression: str, arguments: Json) -> str:
+    async def _on_ranks(self, rank_set: str, expression: str, arguments: Json) -> Json:
         ranks = parse_ranks(rank_set, self._world_size)
         if not expression.strip():
             raise Refusal(f"write an expression after `{rank_set}:`")
@@ -139,7 +144,8 @@ class ConsoleCommands:
             results = await asyncio.gather(
                 *(self._answer(key, frame, arguments, guard) for key, frame in frames.items())
             )
-        answers = {key.rank: result for key, result in zip(frames, results, strict=True)}
+        bodies = dict(zip((key.rank for key in frames), results, strict=True))
+        answers = {rank: str(body["result"]) or "None" for rank, body in bodies.items()}
         for rank in {key.rank for key in self._stepping.stops} & ranks - answers.keys():
             answers[rank] = "stopped, but shows no frame of your code"
         # A rank that is not debugged runs an expression only if the user has chosen it.
@@ -154,7 +160,13 @@ class ConsoleCommands:
         lines = [f"{name_ranks(group)}: {answer}" for answer, group in groups.items()]
         if any("..." in answer and len(group) > 1 for answer, group in groups.items()):
             lines.append("(shortened values that read the same may still differ)")
-        return "\n".join(lines)
+        if arguments.get("context") != "watch":
+            return _text("\n".join(lines))
+        rows = [
+            Row(f"rank {rank}", answer, bodies.get(rank, {}).get("variablesReference", 0))
+            for rank, answer in sorted(answers.items())
+        ]
+        return self._watches.with_children(focus, "\n".join(lines), rows)
 
     async def _on_value(self, command: str, expression: str, arguments: Json) -> Json:
         if command == "layout":
@@ -181,18 +193,17 @@ class ConsoleCommands:
         except Refusal as error:
             return str(error)
 
-    async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, guard: int) -> str:
+    async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, guard: int) -> Json:
         try:
-            body = await self._evaluate_in(
+            return await self._evaluate_in(
                 thread, frame, arguments, MANY_RANKS_DEADLINE_SECONDS, guard
             )
         except NoAnswer:
-            return f"no answer in {MANY_RANKS_DEADLINE_SECONDS:g} s"
+            return _text(f"no answer in {MANY_RANKS_DEADLINE_SECONDS:g} s")
         except Refusal as error:
-            return str(error).strip().splitlines()[-1]  # a traceback's last line is the error
+            return _text(str(error).strip().splitlines()[-1])  # a traceback ends in the error
         except StaleId:
-            return "no longer stopped"
-        return str(body["result"]) or "None"
+            return _text("no longer stopped")
 
     async def _evaluate_in(
         self,
@@ -210,7 +221,7 @@ class ConsoleCommands:
         if link is None:
             leave_guard()
             raise StaleId
-        expression = arguments["expression"]
+        expression, stop = arguments["expression"], self._stepping.stops.get(thread)
         bound = self._inspection.bind(thread, expression)
         if guard is not None:
             bound += f"{GUARD_MARK}{guard}"
@@ -222,12 +233,15 @@ class ConsoleCommands:
             self._say(f"rank {thread.rank} has now answered `{expression}`: {answer}")
 
         try:
-            return await link.result(reply, deadline)
+            body = await link.result(reply, deadline)
         except NoAnswer:
             reply.add_done_callback(report_late)
             raise
         except Refusal as error:
             raise _without_traceback(error) from None
+        if self._stepping.stops.get(thread) is not stop:
+            body["variablesReference"] = 0
+        return self._inspection.translate(thread, body)
 
 
 def _without_traceback(error: Refusal) -> Refusal:

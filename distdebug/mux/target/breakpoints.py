@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from distdebug.dap.framing import Json
+from distdebug.model.errors import UsageError
 from distdebug.model.process_id import ProcessId
+from distdebug.model.snapshot import short_place
+from distdebug.mux.client import breakpoint_text
+from distdebug.mux.client.paths import EditorPaths
 from distdebug.mux.target import rank_names
 from distdebug.mux.target.link import RankLink, Refusal, Reply
 
 COMMANDS = ("setBreakpoints", "setFunctionBreakpoints", "setExceptionBreakpoints")
 _DEADLINE_SECONDS = 5.0
+_NO_SUCH_FILE = "Breakpoint in file that does not exist."  # debugpy's words
+# Run in a rank, this lists its working folder and its import path without Python's own folders.
+# Until the script begins, its folder is not on that path, and the script is sys.argv[1].
+_LIST_FOLDERS = """(lambda os, sys: '\\n'.join(map(os.path.abspath, [
+    '.',
+    *(os.path.dirname(script) for script in sys.argv[1:2] if os.path.isfile(script)),
+    *(folder for folder in sys.path if not folder.startswith((sys.prefix, sys.base_prefix))),
+])))(__import__('os'), __import__('sys'))"""
 
 
 @dataclass
@@ -25,6 +38,8 @@ class _Group:
     states: list[Json]  # the breakpoints, as the editor sees them
     answered: bool = False
     placements: dict[tuple[ProcessId, int], Json] = field(default_factory=dict)  # by debugpy's id
+    search: Reply | None = None  # for the job's own copy of a file that it lacks
+    why_missing: str = _NO_SUCH_FILE
 
 
 class Breakpoints:
@@ -34,11 +49,15 @@ class Breakpoints:
         self,
         links: Mapping[ProcessId, RankLink],
         world_size: int,
+        paths: EditorPaths,
         on_change: Callable[[Json], None],
+        say: Callable[[str], None],
     ) -> None:
         self._links = links
         self._world_size = world_size
+        self._paths = paths
         self._on_change = on_change
+        self._say = functools.cache(say)  # editors resend a file's breakpoints at each change
         self._ids = itertools.count(1)
         self._groups: dict[tuple[str, str], _Group] = {}
 
@@ -49,17 +68,25 @@ class Breakpoints:
         lines = arguments.get("lines", []) if command == "setBreakpoints" else []
         wanted = arguments.get("breakpoints") or [{"line": n} for n in lines]
         if command == "setExceptionBreakpoints":
-            arguments = {"filters": [], **arguments}
-        else:
-            arguments = {**arguments, "breakpoints": wanted}
+            wanted = []
         states = [
             {"id": next(self._ids), "verified": False, "message": "No rank is debugged yet."}
             | ({"line": point["line"]} if path else {})
             for point in wanted
         ]
-        group = self._groups[command, path] = _Group(command, arguments, states)
+        sound = [pair for pair in zip(wanted, states, strict=True) if self._check(path, *pair)]
+        if command == "setExceptionBreakpoints":
+            arguments = {"filters": [], **arguments}
+            arguments.pop("breakpoints", None)
+        else:
+            arguments = {**arguments, "breakpoints": [point for point, _ in sound]}
+        self._paths.learn(path)
+        group = _Group(command, arguments, [state for _, state in sound])
+        self._groups[command, path] = group
         if replies := [self._place(group, link) for link in self._links.values()]:
             await asyncio.wait(replies, timeout=_DEADLINE_SECONDS)
+        if group.search is not None:
+            await asyncio.wait([group.search], timeout=_DEADLINE_SECONDS)
         group.answered = True
         return {} if command == "setExceptionBreakpoints" else {"breakpoints": states}
 
@@ -96,6 +123,17 @@ class Breakpoints:
         if (state := self._state_of(process, placed.get("id", -1))) and _merge(state, placed):
             self._on_change(state)
 
+    def _check(self, path: str, point: Json, state: Json) -> bool:
+        """Return whether a breakpoint can work. If not, its state and the console say why."""
+        try:
+            breakpoint_text.for_debugpy(point)
+        except UsageError as error:
+            state["message"] = str(error)
+            place = short_place(path, point["line"]) if path else point.get("name")
+            self._say(f"no breakpoint at {place}: {error}")
+            return False
+        return True
+
     def _state_of(self, process: ProcessId, placement: int) -> Json | None:
         found = (group.placements.get((process, placement)) for group in self._groups.values())
         return next(filter(None, found), None)
@@ -103,14 +141,19 @@ class Breakpoints:
     def _place(self, group: _Group, link: RankLink) -> Reply:
         arguments = dict(group.arguments)
         if "breakpoints" in arguments:
+            numbers = rank_names.numbers(link.rank, link.local_rank, self._world_size)
+            bind = functools.partial(rank_names.bind, numbers=numbers)
             arguments["breakpoints"] = [
-                self._for_rank(p, link.rank, link.local_rank) for p in arguments["breakpoints"]
+                breakpoint_text.for_debugpy(point, bind) for point in arguments["breakpoints"]
             ]
 
         def record(reply: Reply) -> None:
             placed = (reply.result().get("body") or {}).get("breakpoints") or []
             for state, placement in zip(group.states, placed, strict=False):
                 group.placements[link.process, placement.get("id")] = state
+                if placement.get("message") == _NO_SUCH_FILE:
+                    group.search = group.search or self._search(group, link)
+                    placement["message"] = group.why_missing
                 if _merge(state, placement) and group.answered:
                     self._on_change(state)
 
@@ -118,13 +161,24 @@ class Breakpoints:
         reply.add_done_callback(record)
         return reply
 
-    def _for_rank(self, point: Json, rank: int, local_rank: int) -> Json:
-        point, numbers = dict(point), rank_names.numbers(rank, local_rank, self._world_size)
-        if point.get("condition"):
-            point["condition"] = rank_names.bind(point["condition"], numbers)
-        if point.get("logMessage"):
-            point["logMessage"] = rank_names.bind_log_message(point["logMessage"], numbers)
-        return point
+    def _search(self, group: _Group, link: RankLink) -> Reply:
+        """Find out where the job has its code, and give that as the reason for a missing file."""
+
+        def explain(reply: Reply) -> None:
+            listed = reply.result()["body"]["result"] if reply.result().get("success") else ""
+            path = group.arguments["source"]["path"]
+            group.why_missing = self._paths.explain_missing(path, listed.splitlines())
+            for state in group.states if self._groups[group.command, path] is group else ():
+                if state.get("message") == _NO_SUCH_FILE:
+                    state["message"] = group.why_missing
+                    self._say(group.why_missing)
+                    if group.answered:
+                        self._on_change(state)
+
+        whole = {"context": "clipboard", "format": {"rawString": True}}
+        reply = link.request("evaluate", {"expression": _LIST_FOLDERS, **whole})
+        reply.add_done_callback(explain)
+        return reply
 
 
 def _merge(state: Json, placement: Json) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from distdebug.dap.framing import Json
 from distdebug.model.process_id import ProcessId
 from distdebug.model.snapshot import Frame
+from distdebug.mux.client.paths import EditorPaths
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target import rank_names
@@ -39,8 +40,10 @@ class Inspection:
         links: Mapping[ProcessId, RankLink],
         threads: Threads,
         stepping: SteppingRules,
+        paths: EditorPaths,
         world_size: int,
     ) -> None:
+        self.paths = paths
         self._links = links
         self._threads = threads
         self._stepping = stepping
@@ -75,6 +78,10 @@ class Inspection:
             source = frame.get("source") or {}
             ref = FrameRef(frame["id"], frame["name"], source.get("path", ""), depth)
             frame["id"] = self._frames.issue(thread, ref)
+            # With mappings, debugpy gives a reference to each file that it has not mapped.
+            is_mapped = self.paths.mappings and not source.get("sourceReference")
+            if not is_mapped and (shown := self.paths.shown(ref.path)) != ref.path:
+                source.update(path=shown, sourceReference=0)
             if source.get("sourceReference"):
                 source["sourceReference"] = self._source_id(thread.process, source)
         return body
@@ -215,26 +222,19 @@ class Inspection:
         own = [(depth, frame) for depth, frame in stack if not frame.library]
         return own if own and self.settings.get("justMyCode", True) else stack
 
-    def editors_path(self, path: str) -> str:
-        for mapping in self.settings.get("pathMappings") or []:
-            remote = os.path.join(os.path.abspath(mapping.get("remoteRoot") or "."), "")
-            if path.startswith(remote) and (local := mapping.get("localRoot")):
-                return str(local).rstrip("/\\") + "/" + path[len(remote) :]
-        return path
-
     def _stack_from_snapshot(self, thread: ThreadKey, start: int, levels: int | None) -> Json:
         stack = [frame for _, frame in self.snapshot_stack(thread)]
         frames = [self._snapshot_frame(thread, depth, frame) for depth, frame in enumerate(stack)]
         return {"stackFrames": frames[start:][:levels], "totalFrames": len(frames)}
 
     def _snapshot_frame(self, thread: ThreadKey, depth: int, frame: Frame) -> Json:
-        path = self.editors_path(frame.file)
+        path = self.paths.mapped(frame.file)
         return {
             "id": self._frames.issue(thread, FrameRef(None, frame.function, path, depth)),
             "name": frame.function,
             "line": frame.line,
             "column": 1,
-            "source": {"name": os.path.basename(frame.file), "path": path},
+            "source": {"name": os.path.basename(frame.file), "path": self.paths.shown(frame.file)},
             "presentationHint": "subtle" if frame.library else "normal",
         }
 

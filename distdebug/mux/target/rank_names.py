@@ -6,7 +6,6 @@ import ast
 import re
 
 _MENTION = re.compile(r"\b(RANK|LOCAL_RANK|WORLD_SIZE|distdebug)\b")
-_LOG_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 class _Binder(ast.NodeTransformer):
@@ -37,7 +36,3 @@ def bind(code: str, numbers: dict[str, int]) -> str:
         return ast.unparse(tree) if binder.changed else code
     except (SyntaxError, ValueError, RecursionError):
         return code  # the rank will report the error
-
-
-def bind_log_message(message: str, numbers: dict[str, int]) -> str:
-    return _LOG_FIELD.sub(lambda field: f"{{{bind(field[1], numbers)}}}", message)
