@@ -33,6 +33,7 @@ def paths_for(tree, *mapping):
         ((), "@/link/train.py", "@/real/train.py", "@/link/train.py"),
         ((), "@/real/train.py", "@/link/train.py", "@/real/train.py"),
         ((), "@/link/lib/deep/layer.py", "@/real/train.py", "@/link/train.py"),
+        ((), "/@/link/train.py", "@/real/train.py", "/@/link/train.py"),
         ((), "@/alias.py", "@/real/train.py", "@/alias.py"),
         ((), "@/alias.py", "@/real/lib/model.py", "@/real/lib/model.py"),
         ((), "@/link/train.py", "@/really/train.py", "@/really/train.py"),

@@ -10,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 
 from distdebug.dap.framing import Json
 
@@ -43,10 +44,9 @@ class EditorPaths:
             return
         self._names[self._real(in_job)] = path
         if in_job == path:  # a mapping already gives the names of its folders
-            folder = os.path.dirname(path)
-            self._names[self._real(folder)] = folder
-            while self._real(folder := os.path.dirname(folder)) != os.path.abspath(folder):
-                self._names.setdefault(self._real(folder), folder)
+            for height, folder in enumerate(map(str, PurePath(path).parents)):
+                if height == 0 or self._real(folder) != folder:
+                    self._names[self._real(folder)] = folder
 
     def mapped(self, path: str) -> str:
         """The path that debugpy gives a frame of this file."""
