@@ -136,6 +136,7 @@ def test_a_jetbrains_client_drives_four_ranks(plain, launch, connect, tmp_path):
     assert ide.queued == []
 
 
+@pytest.mark.full
 def test_one_key_steps_over_a_collective_and_one_resume_moves_all(distributed, launch, connect):
     script = distributed("""
         x = torch.ones(1, device=device)
