@@ -157,6 +157,7 @@ def test_sigint_after_stop_leaves_a_rank_its_time_to_clean_up(
         signal.signal(signal.SIGTERM, lambda *_: open("told", "w").close())
         print("ready")
         wait_for("go on")
+        time.sleep(0.5)  # saving takes longer than a kill would
         open("saved", "w").close()
     """)
     job, editor = start_adapter("adapter")
@@ -192,7 +193,9 @@ def answer(editor, request, **fields):
     editor.send_message({"seq": 1000, **response, **fields})
 
 
-@pytest.mark.parametrize(("ending", "code"), [("Ctrl-C", 130), ("close", 129)])
+@pytest.mark.parametrize(
+    ("ending", "code"), [("Ctrl-C", 130), pytest.param("close", 129, marks=pytest.mark.full)]
+)
 def test_input_is_typed_in_the_editors_terminal(plain, start, start_adapter, cleanup, ending, code):
     script = plain(ASK)
     job, editor = start_adapter("adapter")
