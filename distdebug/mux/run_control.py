@@ -78,7 +78,7 @@ class RunControl:
         self._say = say
         self._on_stop = on_stop
         self._locating: dict[ThreadKey, Json] = {}  # stops whose line is being fetched
-        self._step_targets: dict[ThreadKey, list[int]] = {}  # the latest offered, in this stop
+        self._step_targets: dict[ThreadKey, dict[int, str]] = {}  # labels offered in this stop
         self._mover = Mover(links)
         self._changed = asyncio.Event()
 
@@ -110,7 +110,8 @@ class RunControl:
                 # debugpy would refuse it too, but by then the thread is shown as running.
                 if arguments["targetId"] not in self._step_targets.get(key, ()):
                     raise Refusal(f"rank {key.rank} has no such call to step into")
-                command, self._mover.step_target = STEP_INTO_TARGET, arguments["targetId"]
+                command = STEP_INTO_TARGET
+                self._mover.step_target = self._step_targets[key][arguments["targetId"]]
             effects = self._stepping.step(key, command, alone, now)
         if key not in self._stepping.stops:  # the thread may be shown inside a collective
             self._inspection.expire(key)
@@ -119,7 +120,7 @@ class RunControl:
     async def step_in_targets(self, arguments: Json) -> Json:
         key, frame = await self._inspection.frame_for(arguments.get("frameId"))
         body = await self._inspection.ask(key, "stepInTargets", {"frameId": frame})
-        self._step_targets[key] = [target["id"] for target in body["targets"]]
+        self._step_targets[key] = {target["id"]: target["label"] for target in body["targets"]}
         return body
 
     def close(self) -> None:
@@ -191,11 +192,14 @@ class RunControl:
 
     async def _locate(self, link: RankLink, key: ThreadKey, body: Json) -> None:
         place = top_frame = None
+        stack: list[Json] = []
+        wants_stack = self._editor.abilities.get("distdebugWantsStacks") is True
         hits = self._breakpoints.ids_of(key.process, body.get("hitBreakpointIds") or [])
         with contextlib.suppress(Refusal):
-            arguments = {"threadId": body["threadId"], "levels": 1}
+            arguments = {"threadId": body["threadId"], "levels": 0 if wants_stack else 1}
             found = await link.call("stackTrace", arguments, _PLACE_DEADLINE_SECONDS)
-            for frame in found["stackFrames"]:
+            stack = found["stackFrames"]
+            for frame in stack[:1]:
                 place, top_frame = (frame["source"]["path"], frame["line"]), frame["id"]
                 if "hitBreakpointIds" not in body:
                     hits = self._breakpoints.ids_at(body["reason"], frame)
@@ -216,6 +220,9 @@ class RunControl:
         if hits:
             details["hitBreakpointIds"] = hits
         self._inspection.expire(key)
+        if wants_stack and stack:
+            self._inspection.translate_frames(key, stack)
+            details["distdebugStack"] = stack
         self._apply(
             self._stepping.stopped(key, Stop(body["reason"], place, details), time.monotonic())
         )

@@ -78,7 +78,7 @@ class Session:
         """`inherited` is the focus of a session that this one takes over from."""
         self._inherited = inherited
         self.is_handed_over = False
-        self.shares_screen = False  # the client is in the terminal that shows the ranks' output
+        self.is_own_prompt = False  # the client is in the terminal that shows the ranks' output
         self._editor = editor
         self._job = job
         self.output = ConsoleOutput(editor)
@@ -281,7 +281,7 @@ class Session:
         elif event == "breakpoint":
             self._breakpoints.changed(link.process, body["breakpoint"])
         elif event == "output" and body.get("category") != "telemetry":
-            if self.shares_screen and body.get("category") in ("stdout", "stderr"):
+            if self.is_own_prompt and body.get("category") in ("stdout", "stderr"):
                 return
             self.output.from_debugger(link.rank, body.get("category", "console"), body["output"])
 

@@ -27,7 +27,9 @@ _TYPES: dict[str, Any] = {
     **{name: [dict] for name in ["breakpoints", "pathMappings", "rules"]},
     "clientOS": re.compile("(windows|win|unix)?", re.IGNORECASE),
     "debugOptions": [str],
-    "exceptionOptions": [{"breakMode": _BREAK_MODE, "path": [{"names": [str]}]}],
+    "exceptionOptions": [
+        {"breakMode": _BREAK_MODE, "distdebugDetails": dict, "path": [{"names": [str]}]}
+    ],
     "filters": [str],
     "lines": [int],
 }

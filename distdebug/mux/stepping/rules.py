@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from distdebug.model.snapshot import Snapshot
 from distdebug.mux.stepping.effects import (
-    STEP_INTO_TARGET,
     Answer,
     Effect,
     Move,
@@ -100,7 +99,7 @@ class SteppingRules:
         place = leader.stop.place
         self._stepped_from.add(place)
         effects += self._move(key, command)
-        if alone or not self._lockstep or place is None or command == STEP_INTO_TARGET:
+        if alone or not self._lockstep or place is None:
             return effects
         moved = {key.rank}  # one thread per rank, preferably the one with the leader's id
         for other, thread in sorted(

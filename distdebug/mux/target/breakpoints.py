@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping
@@ -140,12 +141,17 @@ class Breakpoints:
 
     def _place(self, group: _Group, link: RankLink) -> Reply:
         arguments = dict(group.arguments)
+        numbers = rank_names.numbers(link.rank, link.local_rank, self._world_size)
+        bind = functools.partial(rank_names.bind, numbers=numbers)
         if "breakpoints" in arguments:
-            numbers = rank_names.numbers(link.rank, link.local_rank, self._world_size)
-            bind = functools.partial(rank_names.bind, numbers=numbers)
             arguments["breakpoints"] = [
                 breakpoint_text.for_debugpy(point, bind) for point in arguments["breakpoints"]
             ]
+        if "exceptionOptions" in arguments:
+            arguments["exceptionOptions"] = copy.deepcopy(arguments["exceptionOptions"])
+            for option in arguments["exceptionOptions"]:
+                if "condition" in (details := option.get("distdebugDetails", {})):
+                    details["condition"] = bind(details["condition"])
 
         def record(reply: Reply) -> None:
             placed = (reply.result().get("body") or {}).get("breakpoints") or []

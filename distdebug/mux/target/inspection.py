@@ -74,7 +74,12 @@ class Inspection:
         if not arguments.get("levels"):
             # Without `levels`, debugpy ignores `startFrame`.
             body["stackFrames"] = body["stackFrames"][start:]
-        for depth, frame in enumerate(body["stackFrames"], start):
+        self.translate_frames(thread, body["stackFrames"], start)
+        return body
+
+    def translate_frames(self, thread: ThreadKey, frames: list[Json], start: int = 0) -> None:
+        """Give debugpy's frames the editor's ids and paths. The first is at depth `start`."""
+        for depth, frame in enumerate(frames, start):
             source = frame.get("source") or {}
             ref = FrameRef(frame["id"], frame["name"], source.get("path", ""), depth)
             frame["id"] = self._frames.issue(thread, ref)
@@ -84,7 +89,6 @@ class Inspection:
                 source.update(path=shown, sourceReference=0)
             if source.get("sourceReference"):
                 source["sourceReference"] = self._source_id(thread.process, source)
-        return body
 
     async def by_reference(self, command: str, arguments: Json) -> Json:
         arguments = dict(arguments)

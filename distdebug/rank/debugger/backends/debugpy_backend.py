@@ -15,7 +15,7 @@ from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
-from distdebug.rank.debugger.backends import idle_tracing
+from distdebug.rank.debugger.backends import exception_details, idle_tracing
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
 from distdebug.rank.debugger.backends.pydevd_core import Pydevd, frames_of, part
 
@@ -58,6 +58,8 @@ class Debugpy(Pydevd):
             self._files.setup_client_server_paths([])
 
         self.pydb.on_disconnect = forget_path_mappings
+        with channel.degrading("use the settings of PyCharm's exception breakpoints"):
+            exception_details.install(self)
 
     def route_evaluations(self, hooks: Hooks) -> None:
         def expression(original: Function, pydb: Any, frame: Any, text: str, is_exec: bool) -> Any:
@@ -158,7 +160,9 @@ class Debugpy(Pydevd):
             return
         stack = frames_of(error)
         written = [f for f in stack if not user_code.is_generated(f.f_code.co_filename)]
-        own = [f for f in written if not self.skips_libraries() or self.pydb.in_project_scope(f)]
+        points = self.pydb.break_on_uncaught_exceptions.values()
+        skips = self.skips_libraries() or any(point.ignore_libraries for point in points)
+        own = [f for f in written if not skips or self.pydb.in_project_scope(f)]
         by_id = {id(frame): frame for frame in stack}
         self.pydb.do_stop_on_unhandled_exception(thread, (own or stack)[-1], by_id, details)
 
