@@ -6,6 +6,10 @@ import sys
 
 def main() -> None:
     try:
+        if "pydevd" in sys.modules and sys.argv[1:2] == ["run"]:
+            from distdebug.frontends import outer_debugger
+
+            outer_debugger.keep_away()
         from distdebug.cli import main as command_line
 
         command_line.main()

@@ -2,12 +2,14 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 import textwrap
 
 import pytest
 from hypothesis import settings
 
 from harness import GALLERY, Editor, Job, Script, backends, wait_until
+from harness.pycharm import PyCharm
 
 examples = int(os.environ.get("FUZZ_EXAMPLES", 100))
 settings.register_profile(
@@ -167,3 +169,46 @@ def debug(launch, connect):
         return job, connect(job.port).attach(script, *points, **settings)
 
     return debug
+
+
+@pytest.fixture
+def without_takeover(write):
+    """A module that runs distdebug under a debugger which lacks one of the names that it needs."""
+    text = """
+        from distdebug.frontends import outer_debugger
+        type(outer_debugger.find().reader).join = property()  # raises AttributeError
+        from distdebug.__main__ import main
+        main()
+    """
+    write(text, name="without_takeover.py")
+
+
+@pytest.fixture
+def pycharm(start, cleanup, without_takeover):
+    """Press PyCharm's Debug button. `prepare` gets the IDE before that."""
+
+    def pycharm(script, *markers, options=(), follow=True, prepare=bool, module="distdebug"):
+        ide = PyCharm(script, *markers)
+        cleanup.callback(ide.close)
+        prepare(ide)
+        program = ide.debug_button(follow, module)
+        env = {"PYCHARM_HOSTED": "1", "USE_LOW_IMPACT_MONITORING": "True"}
+        return ide, start("run", *options, script, program=program, env=env)
+
+    return pycharm
+
+
+@pytest.fixture
+def debugpy_launch(start_adapter, tmp_path, without_takeover):
+    """Launch distdebug as a module through debugpy's own adapter."""
+
+    def debugpy_launch(script, *points, options=(), follow=True, module="distdebug", **settings):
+        job, editor = start_adapter(program=[sys.executable, "-m", "debugpy.adapter"])
+        args = ["run", *options, str(script.path)]
+        settings.update(module=module, args=args, cwd=str(tmp_path))
+        settings.update(console="internalConsole", subProcess=follow)
+        return job, editor.attach(
+            script, *points, filters=["uncaught"], command="launch", **settings
+        )
+
+    return debugpy_launch

@@ -55,7 +55,7 @@ def vscode(force: bool, command: tuple[str, ...], **values: Any) -> int:
 def pycharm(force: bool, command: tuple[str, ...], **values: Any) -> int:
     """Write a Python configuration and an Attach to DAP one in .run/.
 
-    With no script, the configuration runs the open file.
+    With no script, the configuration runs the open file. With no --debug-rank, it debugs all ranks.
     """
     from distdebug.editors import pycharm
 

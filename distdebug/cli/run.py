@@ -38,24 +38,34 @@ def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -
     import asyncio
 
     from distdebug.cli.spec import build_spec
+    from distdebug.frontends import outer_debugger
     from distdebug.launcher.debug import external
     from distdebug.launcher.jobs.launched import LaunchedJob
     from distdebug.model.errors import UsageError
+    from distdebug.model.spec import EDITOR_RANKS_VARIABLE
 
     if as_json and not dry_run:
         raise UsageError("--json goes with --dry-run; add that, or leave --json out")
-    outer = external.take_over()
-    if outer is not None:
+    fallback = front_end = None
+    if (outer := outer_debugger.find()) is not None:
+        from distdebug.frontends import takeover
+
+        outer_debugger.keep_away()
+        try:
+            front_end = takeover.take_connection(outer)
+        except takeover.CannotTakeOver as error:
+            fallback = external.for_ranks(str(error))
         if values["terminal"]:
             raise UsageError("this run is already under an editor's debugger; leave --terminal out")
-        values["debug_rank"] = values["debug_rank"] or "0"
+        values["debug_rank"] = values["debug_rank"] or os.environ.get(EDITOR_RANKS_VARIABLE) or "0"
     spec = build_spec(command, values)
     if dry_run:
         click.echo(os.fsencode(describe_plan(spec, as_json)))
         return 0
 
     async def launch() -> int:
-        return await LaunchedJob(spec, outer, make_prompt=None if outer else make_prompt).run()
+        prompt = None if outer else make_prompt
+        return await LaunchedJob(spec, fallback, make_prompt=prompt, front_end=front_end).run()
 
     return asyncio.run(launch())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import socket
 from typing import Any
 
 from distdebug.dap.framing import Decoder, Json, encode
@@ -80,6 +81,15 @@ class Channel:
             debug_log.message(f"to {self.name}", {"seq": number, **fields})
             self._writer.write(encode({"seq": number, **fields}))
         return number
+
+
+async def channel_pair() -> tuple[Channel, Channel]:
+    """The two ends of a connection inside this process."""
+    ours, theirs = socket.socketpair()
+    return (
+        Channel(*await asyncio.open_connection(sock=ours)),
+        Channel(*await asyncio.open_connection(sock=theirs)),
+    )
 
 
 def is_request(message: Json) -> bool:

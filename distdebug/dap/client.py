@@ -1,4 +1,4 @@
-"""The prompt's end of its DAP connection."""
+"""The client's end of a DAP connection to the session, for the prompt and for PyCharm."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Client:
         self._replies: dict[int, asyncio.Future[Json]] = {}
         self.reading = asyncio.create_task(self._read())
 
-    async def call(self, command: str, **arguments: Any) -> Json:
+    async def call(self, command: str, /, **arguments: Any) -> Json:
         """Send a request, and return its body. No deadline: the launcher answers every request."""
         number = self._channel.request(command, arguments)
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
@@ -35,6 +35,10 @@ class Client:
         if not response.get("success"):
             raise CommandError(str(response.get("message")).rstrip())
         return dict(response.get("body") or {})
+
+    def tell(self, command: str, **arguments: Any) -> None:
+        """Send a request whose answer is of no use. The session handles requests in order."""
+        self._channel.request(command, arguments)
 
     def close(self) -> None:
         self._channel.close()
@@ -49,3 +53,4 @@ class Client:
                 reply = self._replies.get(message.get("request_seq", 0))
                 if reply and not reply.done():
                     reply.set_result(message)
+                    await asyncio.sleep(0)  # the caller sees the answer before any later event

@@ -19,7 +19,10 @@ class FramingError(Exception):
 
 
 def encode(message: Json) -> bytes:
-    body = json.dumps(message).encode()
+    return frame(json.dumps(message).encode())
+
+
+def frame(body: bytes) -> bytes:
     return b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
 
 

@@ -13,6 +13,7 @@ from distdebug.editors import files
 from distdebug.editors.setup import RunSetup
 from distdebug.model.addresses import LOOPBACK
 from distdebug.model.errors import UsageError
+from distdebug.model.spec import EDITOR_RANKS_VARIABLE
 
 RUN_FILE = ".run/distdebug.run.xml"
 ATTACH_FILE = ".run/distdebug-attach.run.xml"
@@ -54,7 +55,10 @@ def _run_configuration(setup: RunSetup) -> str:
     )
     SubElement(configuration, "module", name=_module_name())
     _add_options(configuration, INTERPRETER_OPTIONS="", PARENT_ENVS="true")
-    SubElement(SubElement(configuration, "envs"), "env", name="PYTHONUNBUFFERED", value="1")
+    variables = SubElement(configuration, "envs")
+    SubElement(variables, "env", name="PYTHONUNBUFFERED", value="1")
+    # Not --debug-rank, with which the Run button would wait for a debugger too.
+    SubElement(variables, "env", name=EDITOR_RANKS_VARIABLE, value="all")
     _add_options(
         configuration,
         SDK_HOME="",

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 DEFAULT_HOST = "127.0.0.1"
+# The default of --debug-rank while an editor's own debugger runs the launcher.
+EDITOR_RANKS_VARIABLE = "DISTDEBUG_EDITOR_RANKS"
 DEFAULT_PORT = 5678
 DEFAULT_HANG_AFTER = 30.0
 

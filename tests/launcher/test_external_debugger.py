@@ -1,13 +1,13 @@
-"""The launcher under a debugger: PyCharm's real pydevd, and debugpy's real adapter."""
+"""The fall-back for a debugger that lacks a private name: each rank connects to the editor."""
 
+import functools
 import signal
-import sys
 
 import psutil
 import pytest
 
 from harness import wait_until
-from harness.pycharm import STEP_OVER, PyCharm
+from harness.pycharm import RESUME, STEP_OVER
 
 pytestmark = pytest.mark.full
 
@@ -34,36 +34,35 @@ EXPECTED = ["[rank 0] sum 3 debugger", "[rank 1] sum 3 plain", "[rank 2] sum 3 d
 
 
 @pytest.fixture
-def pycharm(start, cleanup):
-    def pycharm(script, *markers, options=(), follow=True):
-        ide = PyCharm(script, *markers)
-        cleanup.callback(ide.close)
-        env = {"PYCHARM_HOSTED": "1"}
-        if sys.version_info >= (3, 12):
-            env["USE_LOW_IMPACT_MONITORING"] = "True"
-        return ide, start("run", *options, script, program=ide.debug_button(follow), env=env)
+def pycharm(pycharm):
+    return functools.partial(pycharm, module="without_takeover")
 
-    return pycharm
+
+@pytest.fixture
+def debugpy_launch(debugpy_launch):
+    return functools.partial(debugpy_launch, module="without_takeover")
 
 
 def test_pydevd_follows_the_chosen_ranks_and_no_worker(gloo, pycharm):
     script = gloo(TRAIN)
     ide, job = pycharm(script, "worker", "reduce", options=["-n", 3, "--debug-rank", "0,2"])
-    stops = sorted([ide.next_stop(), ide.next_stop()], key=lambda stop: stop.thread_name)
+    stops = [ide.stop_of(0), ide.stop_of(2)]
     assert [(stop.thread_name, stop.evaluate("rank")) for stop in stops] == [
         ("rank 0", "0"),
         ("rank 2", "2"),
     ]
     assert stops[0].stack == [("train.py", script.line("reduce"))]
-    stops[0].resume(STEP_OVER)
-    stops[1].resume()
-    stop = ide.next_stop()
-    assert stop.stack == [("train.py", script.line("last"))]
-    stop.resume()
+    ide.select(0)
+    ide.press(STEP_OVER)
+    stops[1].thread.send(RESUME)
+    assert ide.next_stop().stack == [("train.py", script.line("last"))]
+    ide.queued.clear()
+    ide.resume()
     assert job.wait() == 0
     assert sorted(job.out.splitlines()) == EXPECTED
     assert len(ide.processes) == 3
     assert "num_workers=0" in job.err
+    assert "without lock-step or Across ranks: this version of the debugger has no " in job.err
     assert "warning" not in job.err
 
 
@@ -80,15 +79,16 @@ def test_looking_is_safe_under_pydevd(gloo, pycharm):
     ide, job = pycharm(script, ("look", "dist.barrier()"), options=["-n", 2])
     stop = ide.next_stop()
     job.expect("expression at train.py:\\d+ is refused: this would start barrier")
-    shown = stop.variables()
+    found = stop.variables()
+    shown = {name: variable.value for name, variable in found.items()}
     assert "pending" in shown["pending"]
     assert "float32[2] cpu: pending" in shown["nested"]
     assert shown["plain"] == "float32[100] cpu: min 0.0, max 99.0, mean 49.5"
-    assert list(stop.variables("plain"))[:3] == ["data", "grad", "layout"]
-    assert stop.variables("plain", "statistics")["max"] == "99.0"
+    assert list(found["plain"].children())[:3] == ["data", "grad", "layout"]
+    assert found["plain"].children()["statistics"].children()["max"].value == "99.0"
     assert "would start all_reduce on rank 0 without" in stop.evaluate("dist.all_reduce(plain)")
     (script.path.parent / "go").touch()
-    stop.resume()
+    ide.resume()
     assert job.wait() == 0
     assert job.out.count("AsyncCollectiveTensor(tensor([2., 2.]))") == 2
     assert "warning" not in job.err
@@ -99,14 +99,14 @@ def test_pydevd_gets_a_rank_that_asks_and_blame_still_works(plain, pycharm):
     ide, job = pycharm(script)
     stop = ide.next_stop()
     assert (stop.thread_name, stop.stack) == ("rank 1", [("train.py", script.line("asked"))])
-    stop.resume()
+    ide.resume()
     stop = ide.next_stop()
     assert (stop.stack[0], stop.evaluate("shard")) == (("train.py", script.line("raise")), "42")
-    stop.resume()
+    ide.resume()
     assert job.wait() == 1
     assert job.last_line == "distdebug: rank 1 failed first: ValueError: boom"
     assert job.err.count("Traceback") == 1
-    assert ide.stops.empty()
+    assert ide.shown is None and not ide.queued
 
 
 def test_pydevd_with_subprocesses_off_names_the_setting(plain, pycharm):
@@ -134,23 +134,6 @@ def test_pycharms_stop_is_no_failure_and_leaves_nothing(plain, pycharm):
     assert job.wait() == 130
     assert job.last_line == "distdebug: stopped by Ctrl-C"
     assert "Traceback" not in job.err
-
-
-@pytest.fixture
-def debugpy_launch(start_adapter, tmp_path):
-    def debugpy_launch(script, *markers, options=(), follow=True):
-        job, editor = start_adapter(program=[sys.executable, "-m", "debugpy.adapter"])
-        settings = {
-            "module": "distdebug",
-            "args": ["run", *options, str(script.path)],
-            "cwd": str(tmp_path),
-        }
-        settings.update(console="internalConsole", subProcess=follow)
-        return job, editor.attach(
-            script, *markers, filters=["uncaught"], command="launch", **settings
-        )
-
-    return debugpy_launch
 
 
 def follow_child(editor, connect, script, *markers):

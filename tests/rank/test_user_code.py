@@ -7,8 +7,6 @@ import pytest
 from distdebug.model import user_code
 from distdebug.supervisor import faults
 
-from harness.pycharm import PyCharm
-
 FROZEN = """
 import dataclasses
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +50,12 @@ def test_post_mortem_stops_at_the_line_that_called_generated_code(plain, launch,
 
 
 @pytest.mark.full
-def test_pycharm_stops_at_the_line_that_called_generated_code(plain, start, cleanup):
+@pytest.mark.parametrize("module", ["distdebug", "without_takeover"])
+def test_pycharm_stops_at_the_line_that_called_generated_code(plain, pycharm, module):
     script = plain(FROZEN)
-    ide = PyCharm(script)
-    cleanup.callback(ide.close)
-    job = start("run", "-n", 1, script, program=ide.debug_button(), env={"PYCHARM_HOSTED": "1"})
-    stop = ide.next_stop()
-    assert stop.stack[0] == ("train.py", script.line("assign"))
-    stop.resume()
+    ide, job = pycharm(script, options=["-n", 1], module=module)
+    assert ide.next_stop().stack[0] == ("train.py", script.line("assign"))
+    ide.resume()
     assert job.wait() == 1
 
 

@@ -27,8 +27,14 @@ class ClientKind(NamedTuple):
     # Blocks until a rank stops, so gets a stop on entry, and is told if none can come.
     is_prompt: bool
 
+    @property
+    def is_own_prompt(self) -> bool:
+        return self.is_prompt and self.shares_screen
+
 
 EDITOR = ClientKind("an editor", takes_over=True, shares_screen=False, is_prompt=False)
+# An editor whose own debugger runs the launcher, as with PyCharm's Debug button.
+OUTER_EDITOR = EDITOR._replace(shares_screen=True)
 ATTACHED_PROMPT = ClientKind(
     "a prompt in another terminal", takes_over=False, shares_screen=False, is_prompt=True
 )
@@ -78,7 +84,7 @@ class Clients:
         """Run a session until the client leaves. With `launch`, the job ends with the session."""
         focus = self.session.hand_over() if self.session is not None else None
         session = self.session = self._open_session(client, focus)
-        self.kind, session.shares_screen = kind, kind.shares_screen
+        self.kind, session.is_own_prompt = kind, kind.is_own_prompt
         try:
             await session.serve(launch, ends_job=launch is not None)
         finally:

@@ -8,19 +8,25 @@ from collections.abc import Set
 from typing import TYPE_CHECKING
 
 from distdebug.aio import Tasks
-from distdebug.dap.channel import Channel
+from distdebug.dap.channel import Channel, channel_pair
 from distdebug.dap.framing import Json
 from distdebug.launcher.debug.attach_hints import AttachHints
 from distdebug.launcher.debug.clients import (
     ATTACHED_PROMPT,
     EDITOR,
+    OUTER_EDITOR,
     OWN_PROMPT,
     ClientKind,
     Clients,
 )
 from distdebug.launcher.debug.editor_port import EditorPort
 from distdebug.launcher.debug.holds import Holds
-from distdebug.launcher.debug.interface import ControlledJob, Debugging
+from distdebug.launcher.debug.interface import (
+    EDITOR_GRACE_SECONDS,
+    ControlledJob,
+    Debugging,
+    FrontEnd,
+)
 from distdebug.launcher.debug.links import Links
 from distdebug.launcher.debug.prompt_host import MakePrompt, PromptHost
 from distdebug.launcher.ranks import probes
@@ -52,8 +58,6 @@ class DebugCoordinator(Debugging):
     The job uses this class as its `Debugging`, and the session as its `DebuggedJob`.
     """
 
-    grace_seconds = GRACE_SECONDS
-
     def __init__(
         self,
         spec: JobSpec,
@@ -62,6 +66,7 @@ class DebugCoordinator(Debugging):
         ownership: Ownership,
         make_prompt: MakePrompt | None,
         owner: tuple[Channel, Json] | None,
+        front_end: FrontEnd | None = None,
     ) -> None:
         """`owner` is an editor that has started the job itself, with its launch request."""
         self._spec = spec
@@ -70,6 +75,8 @@ class DebugCoordinator(Debugging):
         self._job = job
         self._ownership = ownership
         self._owner = owner
+        self._front_end = front_end
+        self.grace_seconds = EDITOR_GRACE_SECONDS if front_end else GRACE_SECONDS
         self._tasks = Tasks()
         clients = self._clients = Clients(reporter.screen, self._open_session, self._client_left)
         self._port = EditorPort(spec, lambda c: clients.greet(c, EDITOR), reporter.say_once)
@@ -79,7 +86,7 @@ class DebugCoordinator(Debugging):
         self._hints = AttachHints(self._port, self._prompt_host, reporter)
         self._wanted = set(spec.debug_ranks)
         self._stops_on_entry = spec.stop_on_entry
-        self._awaits_first_client = bool(spec.debug_ranks and spec.wait)
+        self._awaits_first_client = bool(spec.debug_ranks and (spec.wait or front_end))
         self._skips_holds = False  # set once piped prompt commands have ended: no client will come
         self._is_closed = False
         self._ranks_changed = asyncio.Event()
@@ -112,12 +119,14 @@ class DebugCoordinator(Debugging):
     # The job's life
 
     def reserve_port(self, cleanup: contextlib.AsyncExitStack) -> None:
-        if self._owner is None:
+        if self._owner is None and self._front_end is None:
             self._port.reserve(cleanup)
 
     def announce(self) -> None:
         if self._owner is not None:
             self._tasks.start(self._clients.serve(self._owner[0], EDITOR, self._owner[1]))
+        if self._front_end is not None:
+            self._tasks.start(self._run_front_end(self._front_end))
         self._hints.at_start(self._spec.terminal, ranks_wait=not self._holds.may_begin)
 
     def begin_run(self, table: ProcessTable) -> None:
@@ -224,6 +233,15 @@ class DebugCoordinator(Debugging):
         if self.session is not None and self._clients.kind.is_prompt:
             self.session.notify_of_idleness()
 
+    async def _run_front_end(self, front_end: FrontEnd) -> None:
+        ours, theirs = await channel_pair()
+        serving = self._tasks.start(self._clients.greet(ours, OUTER_EDITOR))
+        serving.add_done_callback(lambda _: ours.close())
+        try:
+            await front_end(theirs, self._screen.say)
+        finally:
+            theirs.close()
+
     def _open_session(self, client: Channel, focus: ThreadKey | None) -> Session:
         from distdebug.mux.session import Session  # slow to import, and ranks need not wait for it
 
@@ -245,7 +263,7 @@ class DebugCoordinator(Debugging):
         for process in self._table if had_taken_over else ():
             if (link := process.debugger.ready_link) is not None:
                 link.end()  # the client may have left before these links were added to its session
-        if kind.shares_screen and self._prompt_host.is_scripted:
+        if kind.is_own_prompt and self._prompt_host.is_scripted:
             self._skips_holds = True
             self._release()
         elif self._holds.held or not self._holds.may_begin:
@@ -309,7 +327,7 @@ class DebugCoordinator(Debugging):
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._until_prepared(session), _RANKS_START_SECONDS)
         if self._wanted:
-            self._hints.say_debugging(self._wanted, self._table.world_size, kind.shares_screen)
+            self._hints.say_debugging(self._wanted, self._table.world_size, kind.is_own_prompt)
             if not kind.is_prompt:
                 session.output.say("type `help distdebug` here for the console's commands")
 

@@ -1,7 +1,6 @@
-"""Works with a debugger that is already running the launcher: PyCharm's pydevd, or debugpy.
+"""Connects the chosen ranks to the editor whose debugger runs the launcher, one session each.
 
-By default that debugger would follow every Python child, including the guardian and all workers. So
-it is made to follow none, and the chosen ranks connect to it themselves.
+This is the fall-back for a debugger whose connection a front end cannot take over.
 """
 
 from __future__ import annotations
@@ -9,12 +8,11 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-import threading
 from dataclasses import dataclass
 from typing import Any
 
 from distdebug.display.screen import Screen
-from distdebug.launcher.debug.interface import Debugging
+from distdebug.launcher.debug.interface import EDITOR_GRACE_SECONDS, Debugging
 from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.errors import UsageError
 from distdebug.model.messages.answers import Proceed
@@ -33,25 +31,12 @@ class ExternalDebugger:
 
     order: StartDebugger | None  # None if the editor would not show a subprocess
     advice: str  # the setting that makes the editor show subprocesses
+    reason: str  # why the editor cannot be connected to distdebug's own session
 
 
-def take_over() -> ExternalDebugger | None:
-    """Find the debugger that runs the launcher, and stop it from following child processes.
-
-    Call this before starting any process. Only sys.modules is searched, since importing pydevd
-    would start it.
-    """
-    pydevd: Any = sys.modules.get("pydevd")
-    pydb = pydevd.get_global_debugger() if hasattr(pydevd, "get_global_debugger") else None
-    if pydb is None:
-        return None
-    if monkey := sys.modules.get("_pydev_bundle.pydev_monkey"):
-        vars(monkey)["patch_args"] = lambda args, *_, **__: args
-    # Pause must not stop the launcher, nor its exit code count as an uncaught exception.
-    vars(threading.current_thread())["pydev_do_not_trace"] = True
-    pydb.disable_tracing()
-    pydb.break_on_uncaught_exceptions = {}
-
+def for_ranks(reason: str) -> ExternalDebugger:
+    """`reason` says why no front end can be used."""
+    pydevd: Any = sys.modules["pydevd"]
     setup = pydevd.SetupHolder.setup or {}
     order = StartDebugger(host=setup.get("client"), port=setup.get("port"))
     advice = (
@@ -66,13 +51,13 @@ def take_over() -> ExternalDebugger | None:
         order = order._replace(pydevd=os.path.dirname(pydevd.__file__))
         if setup.get("multiproc"):
             advice = "switch off PyCharm's registry key python.debugger.use.dispatcher"
-    return ExternalDebugger(order if setup.get("multiprocess") else None, advice)
+    return ExternalDebugger(order if setup.get("multiprocess") else None, advice, reason)
 
 
 class ExternalDebugging(Debugging):
     """Connects the chosen ranks to the external debugger. distdebug then has no session."""
 
-    grace_seconds = 0.5  # PyCharm kills the whole process tree 1 s after Stop
+    grace_seconds = EDITOR_GRACE_SECONDS
     has_client = True
 
     def __init__(self, external: ExternalDebugger, spec: JobSpec, screen: Screen) -> None:
@@ -89,7 +74,10 @@ class ExternalDebugging(Debugging):
             )
         else:
             chosen = name_ranks(self._chosen & {*range(size)} or self._chosen)
-            self._screen.say(f"the debugger follows {chosen} of {size}")
+            self._screen.say(
+                f"the debugger follows {chosen} of {size}, without lock-step or Across ranks: "
+                + self._external.reason
+            )
 
     def begin_run(self, table: ProcessTable) -> None:
         self._table = table

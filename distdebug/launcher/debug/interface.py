@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Protocol
 
 from distdebug.dap.channel import Channel
@@ -14,6 +15,12 @@ from distdebug.model.wire import Reply
 
 if TYPE_CHECKING:
     from distdebug.mux.session import Session
+
+EDITOR_GRACE_SECONDS = 0.5  # under PyCharm's debugger, Stop kills the whole process tree after 1 s
+
+# Connects the editor whose debugger runs the launcher to the session, until either has gone. It
+# gets its end of a DAP connection, and a way to print a line.
+FrontEnd = Callable[[Channel, Callable[[str], None]], Awaitable[None]]
 
 
 class ControlledJob(Protocol):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import socket
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from distdebug.aio import Tasks
-from distdebug.dap.channel import Channel
+from distdebug.dap.channel import Channel, channel_pair
 from distdebug.display.screen import Screen
 from distdebug.host.keyboard import Keyboard
 from distdebug.model.errors import UsageError
@@ -115,9 +114,7 @@ class PromptHost:
 
     async def _run(self) -> None:
         assert self._make_prompt is not None
-        ours, theirs = [
-            Channel(*await asyncio.open_connection(sock=end)) for end in socket.socketpair()
-        ]
+        ours, theirs = await channel_pair()
         serving = asyncio.ensure_future(self._serve(ours))
         serving.add_done_callback(lambda _: ours.close())
         self._prompt = self._make_prompt(theirs, self._screen, self.keyboard)

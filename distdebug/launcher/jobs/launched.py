@@ -17,6 +17,7 @@ from distdebug.dap.framing import Json
 from distdebug.host import memory, ports
 from distdebug.launcher.debug.coordinator import DebugCoordinator
 from distdebug.launcher.debug.external import ExternalDebugger, ExternalDebugging
+from distdebug.launcher.debug.interface import FrontEnd
 from distdebug.launcher.debug.prompt_host import MakePrompt
 from distdebug.launcher.jobs import gpu_notices, teardown
 from distdebug.launcher.jobs.base import Job
@@ -48,13 +49,16 @@ class LaunchedJob(Job):
         external: ExternalDebugger | None = None,
         owner: tuple[Channel, Json] | None = None,
         make_prompt: MakePrompt | None = None,
+        front_end: FrontEnd | None = None,
     ) -> None:
         """`owner` is the editor that has started the job, with its launch request."""
         super().__init__(spec, OwnRanks(), mirror_only=owner is not None and not os.isatty(STDOUT))
         self._debugging = (
             ExternalDebugging(external, spec, self._screen)
             if external
-            else DebugCoordinator(spec, self._reporter, self, self._ownership, make_prompt, owner)
+            else DebugCoordinator(
+                spec, self._reporter, self, self._ownership, make_prompt, owner, front_end
+            )
         )
         self._process_sets: list[ProcessSet] = []
         self._dismissals = Tasks()

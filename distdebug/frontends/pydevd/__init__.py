@@ -1,0 +1,1 @@
+"""Speaks pydevd's protocol to PyCharm, and DAP to the session."""
