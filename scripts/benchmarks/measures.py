@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import psutil
 from jobs import work
 
 from harness import Editor, Script, wait_until
+from harness.pycharm import PyCharm
 
 MB = 1e6
 
@@ -132,6 +134,30 @@ def lockstep():
         "debugpy, 8 sessions": partial(measure, jobs.torchrun_debugged, 8),
         **{f"{n} ranks": partial(measure, jobs.ours_debugged, n) for n in (8, 16, 32, 64)},
     }
+
+
+def pycharm():
+    """As `lockstep` on 8 ranks, under PyCharm's Debug button. Needs scripts/setup-editors."""
+
+    def over_dap():
+        with jobs.ours_debugged(8, work("counting"), points=["first"]) as (_, editors):
+            return {"step ms": _time_steps(editors, 8, _stops(editors, 8))}
+
+    def over_pydevd():
+        def step():
+            earlier = [thread.stop for thread in ide.threads.values()]
+            ide.step()
+            ide.wait_for(
+                lambda: all(t.stop not in [None, *earlier] for t in ide.threads.values()), "stops"
+            )
+
+        ide = PyCharm(work("counting"), "first")
+        with jobs.ours(8, "--debug-rank", "all", work("counting"), program=ide.debug_button()):
+            ide.next_stop()
+            ide.lines(range(8))
+            return {"step ms": 1000 * statistics.median(timeit.repeat(step, number=1, repeat=20))}
+
+    return {"DAP": over_dap, "pydevd": over_pydevd}
 
 
 def served():
@@ -257,4 +283,4 @@ def _wait_until_idle(running):
 
 
 # `attached` comes last, since its job runs until the benchmarks end.
-ALL = [job, start, step, debugged, lockstep, served, rerun, fork, output, attached]
+ALL = [job, start, step, debugged, lockstep, pycharm, served, rerun, fork, output, attached]

@@ -39,6 +39,25 @@ def test_colossalai(stopped):
     finish(job, editor, "matches the unsharded model")
 
 
+@pytest.mark.exhaustive
+def test_colossalai_on_four_ranks_under_pycharms_debug_button(pycharm):
+    script = Script(EXAMPLES / "frameworks/colossalai_layers.py")
+    python = FRAMEWORKS / "colossalai/bin/python"
+    options = ["-n", 4, "--cpu", "--debug-rank", "all", "--python", python]
+    ide, job = pycharm(script, "step here", options=options)
+    ide.next_stop()
+    assert ide.lines(range(4)) == [script.line("step here")] * 4
+    stop = ide.step()
+    assert ide.lines(range(4)) == [script.line("break here")] * 4
+    across = stop.variables()["Across ranks"].children()
+    assert across["output"].value == "same on ranks 0-3"
+    assert "3 sharded" in across["model"].value
+    ide.resume()
+    assert job.wait() == 0
+    assert job.out.count("matches the unsharded model") == 4
+    assert "distdebug: warning" not in job.err
+
+
 @pytest.mark.parametrize(
     ("start_method", "options", "env"),
     [

@@ -20,7 +20,7 @@ def main():
     model[0] = Linear1D_Col.from_native_module(model[0], process_group=None)
     model[2] = Linear1D_Row.from_native_module(model[2], process_group=None)
     x = torch.randn(4, 8).to(device)
-    output, expected = model(x), whole(x)
+    output, expected = model(x), whole(x)  # step here
     (output.sum() + expected.sum()).backward()  # break here
     torch.testing.assert_close(output, expected)
     shard = whole[0].weight.grad.chunk(torch.distributed.get_world_size())
