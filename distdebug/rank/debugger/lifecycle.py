@@ -226,6 +226,7 @@ def stop_at_error(error: BaseException, always: bool) -> None:
     if _backend is not None and error.__traceback__ is not None:
         with _backend.untraced():
             _backend.stop_at_error(error, always)
+            _backend.leave_stop()
 
 
 def script_has_ended() -> None:

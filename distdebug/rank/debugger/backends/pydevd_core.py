@@ -140,6 +140,10 @@ class Pydevd(abc.ABC):
         self.thread_info()  # pydevd ignores a thread that `threading` does not know
         self.start_tracing()
 
+    def leave_stop(self) -> None:
+        """After a stop that Ctrl-C has ended, keep pydevd from stopping again on the next line."""
+        self.thread_info().pydev_state = self.constants.STATE_RUN
+
     def end_step(self) -> None:
         info = self.thread_info()
         info.suspended_at_unhandled = True
