@@ -22,5 +22,7 @@ def keep_away() -> None:
         return
     vars(threading.current_thread())["pydev_do_not_trace"] = True
     pydb.disable_tracing()
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
+        sys.monitoring.set_events(sys.monitoring.DEBUGGER_ID, 0)  # or it would see every call
     if monkey := sys.modules.get("_pydev_bundle.pydev_monkey"):
         vars(monkey).update(patch_args=lambda args, *_, **__: args, warn_multiproc=lambda: None)
