@@ -50,7 +50,7 @@ def test_colossalai_on_four_ranks_under_pycharms_debug_button(pycharm):
     stop = ide.step()
     assert ide.lines(range(4)) == [script.line("break here")] * 4
     across = stop.variables()["Across ranks"].children()
-    assert across["output"].value == "same on ranks 0-3"
+    assert across["output"].value == "same: float32[4, 8]"
     assert "3 sharded" in across["model"].value
     ide.resume()
     assert job.wait() == 0

@@ -138,6 +138,9 @@ def test_variables_watches_and_the_console(plain, pycharm):
     assert stop.watch("[7, 8]").children()["1"].value == "8"
     assert shown["text"].set("'new'").value == "new"
     assert "special variables" in shown
+    with pytest.raises(DebuggerError, match="NameError"):
+        shown["text"].set("missing")
+    assert stop.watch("settings._hidden or 0").children()["0"].set("3").value == "3"
 
     failed = stop.watch("missing")
     assert failed.is_error and "NameError" in failed.value
@@ -230,6 +233,29 @@ def test_conditions_log_expressions_and_suspend_all(plain, pycharm):
     ide.resume()
     assert job.wait() == 0
     assert "('2%', {0: 1})" in ide.console
+
+
+def test_breakpoints_that_do_not_suspend_leave_no_stop_behind(plain, pycharm):
+    script = plain("""
+        for turn in range(3):
+            pass  # @passes
+            pass  # @fails
+        pass  # @stop
+        sys.exit(3)
+    """)
+
+    def prepare(ide):
+        ide.set_breakpoint(script, "passes", policy="NONE")
+        ide.set_breakpoint(script, "fails", log="missing", policy="NONE")
+
+    ide, job = pycharm(script, "stop", options=ALL, prepare=prepare)
+    assert ide.next_stop().line == script.line("stop")
+    assert "name 'missing' is not defined" in ide.console
+    ide.stop_of(1)
+    ide.remove_breakpoint(script, "stop")
+    ide.remove_breakpoint(script, "passes")
+    ide.resume()
+    assert job.wait() == 3  # sys.exit is no exception to stop at
 
 
 def test_exception_breakpoints_and_a_rank_that_asks(plain, pycharm):

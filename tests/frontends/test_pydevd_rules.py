@@ -37,9 +37,6 @@ def stop(threads, thread, why="breakpoint", has_focus=True):
         ("step", True, 108, 108),
         ("entry", True, 108, 108),
         ("exception", True, 122, 122),
-        ("breakpoint", False, 105, 105),
-        ("step", False, 105, 105),
-        ("exception", False, 105, 105),
         ("goto", False, 127, 127),
     ],
 )
@@ -48,6 +45,32 @@ def test_only_the_focused_stop_takes_the_view_and_none_is_queued(
 ):
     assert stop(threads, "1", why, has_focus) == while_running
     assert stop(threads, "2", why, has_focus) == while_suspended
+
+
+def reasons(events):
+    found = (re.search(r'id="(\d+)" stop_reason="(\d+)"', event.payload) for event in events)
+    return [each.groups() for each in found if each]
+
+
+@pytest.mark.parametrize("why", ["breakpoint", "step", "exception"])
+def test_a_stop_without_the_focus_waits_for_the_focus_and_comes_as_a_pause(threads, why):
+    assert threads.stopped("2", why, False, [], None) == []
+    assert reasons(threads.stopped("1", "step", True, [], None)) == [("1", "108"), ("2", "105")]
+    assert reasons(threads.stopped("3", why, False, [], None)) == [("3", "105")]
+
+
+@pytest.mark.parametrize("is_resumed", [True, False])
+def test_no_stop_follows_one_from_which_pycharm_is_about_to_resume(threads, is_resumed):
+    assert reasons(threads.stopped("1", "breakpoint", True, [], None, True)) == [("1", "111")]
+    assert threads.stopped("2", "breakpoint", False, [], None) == []
+    if is_resumed:
+        threads.all_running()
+    assert reasons(threads.show_held_back()) == ([] if is_resumed else [("2", "105")])
+
+
+def test_pause_counts_straight_after_resume(threads):
+    stop(threads, "1")
+    assert threads.resume("1") and threads.pause("1")
 
 
 def test_a_thread_runs_before_it_stops_again(threads):
@@ -148,7 +171,7 @@ def names():
     ("spelling", "python"),
     [
         ("__py_debug_temp_var_1", "(f()\n)"),
-        ("__py_debug_temp_var_1[7][:2]", "f()[7][:2]"),
+        ("__py_debug_temp_var_1[7][:2]", "(f()\n)[7][:2]"),
         ("od.'w'.grad", "od['w'].grad"),
         ("odd.T", "odd.T"),
     ],

@@ -34,10 +34,8 @@ class Breakpoints:
             self._exceptions[name] = point
         return exception_arguments(self._exceptions.values())
 
-    def logged_at(self, path: str, line: int) -> str | None:
-        """The expression to log when a thread stops on a line."""
-        point = self._lines.get(path, {}).get(line)
-        return point.logged if point else None
+    def at(self, path: str, line: int) -> SetBreakpoint | None:
+        return self._lines.get(path, {}).get(line)
 
     def id_for_exception(self, kind: str) -> str | None:
         """PyCharm's id for the breakpoint that an exception has hit, if that can be told."""

@@ -71,7 +71,7 @@ class FrontEnd:
         self._has_ended = asyncio.Event()
         self._session = Client(session, self._handle_event)
         self._breakpoints = Breakpoints()
-        inspection = Inspection(self._session, self.send)
+        inspection = self._inspection = Inspection(self._session, self.send)
         control = self._control = RunControl(
             self._session, self._breakpoints, self.send, inspection.forget, self._tasks
         )
@@ -104,7 +104,8 @@ class FrontEnd:
     async def begin(self, earlier: list[commands.Command]) -> None:
         self._session.tell("initialize", distdebugWantsStacks=True)
         # As in PyCharm's own debugger, stacks, steps and breakpoints reach into libraries.
-        self._session.tell("attach", justMyCode=False)
+        # PyCharm's breakpoint on any exception leaves out sys.exit, whatever its code.
+        self._session.tell("attach", justMyCode=False, breakOnSystemExit=[])
         for command in earlier:
             with contextlib.suppress(CommandError):
                 await self.handlers[type(command)](command)
@@ -151,8 +152,9 @@ class FrontEnd:
         if name in ("stopped", "continued", "thread"):
             self._control.handle_event(name, body)
         elif name == "output":
-            # What an expression prints is in the console already, as the launcher's own output.
-            if body.get("category") not in ("stdout", "stderr") or LOGGED.match(body["output"]):
+            # What a statement prints is in the console already, as the launcher's own output.
+            is_print = self._inspection.running and body.get("category") in ("stdout", "stderr")
+            if not is_print or LOGGED.match(body["output"]):
                 self.send([replies.console(body["output"])])
         elif name == "initialized":
             self._session.tell("configurationDone")

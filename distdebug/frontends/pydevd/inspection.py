@@ -26,6 +26,7 @@ class Inspection:
     def __init__(self, session: Client, send: Callable[[list[Event]], None]) -> None:
         self._session = session
         self._send = send
+        self.running = 0  # how many statements run now; debugpy reports what only these print
         self._names: defaultdict[str, defaultdict[int, Names]] = defaultdict(
             lambda: defaultdict(Names)
         )
@@ -67,7 +68,7 @@ class Inspection:
         if re.fullmatch(_TEMPORARY, command.target):
             found = await self._run(command.frame, command.text, "watch")
             names.add_result(command.target, command.text, found)
-        elif row is not None and row.parent:
+        elif row is not None and row.expression is None:
             found = await self._session.call(
                 "setVariable",
                 variablesReference=row.parent,
@@ -130,7 +131,13 @@ class Inspection:
         return str(found["result"])
 
     async def _run(self, frame: int, text: str, context: str) -> Json:
-        return await self._session.call("evaluate", expression=text, frameId=frame, context=context)
+        self.running += context == "repl"
+        try:
+            return await self._session.call(
+                "evaluate", expression=text, frameId=frame, context=context
+            )
+        finally:
+            self.running -= context == "repl"
 
     async def _children(self, names: Names, frame: int, path: Path) -> list[tuple[str, Json]]:
         added: list[Json] = []

@@ -42,7 +42,9 @@ class Names:
         return self._by_spelling.get(spelling)
 
     def add_result(self, name: str, expression: str, found: Json) -> None:
-        self._add((name,), Variable(found, 0, name, f"({expression}\n)"))
+        self._add(
+            (name,), Variable({**found, "evaluateName": expression}, 0, name, f"({expression}\n)")
+        )
 
     def add_child(self, path: Path, reference: int, found: Json) -> str:
         """Add a child of the variable at `path`, and return the name to show."""
@@ -53,8 +55,13 @@ class Names:
             index = re.sub(r"^0+(?=\d)", "", name.removesuffix("()"))
             is_indexed = parent.found.get("type") in _INDEXED_TYPES
             spelling = parent.spelling + (f"[{index}]" if is_indexed else f".{name}")
-        # Below `Across ranks`, debugpy's expressions are for another rank's frame.
-        expression = None if path[:1] == (ACROSS_RANKS,) else found.get("evaluateName")
+        expression, top = found.get("evaluateName"), self._by_path.get(path[:1])
+        if path[:1] == (ACROSS_RANKS,):  # debugpy's expression is for another rank's frame
+            expression = None
+        elif top is not None and not top.parent and expression:
+            # Below an evaluated `a + b`, debugpy writes `a + b[0]`.
+            rest = expression.removeprefix(top.found["evaluateName"])
+            expression = f"{top.expression}{rest}" if rest != expression else None
         self._add((*path, name), Variable(found, reference, spelling, expression))
         return name
 

@@ -12,11 +12,12 @@ from distdebug.aio import Tasks, reporting_bugs
 from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
 from distdebug.frontends.pydevd import commands, replies
-from distdebug.frontends.pydevd.breakpoints import Breakpoints
+from distdebug.frontends.pydevd.breakpoints import NO_SUSPEND, Breakpoints
 from distdebug.frontends.pydevd.replies import Event
 from distdebug.frontends.pydevd.threads import Threads
 
 _CURRENT = " (Current frame)"  # debugpy's mark, in a stack that goes on to where the error arose
+_AUTOMATIC_RESUME_SECONDS = 0.5  # by then PyCharm has resumed from a stop that does not suspend
 _STEPS = {
     commands.STEP_INTO: "stepIn",
     commands.STEP_INTO_MY_CODE: "stepIn",
@@ -46,6 +47,8 @@ class RunControl:
         self._stacks: dict[str, list[Json]] = {}
         self._continues = 0  # how many have been sent; a stop from before the latest is over
         self._unanswered_continues = 0
+        self._moves = 0  # how many steps and continues have been sent
+        self._in_stop: set[str] = set()  # the threads whose latest event is a stop
         self._is_listing_queued = False
         self._is_just_my_code = False
         tasks.start(self._show_changes())
@@ -55,8 +58,10 @@ class RunControl:
     def handle_event(self, name: str, body: Json) -> None:
         thread = str(body["threadId"])
         if name == "stopped" and not self._unanswered_continues:
+            self._in_stop.add(thread)
             self._queue_stop(thread, body)
         elif name == "continued":
+            self._in_stop.discard(thread)
             self._queue_running(thread)
         elif name == "thread" and not self._is_listing_queued:
             self._is_listing_queued = True
@@ -96,13 +101,28 @@ class RunControl:
                 return
             self._stacks[thread] = frames
             self._on_running(thread)  # the variables of an earlier stop are gone
-            self._send(self.threads.stopped(thread, stop["reason"], has_focus, frames, message))
+            point = self._breakpoint_of(stop, frames)
+            may_resume = has_focus and point is not None and point.policy == NO_SUSPEND
+            self._send(
+                self.threads.stopped(thread, stop["reason"], has_focus, frames, message, may_resume)
+            )
+            if may_resume:
+                self._tasks.start(self._show_rest_unless_moved())
             if stop["reason"] == "exception":
                 self._say(f"{self.threads.name_of(thread)} stopped on {stop.get('text')}")
             elif message is not None and not has_focus:
                 self._send([replies.console(f"[{self.threads.name_of(thread)}] {message}\n")])
 
         self._changes.put_nowait(show)
+
+    async def _show_held_back(self) -> None:
+        self._send(self.threads.show_held_back())
+
+    async def _show_rest_unless_moved(self) -> None:
+        moves = self._moves
+        await asyncio.sleep(_AUTOMATIC_RESUME_SECONDS)
+        if moves == self._moves:
+            await self._show_held_back()
 
     async def _describe(self, thread: str, stop: Json) -> tuple[list[Json], str | None]:
         """A stop's stack, and the message that PyCharm expects with it."""
@@ -115,23 +135,26 @@ class RunControl:
             return from_current(frames), self._breakpoints.id_for_exception(
                 stop.get("description", "")
             )
-        if stop["reason"] != "breakpoint" or not frames:
-            return frames, None
-        top = frames[0]
-        logged = self._breakpoints.logged_at(os.path.realpath(top["source"]["path"]), top["line"])
-        if logged is None:
+        if (point := self._breakpoint_of(stop, frames)) is None or point.logged is None:
             return frames, None
         try:
             answer = await self._session.call(
                 "evaluate",
-                expression=logged,
-                frameId=top["id"],
+                expression=point.logged,
+                frameId=frames[0]["id"],
                 context="watch",
                 format={"rawString": True},
             )
         except CommandError as error:
             return frames, str(error)
         return frames, answer["result"]
+
+    def _breakpoint_of(self, stop: Json, frames: list[Json]) -> commands.SetBreakpoint | None:
+        if stop["reason"] != "breakpoint" or not frames:
+            return None
+        return self._breakpoints.at(
+            os.path.realpath(frames[0]["source"]["path"]), frames[0]["line"]
+        )
 
     def _say(self, text: str) -> None:
         self._send([replies.console(f"distdebug: {text}\n", is_error=True)])
@@ -141,6 +164,7 @@ class RunControl:
     async def resume(self, command: commands.Resume) -> None:
         if self.threads.resume(command.thread):
             self._continues += 1
+            self._moves += 1
             self._unanswered_continues += 1
             self._queue_running(None)
             self._use_just_my_code(False)
@@ -151,6 +175,7 @@ class RunControl:
 
     async def pause(self, command: commands.Pause) -> None:
         if self.threads.pause(command.thread):
+            self._changes.put_nowait(self._show_held_back)
             await self._session.call("pause")
 
     async def step(self, command: commands.Step) -> None:
@@ -196,13 +221,15 @@ class RunControl:
         if not self.threads.is_stopped(thread):
             raise CommandError("that thread is not stopped")
         self.threads.note_move()
+        self._moves += 1
         self._queue_running(thread)
         try:
             await self._session.call(request, threadId=int(thread), **arguments)
         except CommandError as error:
             # PyCharm shows no answer to a step, and would wait for a stop for ever.
             self._say(str(error))
-            self._queue_stop(thread, {"reason": "step"})
+            if thread in self._in_stop:  # else an earlier step is still moving it
+                self._queue_stop(thread, {"reason": "step"})
 
     def _use_just_my_code(self, is_on: bool) -> None:
         """Only Step Into My Code skips libraries.

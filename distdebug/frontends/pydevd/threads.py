@@ -40,6 +40,8 @@ class Threads:
         self._announced: dict[str, str] = {}
         self._names: Mapping[str, str] = {}
         self._stopped: set[str] = set()
+        # Stops without the focus, by thread. One would take the view if it came before the focus.
+        self._held_back: dict[str, list[Json]] = {}
         self._is_suspended = False  # PyCharm shows a stop, and offers Resume
         self._resumes, self._pauses = _Burst(), _Burst()
         self._has_cursor_breakpoint = False
@@ -67,30 +69,55 @@ class Threads:
         return events + [event for thread in names for event in self._announce(thread)]
 
     def running(self, thread: str) -> list[Event]:
+        self._held_back.pop(thread, None)
         if thread not in self._stopped:
             return []
         self._stopped.remove(thread)
         return [Event(replies.RUNNING, f"{thread}\t{replies.RUNNING}"), *self._announce(thread)]
 
     def all_running(self) -> list[Event]:
+        self._held_back.clear()
         return [event for thread in sorted(self._stopped) for event in self.running(thread)]
 
     def stopped(
-        self, thread: str, why: str, has_focus: bool, frames: list[Json], message: str | None
+        self,
+        thread: str,
+        why: str,
+        has_focus: bool,
+        frames: list[Json],
+        message: str | None,
+        may_resume: bool = False,
     ) -> list[Event]:
-        """`why` is DAP's reason. `message` is a logged value, or an exception breakpoint's id."""
-        if thread not in self._announced:
-            return []
+        """`why` is DAP's reason. `message` is a logged value, or an exception breakpoint's id.
+
+        `may_resume` is for a breakpoint that does not suspend, at which PyCharm resumes at once.
+        """
         reason = _REASONS.get(why, replies.STEP)
         if not (has_focus or reason == replies.JUMP):
-            reason, message = replies.PAUSE, None
-        elif self._is_suspended and reason in (replies.BREAKPOINT, replies.PAUSE):
+            self._held_back[thread] = frames
+            return self.show_held_back() if self._is_suspended else []
+        if self._is_suspended and reason in (replies.BREAKPOINT, replies.PAUSE):
             reason = replies.STEP
+        will_resume = may_resume and reason == replies.BREAKPOINT and not self._is_running_to_cursor
         if self._is_running_to_cursor:  # that was a single command, and no burst
             self._resumes.awaited, self._is_running_to_cursor = set(), False
+        events = self._stop(thread, reason, frames, message)
+        self._is_suspended = not will_resume
+        return events if will_resume else events + self.show_held_back()
+
+    def show_held_back(self) -> list[Event]:
+        """List the stops without the focus. If PyCharm shows no stop yet, it shows the first."""
+        self._is_suspended |= bool(self._held_back)
+        held = list(self._held_back.items())
+        return [e for thread, frames in held for e in self._stop(thread, replies.PAUSE, frames)]
+
+    def _stop(
+        self, thread: str, reason: int, frames: list[Json], message: str | None = None
+    ) -> list[Event]:
         events = self.running(thread)
+        if thread not in self._announced:
+            return events
         self._stopped.add(thread)
-        self._is_suspended = True
         return [*events, replies.stopped(thread, reason, frames, message)]
 
     def _announce(self, thread: str) -> list[Event]:
@@ -120,8 +147,12 @@ class Threads:
 
     def pause(self, thread: str) -> bool:
         """Return whether the job is to pause. It does so once for each press of Pause."""
-        is_running = thread in self._announced and thread not in self._stopped
-        return is_running and self._pauses.begins_with(thread, self._announced)
+        is_stopped = self._is_suspended and thread in self._stopped
+        return (
+            thread in self._announced
+            and not is_stopped
+            and self._pauses.begins_with(thread, self._announced)
+        )
 
     def note_move(self) -> None:
         self._is_suspended = self._has_cursor_breakpoint = False
