@@ -23,6 +23,9 @@ class IdTable(Generic[T]):
         self._by_id: dict[int, tuple[ThreadKey, T]] = {}
         self._by_thread: dict[ThreadKey, dict[T, int]] = {}
 
+    def __len__(self) -> int:
+        return len(self._by_id)
+
     def issue(self, thread: ThreadKey, value: T) -> int:
         issued = self._by_thread.setdefault(thread, {})
         if value not in issued:
