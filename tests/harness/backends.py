@@ -71,7 +71,9 @@ def _on_stand_in(folder):
 
 _NCCL_MARKS = [pytest.mark.nccl, pytest.mark.full]
 NCCL = [pytest.param(name, marks=_NCCL_MARKS) for name in ("nccl", "nccl2")]
-ALL = ["gloo", *NCCL]
+# For its time limit, CI runs a test that also runs on gloo on only one of NCCL's backends.
+ALL = ["gloo", NCCL[0], pytest.param("nccl2", marks=[*_NCCL_MARKS, pytest.mark.exhaustive])]
+EVERYWHERE_IN_CI = pytest.mark.parametrize("backend", ["gloo", *NCCL], indirect=True)
 ON_NCCL = pytest.mark.parametrize("backend", NCCL, indirect=True)  # for what gloo does not do
 ON_A_GPU = pytest.mark.parametrize(
     "backend", NCCL[:1], indirect=True

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import EXAMPLES, Script, wait_until
-from harness.backends import ON_A_GPU
+from harness.backends import EVERYWHERE_IN_CI, ON_A_GPU
 from harness.versions import HAS_RECORDER, NEEDS_RECORDER
 
 DISAGREE = """
@@ -242,6 +242,7 @@ def test_a_torch_that_hides_reduce_ops_gets_a_warning(distributed, backend, run)
 
 
 @pytest.mark.full
+@EVERYWHERE_IN_CI
 def test_a_mismatch_stops_in_the_debugger(distributed, debug):
     script = distributed(DISAGREE)
     job, editor = debug(script, n=3, options=["--check-collectives"])

@@ -8,7 +8,6 @@ from distdebug.mux.console.array_viewer import array_viewing, table_viewing
 from distdebug.mux.target.link import Refusal
 
 from harness import Refused
-from harness.backends import NCCL
 from harness.data_viewer import array, table
 
 A_SLICE = {"command": "x", "commandType": "SLICE"}
@@ -59,7 +58,7 @@ def test_a_bad_request_is_refused_with_its_reason(read, arguments, reason):
         read({"variableName": "x", **A_SLICE, **arguments})
 
 
-@pytest.mark.parametrize("backend", ["gloo", NCCL[0]], indirect=True)
+@pytest.mark.full
 def test_tensors_are_viewed_without_changing_or_blocking_the_job(distributed, backend, debug):
     script = distributed("""
         import torch.distributed._functional_collectives as functional

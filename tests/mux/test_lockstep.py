@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import EXAMPLES, Script
+from harness.backends import EVERYWHERE_IN_CI
 from harness.spares import WITH_SPARES, wait_for_spares
 from harness.versions import NEEDS_RECORDER, version_of
 
@@ -78,6 +79,7 @@ def test_a_two_by_two_mesh_advances_only_the_ranks_that_are_needed(distributed, 
 
 
 @pytest.mark.full
+@EVERYWHERE_IN_CI
 def test_a_rank_0_branch_holds_the_others_until_they_rejoin(distributed, debug):
     script = distributed("""
         x = torch.ones(1, device=device)

@@ -2,7 +2,7 @@
 
 import re
 
-from harness.backends import ABORT_AT_ONCE, ON_NCCL
+from harness.backends import ABORT_AT_ONCE, EVERYWHERE_IN_CI, ON_NCCL
 from harness.versions import needs_torch, version_of
 
 EVERY_TIMEOUT = """
@@ -113,6 +113,7 @@ def test_the_barrier_after_init_and_detail_mode_wait_too(plain, run):
     assert run("-n", 2, script, env=env).out.count("survived") == 2
 
 
+@EVERYWHERE_IN_CI
 def test_a_real_pause_outlasts_the_scripts_timeout(distributed, debug):
     job, editor = debug(distributed(SHORT_TIMEOUT), "reduce")
     editor.stop(0)
