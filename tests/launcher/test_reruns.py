@@ -293,3 +293,20 @@ def test_warm_ranks_form_a_group_and_draw_their_own_numbers(watch, write, option
     job.expect(WAITING, 2)
     draws = " ".join(re.findall("second 2 True (.*)", job.out)).split()
     assert len(set(draws)) == 6 and "cold" not in job.err and "warning" not in job.err
+
+
+@pytest.mark.full
+def test_the_variables_that_we_set_for_nccl_do_not_stop_torchs_lazy_imports_being_preloaded(
+    watch, gloo
+):
+    """--post-mortem sets them as the group is made, as a debugger does."""
+    script = gloo("""
+        print("first", "torch._dynamo" in sys.modules)
+        import torch._dynamo  # as an optimizer does
+        dist.destroy_process_group()
+        import heavy
+    """)
+    job = watch(script, "--post-mortem", "--port", 0, n=1)
+    edit(script, "first", "second")
+    job.expect(WAITING, 2)
+    assert re.findall(r"(?:first|second) \w+", job.out) == ["first False", "second True"]

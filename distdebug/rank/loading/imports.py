@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -19,8 +20,9 @@ from distdebug.rank.core.patching import Function, assign
 from distdebug.rank.debugger import lifecycle as debugger
 
 machinery: Any = vars(importlib)["_bootstrap"]
-# torch's lazy imports read only environment variables whose names contain one of these.
-_TORCH_VARIABLES = ("TORCH", "TRITON")
+# The environment variables that torch's lazy imports may read. TORCH_NCCL_* are read only by a
+# process group, and distdebug sets some of them itself in the middle of the script.
+_TORCH_VARIABLES = re.compile("TORCH(?!_NCCL_)|TRITON")
 
 
 class _ImportLog:
@@ -41,7 +43,7 @@ class _ImportLog:
         # A warm rerun checks the environment only at a package's first import.
         changed = changes(self.last_env, step.env)
         if step.package == "torch":
-            return not any(part in name for name in changed for part in _TORCH_VARIABLES)
+            return not any(map(_TORCH_VARIABLES.search, changed))
         return not changed
 
 
