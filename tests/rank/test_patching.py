@@ -199,3 +199,18 @@ def test_the_registry_lists_all_of_our_code_in_torch_each_wrapped_once(write, ru
         "[rank 0] nested []",
         "[rank 0] listed True",
     ]
+
+
+@pytest.mark.full
+def test_a_rank_answers_while_torch_is_missing_from_sys_modules(gloo, launch, status, tmp_path):
+    """importlib takes a module out for a moment, as its import ends."""
+    script = gloo("""
+        module = sys.modules.pop("torch")
+        while not os.path.exists("go"): time.sleep(0.01)  # @missing
+        sys.modules["torch"] = module
+    """)
+    job = launch("-n", 1, script)
+    line = script.line("missing")
+    status(lambda found: found["ranks"][0]["line"] == line or "warning" in job.err)
+    (tmp_path / "go").touch()
+    assert job.wait() == 0 and "warning" not in job.err

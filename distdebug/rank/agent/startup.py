@@ -23,7 +23,7 @@ from distdebug.model.rank_setup import (
 from distdebug.rank import frameworks
 from distdebug.rank.agent import collective_check, destroy_group, handlers, shutdown, stdin
 from distdebug.rank.c10d import last_calls, rendezvous, timeouts, waits
-from distdebug.rank.core import backward, channel, frames, import_hook
+from distdebug.rank.core import backward, channel, frames, import_hook, patching
 from distdebug.rank.cuda import graph_capture
 from distdebug.rank.debugger import dataloader, eager, native_threads, stops
 from distdebug.rank.debugger import lifecycle as debugger
@@ -107,6 +107,7 @@ _STEPS: list[tuple[set[str], Callable[[RankSetup], object]]] = [
 
 
 def _adapt_torch(torch: Any, setup: RankSetup) -> None:
+    patching.note_torch_loaded(torch)
     if warning := versions.untested_torch(str(torch.__version__)):
         channel.notice(f"warning: {warning}")
     steps: list[tuple[bool, str, Callable[[Any], None]]] = [

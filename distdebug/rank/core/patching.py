@@ -22,6 +22,7 @@ _F = TypeVar("_F", bound=Function)
 
 patches: dict[tuple[Any, str], Patch] = {}  # by module or class, and attribute
 _to_hide: list[tuple[CodeType, bool]] = []  # code to hide from the compiler once torch has loaded
+_torch: Any = None
 
 
 class Refusal(RuntimeError):
@@ -234,7 +235,13 @@ def _tell_compiler(torch: Any) -> None:
 
 def loaded_torch() -> Any:
     """torch if the script has imported it, else None."""
-    return sys.modules.get("torch")
+    return _torch or sys.modules.get("torch")
+
+
+def note_torch_loaded(torch: Any) -> None:
+    """As an import ends, our threads can find its module missing from sys.modules for a moment."""
+    global _torch
+    _torch = torch
 
 
 def short_name(constant: object) -> str:
