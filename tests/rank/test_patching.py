@@ -205,7 +205,9 @@ def test_the_registry_lists_all_of_our_code_in_torch_each_wrapped_once(write, ru
 def test_a_rank_answers_while_torch_is_missing_from_sys_modules(gloo, launch, status, tmp_path):
     """importlib takes a module out for a moment, as its import ends."""
     script = gloo("""
+        from distdebug.rank.c10d import flight_recorder
         module = sys.modules.pop("torch")
+        print([record.name for record in flight_recorder.recent()], "torch" in sys.modules)
         while not os.path.exists("go"): time.sleep(0.01)  # @missing
         sys.modules["torch"] = module
     """)
@@ -214,3 +216,4 @@ def test_a_rank_answers_while_torch_is_missing_from_sys_modules(gloo, launch, st
     status(lambda found: found["ranks"][0]["line"] == line or "warning" in job.err)
     (tmp_path / "go").touch()
     assert job.wait() == 0 and "warning" not in job.err
+    assert job.out == "[rank 0] ['barrier'] False\n"

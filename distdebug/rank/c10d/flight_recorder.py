@@ -239,6 +239,8 @@ def _read(recorder: str, with_lines: bool = False) -> list[Record]:
     is_unreliable = not status or any(r.kind == TRANSFER or r.is_connecting for r in records)
     is_stale = seen != version or (recorder == GPU and is_unreliable)
     with_lines = with_lines and (is_stale or not all(record.is_done for record in records))
+    # A dump with lines imports torch, which would load it again if it were not in sys.modules.
+    with_lines &= "torch" in sys.modules
     if is_stale or (with_lines and not has_lines):
         known = groups.by_name()
         members = {name: groups.members(group) for name, group in known.items()}
