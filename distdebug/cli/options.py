@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from distdebug.model.ranks import MAX_RANKS
-from distdebug.model.spec import DEFAULT_HANG_AFTER
+from distdebug.model.spec import DEFAULT_GRACE, DEFAULT_HANG_AFTER
 
 
 def _option(
@@ -83,12 +83,18 @@ RUN_OPTIONS = [
         "--nproc-per-node",
         "--nproc_per_node",
         name="nproc",
-        default="auto",
         metavar="N",
         help=f"How many ranks, up to {MAX_RANKS}. The default, auto, is the visible GPUs, else 2.",
     ),
     MODULE,
     *_DEBUGGING_OPTIONS,
+    _option(
+        "--grace",
+        "--shutdown-timeout",
+        "--shutdown_timeout",
+        metavar="S",
+        help=f"How many seconds a rank may clean up after it is told to stop: {DEFAULT_GRACE:g}.",
+    ),
     _option("--gpus", metavar="LIST", help="Use only these of the visible GPUs, such as 5,7."),
     _flag("--share-gpus", "Run more ranks than there are GPUs: device numbers wrap round."),
     _flag("--cpu", "Emulate CUDA and NCCL on the CPU and gloo."),

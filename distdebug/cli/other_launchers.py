@@ -24,7 +24,7 @@ def _never(value: str) -> bool:
 
 
 # For each flag: a test for the values that distdebug can honour, and why it refuses the others.
-_LIMITED: dict[str, tuple[Callable[[str], bool], str]] = {
+LIMITED: dict[str, tuple[Callable[[str], bool], str]] = {
     "nnodes": (lambda value: value in ("1", "1:1"), _ONE_MACHINE),
     "num-nodes": (lambda value: value in ("1", "-1"), _ONE_MACHINE),
     "node-rank": (lambda value: value == "0", _ONE_MACHINE),
@@ -46,15 +46,26 @@ _LIMITED: dict[str, tuple[Callable[[str], bool], str]] = {
     "duplicate-stdout-filters": (_never, "--log-dir keeps all output"),
     "duplicate-stderr-filters": (_never, "--log-dir keeps all output"),
     "numa-binding": (_never, "ranks are not bound to CPUs"),
-    "signals-to-handle": (_never, "SIGINT, SIGTERM, SIGHUP and SIGQUIT always end the job"),
-    "shutdown-timeout": (_never, "ranks are killed 1.5 s after they are told to end"),
+    "signals-to-handle": (
+        lambda value: set(value.split(",")) == {"SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"},
+        "SIGINT, SIGTERM, SIGHUP and SIGQUIT always end the job",
+    ),
+    "print-completion": (_never, "it is for torchrun's own command line"),
 }
-_REFUSED_SWITCHES = {
+REFUSED_SWITCHES = {
     "no-python": "ranks must be Python programs",
     "virtual-local-rank": "LOCAL_RANK is always the true one",
 }
 # These steer torchrun's agent or ssh, or ask for what distdebug always does.
-_WITHOUT_EFFECT = ("monitor-interval", "start-method", "rdzv-conf", "ssh-port", "tee")
+_WITHOUT_EFFECT = (
+    "monitor-interval",
+    "start-method",
+    "rdzv-conf",
+    "exit-barrier-timeout",
+    "ssh-port",
+    "tee",
+    "log-line-prefix-template",
+)
 _SWITCHES_WITHOUT_EFFECT = ("standalone", "run-path", "use-env")
 _HONOURED = ("rdzv-endpoint", "rdzv-id", "role", "local-ranks-filter", "master-port")
 _SHORT = {"host": ["-H", "-host"], "redirects": ["-r"], "tee": ["-t"], "nnodes": ["--nnode"]}
@@ -68,19 +79,19 @@ def _hidden(flag: str, **settings: Any) -> click.Option:
 
 OPTIONS = [
     *(_hidden(flag, envvar=f"DISTDEBUG_{flag.upper().replace('-', '_')}") for flag in _HONOURED),
-    *(_hidden(flag) for flag in (*_LIMITED, *_WITHOUT_EFFECT)),
-    *(_hidden(flag, is_flag=True) for flag in (*_REFUSED_SWITCHES, *_SWITCHES_WITHOUT_EFFECT)),
+    *(_hidden(flag) for flag in (*LIMITED, *_WITHOUT_EFFECT)),
+    *(_hidden(flag, is_flag=True) for flag in (*REFUSED_SWITCHES, *_SWITCHES_WITHOUT_EFFECT)),
     click.Option(["--nproc", "short_nproc"], hidden=True),  # torchrun takes abbreviations
 ]
 
 
 def check(values: dict[str, Any]) -> None:
     """Raise UsageError for a flag of another launcher that cannot be honoured."""
-    for flag, (can_honour, reason) in _LIMITED.items():
+    for flag, (can_honour, reason) in LIMITED.items():
         value = values.get(flag.replace("-", "_"))
         if value is not None and not can_honour(value):
             raise UsageError(f"{_both(flag)} {value} cannot be honoured: {reason}; leave it out")
-    for flag, reason in _REFUSED_SWITCHES.items():
+    for flag, reason in REFUSED_SWITCHES.items():
         if values.get(flag.replace("-", "_")):
             raise UsageError(f"{_both(flag)} cannot be honoured: {reason}; leave it out")
 

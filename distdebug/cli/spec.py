@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import shutil
 import subprocess
@@ -11,11 +13,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from distdebug.cli import other_launchers
+from distdebug.cli.torchrun_variables import TorchrunVariables
 from distdebug.host import gpus
 from distdebug.model.errors import UsageError
 from distdebug.model.printable import printable
 from distdebug.model.ranks import MAX_RANKS, as_count, parse_ranks
-from distdebug.model.spec import JobSpec
+from distdebug.model.spec import DEFAULT_GRACE, JobSpec
 
 _DEFAULT_WITHOUT_GPUS = 2
 _CHECK_SECONDS = 20.0
@@ -47,18 +50,23 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
     other_launchers.check(values)
     if not command:
         raise UsageError("name the script to run: distdebug run -n 4 train.py")
-    nproc = values.get("short_nproc") or values["nproc"]
-    visible = _gpus(values, are_counted=nproc in ("auto", "gpu"))
-    world_size = _world_size(nproc, visible or [])
+    values = {**values, "nproc": values.get("short_nproc") or values["nproc"]}
+    defaults = TorchrunVariables(values, say)
+    defaults.take_simple_options(command[0])
+    for variable in ("PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"):
+        defaults.take("grace", variable, _grace)
+    visible = _gpus(values, are_counted=values["nproc"] in (None, "auto", "gpu"))
+    defaults.take("nproc", "PET_NPROC_PER_NODE", lambda text: _world_size(text, visible or []))
+    world_size = _world_size(values["nproc"], visible or [])
     if values["fork"] and sys.platform != "linux":
         raise UsageError("--fork is safe only on Linux; leave it out")
     possible = _possible_ranks(world_size)
     debugging = _debugging(values, possible)
     show_ranks = _rank_set("--show-ranks", values["show_ranks"], possible)
     if show_ranks is None:
-        show_ranks = _rank_set(
-            "--local-ranks-filter", values.get("local_ranks_filter") or None, world_size
-        )
+        parse_filter = functools.partial(_rank_set, "--local-ranks-filter", world_size=world_size)
+        defaults.take("local_ranks_filter", "PET_LOCAL_RANKS_FILTER", parse_filter)
+        show_ranks = parse_filter(values.get("local_ranks_filter") or None)
     python = find_interpreter(values["python"])
     if not values["is_module"]:
         check_script(command[0])
@@ -71,6 +79,7 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
         args=tuple(command[1:]),
         world_size=world_size,
         run_id=str(uuid.uuid4()),
+        grace=_grace(values["grace"]),
         gpus=None if visible is None else tuple(visible),
         picks_gpus=values["gpus"] is not None,
         share_gpus=values["share_gpus"],
@@ -100,7 +109,9 @@ def build_served_spec(values: dict[str, Any]) -> JobSpec:
     # Once `serve` has exited, only the script's own timeouts can end a hang.
     is_only_watched = not (values["debug_rank"] or values["terminal"] or values["post_mortem"])
     values["keep_timeouts"] |= values["exit_on_hang"] and is_only_watched
-    return JobSpec("", "", False, (), size, str(uuid.uuid4()), **_debugging(values, size))
+    return JobSpec(
+        "", "", False, (), size, str(uuid.uuid4()), grace=None, **_debugging(values, size)
+    )
 
 
 def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
@@ -128,7 +139,8 @@ def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
         raise UsageError("--terminal is not for an editor's configuration; leave it out")
     other_launchers.store_port(values)
     _hang_after(values["hang_after"])
-    counted_later = values["nproc"] in ("auto", "gpu", "cpu")
+    _grace(values["grace"])
+    counted_later = values["nproc"] in (None, "auto", "gpu", "cpu")
     world_size = MAX_RANKS if counted_later else _possible_ranks(_world_size(values["nproc"], []))
     _check_placement(values)
     _rank_set("--debug-rank", values["debug_rank"], world_size)
@@ -142,6 +154,19 @@ def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
 def _hang_after(seconds: float) -> float:
     if not seconds > 0:
         raise UsageError(f"--hang-after {seconds:g} cannot work; give seconds above 0, such as 30")
+    return seconds
+
+
+def _grace(text: str | None) -> float:
+    try:
+        seconds = DEFAULT_GRACE if text is None else float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise UsageError(
+            f"--grace (--shutdown-timeout) {text!s:.40} cannot work; "
+            "give a number of seconds, 0 or more"
+        )
     return seconds
 
 
@@ -164,7 +189,8 @@ def _gpus(values: dict[str, Any], are_counted: bool) -> list[str] | None:
     return visible
 
 
-def _world_size(text: str, visible: Sequence[str]) -> int:
+def _world_size(text: str | None, visible: Sequence[str]) -> int:
+    text = "auto" if text is None else text
     if text == "cpu":
         count = os.cpu_count() or 1
     elif text in ("auto", "gpu"):

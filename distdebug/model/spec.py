@@ -9,6 +9,7 @@ DEFAULT_HOST = "127.0.0.1"
 EDITOR_RANKS_VARIABLE = "DISTDEBUG_EDITOR_RANKS"
 DEFAULT_PORT = 5678
 DEFAULT_HANG_AFTER = 30.0
+DEFAULT_GRACE = 10.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class JobSpec:
     is_from_adapter: bool = False  # an editor has started the job, through `distdebug adapter`
     hang_after: float = DEFAULT_HANG_AFTER
     exit_on_hang: bool = False
+    grace: float | None = DEFAULT_GRACE  # None if another launcher ends the ranks
     check_collectives: bool = False
     gpus: tuple[str, ...] | None = None  # the ranks' GPUs; None until nvidia-smi is asked
     picks_gpus: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -40,8 +41,18 @@ def plan_ranks(
         argv = [spec.python, BOOT_FILE, *(["-m"] if spec.is_module else []), spec.target]
         if spec.pass_local_rank:
             argv.append(f"--local-rank={rank}")
-        plans.append(RankPlan(rank, [*argv, *spec.args], env))
+        plans.append(RankPlan(rank, [*argv, *(_for_rank(arg, rank) for arg in spec.args)], env))
     return plans
+
+
+def _for_rank(argument: str, rank: int) -> str:
+    """Fill in `${local_rank}` or `$local_rank`, as torchrun does.
+
+    torchrun also turns `$$` into `$` in every argument. Here, one without the macro is left alone.
+    """
+    if "$local_rank" not in argument and "${local_rank}" not in argument:
+        return argument
+    return string.Template(argument).safe_substitute(local_rank=rank)
 
 
 def setup_for(

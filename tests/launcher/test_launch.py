@@ -126,6 +126,7 @@ def test_stdin_goes_to_one_rank(plain, launch):
         "--nproc-per-node 3 --rdzv-backend c10d --rdzv_endpoint localhost:0 --rdzv-id 7 --tee 3",
         "--nproc_per_node 3 --host localhost --num_nodes 1",
         "--nproc 3",
+        "-n 3 --shutdown-timeout 30 --exit_barrier_timeout 60 --log-line-prefix-template ${rank}:",
     ],
 )
 def test_other_launchers_command_lines_work(plain, run, flags):
@@ -150,6 +151,16 @@ def test_the_legacy_argument_is_opt_in(plain, run):
     assert printed(run("--pass-local-rank", script, "x")) == [
         ["--local-rank=0", "x"],
         ["--local-rank=1", "x"],
+    ]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [[], ["--fork"]])
+def test_the_local_rank_is_filled_into_arguments(plain, run, options):
+    script = plain("import json; print(json.dumps(sys.argv[1:]))")
+    given = ["--out=r${local_rank}.pt", "$local_rank", "$${local_rank}", "${rank}", "a$$b"]
+    assert printed(run(*options, script, *given)) == [
+        [f"--out=r{rank}.pt", str(rank), "${local_rank}", "${rank}", "a$$b"] for rank in range(2)
     ]
 
 
