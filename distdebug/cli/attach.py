@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+from distdebug.display import direct
 from distdebug.model.errors import UsageError
 
 
@@ -31,7 +32,5 @@ def attach(job: str | None, listen: bool, port: int | None) -> int:
 
         return asyncio.run(terminal.attach(control_socket.open_session(found)))
     address = control_socket.ask(found, "listen", port=port)["address"]
-    click.echo(
-        f"distdebug: waiting for a debugger on {address} ... (job {found.pid} runs on)", err=True
-    )
+    direct.say(f"waiting for a debugger on {address} ... (job {found.pid} runs on)")
     return 0

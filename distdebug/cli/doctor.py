@@ -17,6 +17,7 @@ def doctor(python: str | None) -> int:
     The output holds no secret, so it can go into a bug report.
     """
     from distdebug.cli.spec import find_interpreter
+    from distdebug.display import direct
     from distdebug.doctor import machine, software, trial
     from distdebug.doctor.findings import FAILED, Finding
     from distdebug.model.printable import printable
@@ -24,7 +25,7 @@ def doctor(python: str | None) -> int:
     def passes(findings: Iterable[Finding]) -> bool:
         levels = set()
         for finding in findings:
-            click.echo("\n".join(map(printable, finding.lines())))
+            direct.answer("\n".join(map(printable, finding.lines())))
             levels.add(finding.level)
         return FAILED not in levels
 
@@ -43,5 +44,5 @@ def doctor(python: str | None) -> int:
         checks.append(trial.run_trial(python, found))
     results = [passes(check) for check in checks]
     if not can_try:
-        click.echo("The trial run is left out until the failures above are mended.")
+        direct.answer("The trial run is left out until the failures above are mended.")
     return 0 if can_try and all(results) else 1

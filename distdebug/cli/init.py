@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from distdebug.cli import options, other_launchers
+from distdebug.cli.script_command import ScriptCommand
+from distdebug.display import direct
 
 if TYPE_CHECKING:
     from distdebug.editors.setup import RunSetup
@@ -29,7 +31,7 @@ def init() -> None:
 def _editor_command(summary: str) -> Callable[[Callable[..., int]], click.Command]:
     return init.command(
         short_help=summary,
-        context_settings={"allow_interspersed_args": False},
+        cls=ScriptCommand,
         params=[
             click.Option(
                 ["--force"], is_flag=True, help="Overwrite generated files that were changed."
@@ -93,5 +95,5 @@ def _relative(path: str) -> str:
 
 def _report(lines: list[str]) -> int:
     for line in lines:
-        click.echo(f"distdebug: {line}", err=True)
+        direct.say(line)
     return 0

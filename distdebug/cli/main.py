@@ -16,9 +16,11 @@ from distdebug.cli.join import join
 from distdebug.cli.run import run
 from distdebug.cli.serve import serve
 from distdebug.cli.status import status
+from distdebug.display import direct
 from distdebug.model import debug_log
 from distdebug.model.errors import UsageError
-from distdebug.model.printable import printable
+from distdebug.model.streams import STDERR, STDOUT
+from distdebug.model.writing import is_out_of_space
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -33,28 +35,46 @@ for command in (run, attach, status, init, serve, join, doctor, adapter):
 
 def main() -> None:
     try:
+        exit_code = _run_command()
+    except OSError as error:
+        if not is_out_of_space(error):
+            raise
+        direct.say(f"cannot write {error.filename or 'the output'} ({error.strerror})")
+        _discard_buffered_output()
+        exit_code = 1
+    sys.exit(exit_code or int(direct.has_lost_errors))
+
+
+def _run_command() -> int:
+    try:
         if os.name == "nt":
             raise UsageError("native Windows is not supported; run distdebug inside WSL")
         _fill_standard_descriptors()
         if sys.argv[1:2] != ["join"]:  # a rank reports to `serve`, which may be on another machine
-            debug_log.open_if_asked()
+            debug_log.open_if_asked(direct.say)
             debug_log.log.info("distdebug %s on Python %s", distdebug.__version__, sys.version)
-        sys.exit(commands.main(sys.argv[1:] or ["--help"], "distdebug", standalone_mode=False))
+        return commands.main(sys.argv[1:] or ["--help"], "distdebug", standalone_mode=False) or 0
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         name = context.command_path if context else "distdebug"
-        _refuse(f"{error.format_message().rstrip('.')}; see `{name} --help`")
+        return _refuse(f"{error.format_message().rstrip('.')}; see `{name} --help`")
     except UsageError as error:
-        _refuse(str(error), error.details)
+        return _refuse(str(error), error.details)
     except click.Abort:
-        sys.exit(130)
+        return 130
 
 
-def _refuse(message: str, details: str = "") -> None:
-    click.echo(f"distdebug: {printable(message)}", err=True)
+def _refuse(message: str, details: str = "") -> int:
+    direct.say(message)
     if details:
-        click.echo(details)
-    sys.exit(2)
+        direct.answer(details)
+    return 2
+
+
+def _discard_buffered_output() -> None:
+    """Python would try to write it again at exit, and print an error of its own."""
+    for stream in (STDOUT, STDERR):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _fill_standard_descriptors() -> None:

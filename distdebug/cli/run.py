@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import shlex
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from distdebug.cli import options, other_launchers
+from distdebug.cli.script_command import ScriptCommand
+from distdebug.display import direct
+from distdebug.model.printable import printable, shell_word
 
 if TYPE_CHECKING:
     from distdebug.dap.channel import Channel
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 @click.command(
     short_help="Start the ranks of a job, and debug them.",
-    context_settings={"allow_interspersed_args": False},
+    cls=ScriptCommand,
     params=[*options.RUN_OPTIONS, *other_launchers.OPTIONS, options.command_argument()],
 )
 def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -> int:
@@ -60,12 +62,19 @@ def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -
         values["debug_rank"] = values["debug_rank"] or os.environ.get(EDITOR_RANKS_VARIABLE) or "0"
     spec = build_spec(command, values)
     if dry_run:
-        click.echo(os.fsencode(describe_plan(spec, as_json)))
+        direct.answer(describe_plan(spec, as_json))
         return 0
 
+    prompts: list[Prompt] = []
+
+    def open_prompt(channel: Channel, screen: Screen, keyboard: Keyboard) -> Prompt:
+        prompts.append(make_prompt(channel, screen, keyboard))
+        return prompts[-1]
+
     async def launch() -> int:
-        prompt = None if outer else make_prompt
-        return await LaunchedJob(spec, fallback, make_prompt=prompt, front_end=front_end).run()
+        opener = None if outer else open_prompt
+        exit_code = await LaunchedJob(spec, fallback, make_prompt=opener, front_end=front_end).run()
+        return 2 if any(prompt.has_refused_input for prompt in prompts) else exit_code
 
     return asyncio.run(launch())
 
@@ -91,11 +100,11 @@ def describe_plan(spec: JobSpec, as_json: bool) -> str:
         ]
         return json.dumps({"schema": 1, "ranks": ranks}, indent=2)
     shared = {k: v for k, v in plans[0].env.items() if all(p.env[k] == v for p in plans)}
-    lines = ["on every rank:", *(f"  {k}={shlex.quote(v)}" for k, v in shared.items())]
+    lines = ["on every rank:", *(f"  {k}={shell_word(v)}" for k, v in shared.items())]
     for plan in plans:
         notes = [f"GPU {gpu_of[plan.rank]}" if gpu_of[plan.rank] else "no GPU"]
         notes += ["debugged"] if plan.rank in spec.debug_ranks else []
         lines.append(f"rank {plan.rank} ({', '.join(notes)}):")
-        lines += [f"  {k}={shlex.quote(v)}" for k, v in plan.env.items() if k not in shared]
-        lines.append(f"  {shlex.join(plan.argv)}")
-    return "\n".join(lines)
+        lines += [f"  {k}={shell_word(v)}" for k, v in plan.env.items() if k not in shared]
+        lines.append(f"  {' '.join(map(shell_word, plan.argv))}")
+    return "\n".join(map(printable, lines))

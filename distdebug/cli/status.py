@@ -16,12 +16,13 @@ def status(job: str | None, as_json: bool) -> int:
     import json
 
     from distdebug.diagnosis.status_text import in_full
+    from distdebug.display import direct
     from distdebug.host import jobs
     from distdebug.launcher.jobs import control_socket
     from distdebug.model.printable import printable
 
     found = control_socket.ask(jobs.find(job), "status")["status"]
-    click.echo(
+    direct.answer(
         json.dumps(found, indent=2) if as_json else "\n".join(map(printable, in_full(found)))
     )
     return 0

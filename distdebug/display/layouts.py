@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from distdebug.model import cells
 from distdebug.model.process_id import ProcessId
 
 Author = ProcessId | str  # a process of the job, or one of the two labels below
@@ -16,10 +19,10 @@ OURS = "distdebug: "
 ANSWER = ""  # the prompt's lines have no label
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
 _PARENTS_COLOUR = 95
-_STYLE = r"\x1b\[[0-9;:]*m"
+_REMEMBERED_LINES = 256
 _CONTROL = re.compile(
-    rf"(?P<style>{_STYLE})|(?P<byte>[\udc80-\udcff])"
-    r"|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0a-\x1f\x7f-\x9f]"
+    rf"(?P<style>{cells.STYLE.pattern})|(?P<byte>[\udc80-\udcff])"
+    rf"|{cells.CODE.pattern}|[\x00-\x08\x0a-\x1f\x7f-\x9f]"
 )
 
 
@@ -60,7 +63,7 @@ class PlainLayout:
             self.close_line()
             self._write(source[1], prefix + f"\n{prefix}".join(lines) + "\n")
         if unfinished:
-            self._partials.setdefault(source, _Partial()).text = " ".join(unfinished)
+            self._partials.setdefault(source, _Partial()).text = " ".join(filter(None, unfinished))
 
     def tick(self, patience: int) -> None:
         """Show the unfinished lines that have been held for more than `patience` ticks."""
@@ -85,35 +88,77 @@ class PlainLayout:
 class TerminalLayout:
     """Owns a terminal's bottom rows: one per unfinished line, below the lines that scroll."""
 
-    def __init__(self, write: Write, colour: bool, height: Callable[[], int]) -> None:
+    def __init__(self, write: Write, colour: bool, size: Callable[[], os.terminal_size]) -> None:
         self._write = write
         self._colour = colour
-        self._height = height
+        self._size = size
         self._live: dict[Source, list[str]] = {}
         self._drawn = 0
+        # The lines that are known to stand right above the live rows.
+        self._scrolled: deque[tuple[Source, str]] = deque(maxlen=_REMEMBERED_LINES)
         self.hides_unfinished = False  # while the prompt has the bottom row
 
-    def show(self, source: Source, lines: list[str], unfinished: list[str]) -> None:
+    def show(
+        self, source: Source, lines: list[str], unfinished: list[str], reopened: Sequence[str] = ()
+    ) -> None:
         if unfinished:
             self._live[source] = unfinished
         else:
             self._live.pop(source, None)
-        text = f"\x1b[{self._drawn - 1}A" if self._drawn > 1 else ""
-        text += "\r\x1b[J" if self._drawn else ""
-        text += "".join(self._render(source, line) + "\n" for line in lines)
-        rows = [
-            self._render(owner, row[:1000]) for owner, rows in self._live.items() for row in rows
-        ]
-        rows = [] if self.hides_unfinished else rows[: max(1, self._height() - 1)]
+        size = self._size()
+        new = [(source, line) for line in lines]
+        climb = max(self._drawn - 1, 0)
+        for line in reopened:
+            climb += self._take_back((source, line), new, size.lines - 1 - climb, size.columns)
+        text = f"\x1b[{climb}A" if climb else ""
+        text += "\r\x1b[J" if climb or self._drawn else ""
+        text += "".join(self._render(*line) + "\n" for line in new)
+        self._scrolled.extend(new)
+        if self.hides_unfinished:  # the prompt's own line will come between
+            self._scrolled.clear()
+        rows = [] if self.hides_unfinished else self._live_rows(size)
         if rows:  # turn wrapping off, so that the count of rows to erase is right
             text += "\x1b[?7l" + "\n".join(rows) + "\x1b[?7h"
         self._drawn = len(rows)
         self._write(source[1], text)
 
+    def _take_back(
+        self, line: tuple[Source, str], new: list[tuple[Source, str]], reach: int, columns: int
+    ) -> int:
+        """Remove a finished line, and return how many more rows must be erased for that.
+
+        The lines below it are moved to `new`, to be written again. A line that has scrolled off
+        the terminal stays.
+        """
+        erased = 0
+        if line not in new and line in self._scrolled:
+            below = []
+            for other in reversed(self._scrolled):
+                erased += cells.height(self._render(*other), columns)
+                below.append(other)
+                if erased > reach:
+                    return 0
+                if other == line:
+                    break
+            new[:0] = reversed([self._scrolled.pop() for _ in below])
+        if line in new:
+            del new[-1 - new[::-1].index(line)]
+        return erased
+
+    def _live_rows(self, size: os.terminal_size) -> list[str]:
+        shown = []
+        for source, rows in self._live.items():
+            rows = [cells.split(row, size.columns)[0] for row in rows]
+            # With tqdm's position=rank, each bar has blank rows above it.
+            if used := [place for place, row in enumerate(rows) if not cells.is_blank(row)]:
+                shown += [self._render(source, row) for row in rows[used[0] : used[-1] + 1]]
+        return shown[: max(1, size.lines - 1)]
+
     def forget_rows(self, author: Author) -> None:
         """Stop redrawing unfinished rows, since the terminal has echoed something after them."""
         self._live = {source: rows for source, rows in self._live.items() if source[0] != author}
         self._drawn = 0
+        self._scrolled.clear()
 
     def tick(self, patience: int) -> None:
         """Do nothing: a terminal shows unfinished lines at once."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from distdebug.display.layouts import ANSWER, OURS, Author, PlainLayout, TerminalLayout, Write
 from distdebug.display.writer import Writer
+from distdebug.model.cells import STYLE
+from distdebug.model.printable import printable
 from distdebug.model.streams import STDERR, STDIN, STDOUT
 
 _TICK_SECONDS = 0.5
@@ -48,17 +50,37 @@ class Screen:
         self._mirror = PlainLayout(write) if write else None
         self._mirrors_ranks = with_ranks
 
-    def show(self, author: Author, stream: int, lines: list[str], unfinished: list[str]) -> None:
-        self._layouts[stream].show((author, stream), lines, unfinished)
+    @property
+    def redrawn_streams(self) -> set[int]:
+        """The streams that go to a terminal, on which rows can be drawn again."""
+        return {s for s, layout in self._layouts.items() if isinstance(layout, TerminalLayout)}
+
+    def show(
+        self,
+        author: Author,
+        stream: int,
+        lines: list[str],
+        unfinished: list[str],
+        reopened: Sequence[str] = (),
+    ) -> None:
+        """`reopened` are lines, earlier ones or these, that have become unfinished again."""
+        layout = self._layouts[stream]
+        if isinstance(layout, TerminalLayout):
+            layout.show((author, stream), lines, unfinished, reopened)
+        else:
+            layout.show((author, stream), lines, unfinished)
         if self._mirror and self._mirrors_ranks:
             self._mirror.show((author, stream), lines, unfinished)
 
     def say(self, text: str, author: Author = OURS, mirrored: bool = True) -> None:
         """Print a line of our own, or with an author, a part of a report that quotes a rank."""
         self.show_unfinished()
+        lines = text.splitlines()
+        if author == OURS:  # it may quote a path, or an exception's coloured message
+            lines = [printable(STYLE.sub("", line).expandtabs()) for line in lines]
         for layout in (self._layouts[STDERR], self._mirror if mirrored else None):
             if layout:
-                layout.show((author, STDERR), text.splitlines(), [])
+                layout.show((author, STDERR), lines, [])
 
     def answer_on_terminal(self, is_wanted: bool) -> None:
         """Send the prompt's lines to the terminal, even if the job's output is redirected."""
@@ -145,7 +167,7 @@ class Screen:
     def _layout_for(self, stream: int) -> PlainLayout | TerminalLayout:
         if not self._is_styled(stream):
             return PlainLayout(self._writer.write)
-        return TerminalLayout(self._write, _has_colour(), lambda: _height(stream))
+        return TerminalLayout(self._write, _has_colour(), lambda: size_of(stream))
 
     def _is_styled(self, stream: int) -> bool:
         return os.isatty(stream) and os.environ.get("TERM") != "dumb"
@@ -155,8 +177,9 @@ def _has_colour() -> bool:
     return not os.environ.get("NO_COLOR")
 
 
-def _height(stream: int) -> int:
+def size_of(stream: int) -> os.terminal_size:
     try:
-        return os.get_terminal_size(stream).lines or 24
+        columns, rows = os.get_terminal_size(stream)
     except OSError:
-        return 24
+        columns = rows = 0
+    return os.terminal_size((columns or 80, rows or 24))

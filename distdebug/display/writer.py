@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import queue
-import select
 import threading
 from collections.abc import Callable
+
+from distdebug.display import direct
+from distdebug.model.streams import STDERR
+from distdebug.model.writing import encoded, is_out_of_space, write_all
 
 _HIGH_WATER_BYTES = 1 << 20
 
@@ -19,23 +21,20 @@ class Writer:
     def __init__(
         self, on_pressure: Callable[[bool], None], on_error: Callable[[OSError], None]
     ) -> None:
+        """`on_error` gets each descriptor's first error. Later text is still tried."""
         self._on_pressure = on_pressure
         self._on_error = on_error
         self._queue: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
         self._waiting = 0
         self._is_full = False
-        self._broken: set[int] = set()
+        self._failed: set[int] = set()
         self._loop = asyncio.get_running_loop()
         self.idle = asyncio.Event()
         self.idle.set()
         threading.Thread(target=self._run, name="distdebug output", daemon=True).start()
 
     def write(self, descriptor: int, text: str) -> None:
-        try:
-            data = text.encode(errors="surrogateescape")
-        except UnicodeEncodeError:
-            data = text.encode(errors="backslashreplace")
-        if data:
+        if data := encoded(text):
             self._queue.put((descriptor, data))
             self._account(len(data))
 
@@ -54,18 +53,11 @@ class Writer:
             while True:
                 descriptor, data = self._queue.get()
                 try:
-                    if descriptor not in self._broken:
-                        _write_all(descriptor, data)
+                    write_all(descriptor, data)
                 except OSError as error:
-                    self._broken.add(descriptor)
-                    self._loop.call_soon_threadsafe(self._on_error, error)
+                    if descriptor == STDERR and is_out_of_space(error):
+                        direct.report_full_stderr(error)
+                    elif descriptor not in self._failed:
+                        self._failed.add(descriptor)
+                        self._loop.call_soon_threadsafe(self._on_error, error)
                 self._loop.call_soon_threadsafe(self._account, -len(data))
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        try:
-            view = view[os.write(descriptor, view) :]
-        except BlockingIOError:  # another process has made the descriptor non-blocking
-            select.select([], [descriptor], [])

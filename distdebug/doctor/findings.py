@@ -6,6 +6,8 @@ import os
 import re
 from typing import NamedTuple
 
+from distdebug.model.printable import shell_word
+
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)KEY($|_)", re.IGNORECASE)
@@ -26,10 +28,21 @@ class Finding(NamedTuple):
         return [f"{self.level:9}{self.subject:12}{first}", *(" " * 21 + line for line in rest)]
 
 
+def path_for_shell(path: str) -> str:
+    """Quote a path in advice. The home folder becomes a `~`, which must stay outside the quotes."""
+    home = _home()
+    rest = path.removeprefix(f"{home}/") if home else path
+    return shell_word(path) if rest == path else f"~/{shell_word(rest)}"
+
+
+def _home() -> str:
+    return os.path.expanduser("~").rstrip("/")
+
+
 def _without_secrets(text: str) -> str:
     """Mask secrets and the home folder, since checks quote other programs' errors."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, f"${name}")
-    home = os.path.expanduser("~").rstrip("/")
+    home = _home()
     return _LOGIN_IN_URL.sub("://...@", text.replace(f"{home}/", "~/") if home else text)

@@ -14,6 +14,7 @@ from distdebug.doctor.findings import FAILED, OK, WARNING, Finding
 from distdebug.host import gpus, jobs, ports
 from distdebug.model.addresses import LOOPBACK
 from distdebug.model.errors import UsageError
+from distdebug.model.printable import shell_word
 from distdebug.model.rank_setup import BREAKPOINT_HOOK
 from distdebug.model.spec import DEFAULT_PORT, is_option_variable
 
@@ -83,9 +84,8 @@ def check_variables() -> Iterator[Finding]:
     }
     for effect, found in effects.items():
         if found:
-            yield Finding(
-                WARNING, "variables", effect, f"unless you mean it: unset {' '.join(found)}"
-            )
+            advice = f"unless you mean it: unset {' '.join(map(shell_word, found))}"
+            yield Finding(WARNING, "variables", effect, advice)
     if not any(effects.values()):
         yield Finding(OK, "variables", "none is stale")
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from distdebug.doctor.findings import FAILED, OK, WARNING, Finding
+from distdebug.doctor.findings import FAILED, OK, WARNING, Finding, path_for_shell
 from distdebug.model import versions
 from distdebug.model.paths import INVENTORY_FILE
 
@@ -54,9 +54,8 @@ def check_launcher(version: str) -> Iterator[Finding]:
     except importlib.metadata.PackageNotFoundError:
         debugpy = "not installed"
     if versions.numbers(debugpy) < _OLDEST_DEBUGPY:
-        yield Finding(
-            FAILED, "debugpy", debugpy, f"run: {sys.executable} -m pip install -U debugpy"
-        )
+        advice = f"run: {path_for_shell(sys.executable)} -m pip install -U debugpy"
+        yield Finding(FAILED, "debugpy", debugpy, advice)
     else:
         yield Finding(OK, "debugpy", debugpy)
 

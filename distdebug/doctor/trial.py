@@ -39,7 +39,12 @@ def run_trial(python: str, found: dict[str, Any]) -> Iterator[Finding]:
     """Run the trial, over NCCL if torch sees a GPU. `found` is from `software.take_inventory`."""
     began = time.monotonic()
     gpus = len(found.get("gpus") or ()) if "nccl" in found["backends"] else 0
-    code, answers, messages = _run(python, gpus)
+    try:
+        code, answers, messages = _run(python, gpus)
+    except OSError as error:
+        advice = "make room for temporary files, or set TMPDIR to another folder"
+        yield Finding(FAILED, "trial", f"cannot write its script ({error.strerror})", advice)
+        return
     missed = [what for what, text in _EXPECTED.items() if text not in answers]
     warnings = [line for line in messages.splitlines() if line.startswith("distdebug: warning")]
     warnings = [line for line in warnings if not _CHECKED_ELSEWHERE.search(line)]

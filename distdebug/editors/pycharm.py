@@ -47,7 +47,10 @@ def _run_configuration(setup: RunSetup) -> str:
     for option in setup.options:
         words += [option.flag] if option.value is None else [option.flag, option.value]
     words += ["-m"] if setup.is_module else []
-    target = quote(setup.target) if setup.target else '"$FilePath$"'
+    target = setup.target
+    if target and target.startswith("-"):  # `run` would take it for an option
+        words, target = ([*words, "--"], target) if setup.is_module else (words, f"./{target}")
+    target = quote(target) if target else '"$FilePath$"'
     parameters = " ".join([*map(quote, words), target, *map(quote, setup.args)])
 
     configuration = _configuration(

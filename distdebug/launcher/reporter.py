@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Set
 from typing import Any, BinaryIO
 
@@ -20,11 +21,14 @@ class Reporter:
         self.screen.before_answer = lambda: self.output.drain()
         self._is_full = False
         self.begin_run({}, None)
-        asyncio.get_running_loop().set_exception_handler(self._report_bug)
+        self._loop = asyncio.get_running_loop()
+        self._loop.set_exception_handler(self._report_bug)
+        debug_log.report_to(self._say_from_any_thread)
 
     def begin_run(self, logs: dict[ProcessId, BinaryIO], shown: Set[int] | None) -> None:
         self._said: set[str] = set()
-        self.output = Output(logs, shown, self.screen.show, self.screen.say)
+        screen = self.screen
+        self.output = Output(logs, shown, screen.show, screen.say, screen.redrawn_streams)
         self.output.set_reading(not self._is_full)
 
     def say_after_output(self, text: str) -> None:
@@ -37,6 +41,10 @@ class Reporter:
         if (topic or text) not in self._said:
             self._said.add(topic or text)
             self.screen.say(text)
+
+    def _say_from_any_thread(self, text: str) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.screen.say, text)
 
     def _report_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """The event loop's exception handler: report an uncaught exception as an internal error."""

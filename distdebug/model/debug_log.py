@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import re
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, TextIO
 
 from distdebug.model.errors import UsageError
 
@@ -19,17 +22,41 @@ _MAX_DEPTH = 12
 log = logging.Logger("distdebug", logging.CRITICAL + 1)
 
 
-def open_if_asked() -> None:
-    """Raises UsageError if DISTDEBUG_LOG names a file that cannot be written."""
+class _LogFile(logging.StreamHandler):  # type: ignore[type-arg]  # generic only from Python 3.11
+    """Writes the log until a write fails, and then tells the user once."""
+
+    def __init__(self, path: str, file: TextIO, say: Callable[[str], None]) -> None:
+        super().__init__(file)
+        self._path = path
+        self.say = say
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, OSError) and not isinstance(error, BlockingIOError):
+            log.removeHandler(self)
+            log.disabled = True
+            with contextlib.suppress(OSError):
+                self.stream.close()
+            self.say(f"cannot write {self._path} ({error.strerror}), so the debug log ends here")
+
+
+def report_to(say: Callable[[str], None]) -> None:
+    """Change how the user is told of a failed write. `say` may be called on any thread."""
+    for handler in log.handlers:
+        if isinstance(handler, _LogFile):
+            handler.say = say
+
+
+def open_if_asked(say: Callable[[str], None]) -> None:
+    """Raises UsageError if DISTDEBUG_LOG names a file that cannot be opened."""
     if not (path := os.environ.get(VARIABLE)):
         return
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}); correct {VARIABLE}") from None
-    handler = logging.StreamHandler(open(descriptor, "a", errors="backslashreplace"))  # noqa: SIM115
+    handler = _LogFile(path, open(descriptor, "a", errors="backslashreplace"), say)  # noqa: SIM115
     handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
-    logging.raiseExceptions = False  # a full disk must not print a traceback for each line
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
 

@@ -14,6 +14,7 @@ from typing import BinaryIO
 from distdebug.model.errors import UsageError
 from distdebug.model.process_id import ProcessId
 from distdebug.model.streams import STDERR, STDOUT
+from distdebug.model.writing import write_all
 from distdebug.supervisor.faults import FATAL
 from distdebug.supervisor.lines import LineAssembler
 
@@ -23,8 +24,8 @@ _MAX_FAULT_BYTES = 1 << 20
 _CHUNK = 1 << 16
 _PIPE_CHUNKS = 32  # more than a pipe holds, but finite in case a child keeps writing
 
-# The writer, its stream, its finished lines, and its unfinished rows.
-Show = Callable[[ProcessId, int, list[str], list[str]], None]
+# The writer, its stream, its finished lines, its unfinished rows, and the lines that it takes back.
+Show = Callable[[ProcessId, int, list[str], list[str], list[str]], None]
 
 
 def open_logs(folder: str, world_size: int) -> dict[ProcessId, BinaryIO]:
@@ -38,7 +39,8 @@ def _open_log(folder: str, process: ProcessId) -> BinaryIO:
         os.makedirs(folder, exist_ok=True)
         log = open(os.path.join(folder, name), "ab", buffering=0)  # noqa: SIM115
         if os.fstat(log.fileno()).st_size:
-            log.write(time.strftime("\n--- new run, %Y-%m-%d %H:%M:%S ---\n").encode())
+            heading = time.strftime("\n--- new run, %Y-%m-%d %H:%M:%S ---\n")
+            write_all(log.fileno(), heading.encode())
     except OSError as error:
         raise UsageError(
             f"cannot write logs in {folder} ({error.strerror}); choose another --log-dir"
@@ -55,12 +57,16 @@ class Output:
         shown: Set[int] | None,
         show: Show,
         say: Callable[[str], None],
+        redrawn_streams: Set[int],
     ) -> None:
         self._logs = logs
         self._shown = shown
         self._show = show
         self._say = say
+        self._redrawn_streams = redrawn_streams
+        self._log_errors: set[int | None] = set()
         self._pipes: dict[int, tuple[ProcessId, int, LineAssembler]] = {}
+        self._other_pipe: dict[int, int] = {}  # a process's stderr by its stdout, and the reverse
         self._fault_pipes: dict[ProcessId, int] = {}
         self._crashes: dict[ProcessId, str] = {}
         self._last_errors: dict[ProcessId, deque[str]] = {}
@@ -69,9 +75,11 @@ class Output:
 
     def add(self, process: ProcessId, stdout: int, stderr: int, faults: int) -> None:
         self.add_faults(process, faults)
+        self._other_pipe.update({stdout: stderr, stderr: stdout})
         for descriptor, stream in ((stdout, STDOUT), (stderr, STDERR)):
             os.set_blocking(descriptor, False)
-            self._pipes[descriptor] = (process, stream, LineAssembler())
+            assembler = LineAssembler(is_for_terminal=stream in self._redrawn_streams)
+            self._pipes[descriptor] = (process, stream, assembler)
             if self._is_reading:
                 self._loop.add_reader(descriptor, self._read, descriptor)
 
@@ -93,7 +101,7 @@ class Output:
         self.drain()
         for descriptor in [d for d, pipe in self._pipes.items() if pipe[0] == old][:2]:
             _, stream, assembler = self._pipes[descriptor]
-            self._pass_on(old, stream, assembler.finish(), [])
+            self._pass_on(old, stream, assembler.finish(), assembler)
             self._pipes[descriptor] = (new, stream, assembler)
         if old in self._fault_pipes:
             self.add_faults(new, self._fault_pipes.pop(old))
@@ -128,7 +136,7 @@ class Output:
     def close_logs(self) -> None:
         """Call this after the run's report, which still reads the dumps and writes to the logs."""
         while self._logs:
-            self._logs.popitem()[1].close()
+            self._close_log(self._logs.popitem()[1])
         while self._fault_pipes:
             os.close(self._fault_pipes.popitem()[1])
 
@@ -175,10 +183,25 @@ class Output:
     def log(self, process: ProcessId, data: bytes) -> None:
         if log := self._logs.get(process):
             try:
-                log.write(data)
+                write_all(log.fileno(), data)
             except OSError as error:
-                del self._logs[process]
-                self._say(f"cannot write {log.name} ({error.strerror}); the job goes on without it")
+                self._report_lost(log, error)
+                self._close_log(self._logs.pop(process))
+
+    def _close_log(self, log: BinaryIO) -> None:
+        try:
+            log.close()
+        except OSError as error:  # a network file system tells of a full disk only now
+            self._report_lost(log, error)
+
+    def _report_lost(self, log: BinaryIO, error: OSError) -> None:
+        """Say it once, although a full disk cuts off the log of every rank."""
+        if error.errno not in self._log_errors:
+            self._log_errors.add(error.errno)
+            self._say(
+                f"cannot write {log.name} ({error.strerror}); the job goes on without it, "
+                "and without any other log that fails so"
+            )
 
     def _read(self, descriptor: int) -> bool:
         try:
@@ -190,20 +213,27 @@ class Output:
             return False
         process, stream, assembler = self._pipes[descriptor]
         self.log(process, data)
-        self._pass_on(process, stream, assembler.feed(data), assembler.unfinished)
+        lines = assembler.feed(data)
+        if lines and descriptor in self._other_pipe:  # a bar that has ended stays above these lines
+            _, other_stream, other = self._pipes[self._other_pipe[descriptor]]
+            if settled := other.settle():
+                self._pass_on(process, other_stream, settled, other)
+        self._pass_on(process, stream, lines, assembler)
         return True
 
     def _close(self, descriptor: int) -> None:
         process, stream, assembler = self._pipes.pop(descriptor)
+        self._other_pipe.pop(self._other_pipe.pop(descriptor, -1), None)
         self._loop.remove_reader(descriptor)
         os.close(descriptor)
-        self._pass_on(process, stream, assembler.finish(), [])
+        self._pass_on(process, stream, assembler.finish(), assembler)
 
     def _pass_on(
-        self, process: ProcessId, stream: int, lines: list[str], unfinished: list[str]
+        self, process: ProcessId, stream: int, lines: list[str], assembler: LineAssembler
     ) -> None:
+        reopened = assembler.take_reopened()
         if self._is_shown(process):
-            self._show(process, stream, lines, unfinished)
+            self._show(process, stream, lines, assembler.unfinished, reopened)
         if stream == STDERR:
             self._last_errors.setdefault(process, deque(maxlen=_KEPT_LINES)).extend(lines)
 

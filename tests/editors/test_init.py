@@ -136,3 +136,15 @@ def test_a_changed_file_is_overwritten_only_with_force(init, tmp_path, editor, n
     assert path.read_text() == changed
     init(editor, "--force", "-n", 4)
     assert path.read_text() != changed
+
+
+@pytest.mark.parametrize("typed", ["-t.py", "./-t.py", "-- -t.py"])
+def test_a_script_whose_name_starts_with_a_dash(init, start, write, tmp_path, typed):
+    write("", name="-t.py")
+    for editor in ("pycharm", "vscode"):
+        init(editor, "-n", 1, *typed.split(), "-t.py")
+    launch, _ = json.loads((tmp_path / ".vscode/launch.json").read_text())["configurations"]
+    assert (launch["program"], launch["args"]) == ("${workspaceFolder}/-t.py", ["-t.py"])
+    parameters = options_in(tmp_path / ".run/distdebug.run.xml")["PARAMETERS"]
+    plan = start(*split_as_pycharm_does(parameters), env={"DISTDEBUG_DRY_RUN": "1"})
+    assert plan.wait() == 0 and plan.out.endswith("boot.py ./-t.py -t.py\n")

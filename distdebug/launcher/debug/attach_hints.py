@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Set
 
 from distdebug.launcher.debug.editor_port import EditorPort
@@ -38,9 +39,8 @@ class AttachHints:
         try:
             self.say_waiting()
         except UsageError as error:
-            self._reporter.screen.say(
-                f"{error}; rank {rank} waits for `distdebug attach --listen --port PORT`"
-            )
+            command = f"distdebug attach --listen --port PORT {os.getpid()}"
+            self._reporter.screen.say(f"{error}; rank {rank} waits for `{command}`")
 
     def say_waiting(self) -> None:
         if not self.has_said_waiting:
