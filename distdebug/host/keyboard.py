@@ -18,7 +18,7 @@ class Keyboard:
 
     def __init__(self) -> None:
         self.is_terminal = os.isatty(STDIN)
-        self._unread = b""
+        self._unread = bytearray()
         self._turn = asyncio.Lock()
         self._is_free = asyncio.Event()
         self._is_free.set()
@@ -33,15 +33,19 @@ class Keyboard:
             return self.is_terminal
 
     async def read(self) -> bytes:
-        """Return a line, or whatever a terminal delivers. The end of input gives empty bytes."""
+        """Return a line, or whatever a terminal delivers. The end of input gives empty bytes.
+
+        A line that is over the limit comes in parts.
+        """
         async with self._turn:
-            while b"\n" not in self._unread and len(self._unread) < MAX_LINE_BYTES:
+            while b"\n" not in self._unread and len(self._unread) <= MAX_LINE_BYTES:
                 data = await self._receive()
                 self._unread += data
                 if not data or self.is_terminal:
                     break
-            line, newline, self._unread = self._unread.partition(b"\n")
-            return line + newline
+            line = bytes(self._unread[: self._unread.find(b"\n") + 1 or None])
+            del self._unread[: len(line)]
+            return line
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -59,13 +63,15 @@ class Keyboard:
         while True:
             await self._is_free.wait()
             self._wake = loop.create_future()
-            with contextlib.suppress(PermissionError):  # a regular file cannot be polled
+            try:
                 loop.add_reader(STDIN, self._wake_reader)
-                try:
-                    await self._wake
-                finally:
-                    if self._is_free.is_set():
-                        loop.remove_reader(STDIN)
+            except PermissionError:  # a file cannot be polled, but signals must get their turn
+                loop.call_soon(self._wake_reader)
+            try:
+                await self._wake
+            finally:
+                if self._is_free.is_set():
+                    loop.remove_reader(STDIN)
             if self.is_terminal and not self.is_in_foreground:
                 await asyncio.sleep(_BACKGROUND_POLL_SECONDS)
             elif self._is_free.is_set():

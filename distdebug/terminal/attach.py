@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -32,17 +33,24 @@ async def attach(connection: socket.socket) -> int:
 async def _run_prompt(connection: socket.socket) -> int:
     loop, keyboard, exit_code = asyncio.get_running_loop(), Keyboard(), 0
 
-    def leave(number: int) -> None:
+    def leave(code: int) -> None:
         nonlocal exit_code
-        exit_code = 128 + number
+        exit_code = code
         running.cancel()
 
-    screen = Screen(lambda is_full: None, lambda *_: leave(signal.SIGPIPE), mirror_only=False)
+    def cannot_write(error: OSError) -> None:
+        if error.errno == errno.EPIPE:
+            leave(128 + signal.SIGPIPE)
+        else:
+            screen.say(f"cannot write the output ({error.strerror}); the job runs on")
+            leave(1)
+
+    screen = Screen(lambda is_full: None, cannot_write, mirror_only=False)
     channel = Channel(*await asyncio.open_unix_connection(sock=connection))
     prompt = Prompt(channel, screen, keyboard, owns_job=False)
     running = asyncio.create_task(prompt.run())
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        loop.add_signal_handler(number, leave, number)
+        loop.add_signal_handler(number, leave, 128 + number)
     if keyboard.is_terminal:
         loop.add_signal_handler(signal.SIGINT, prompt.interrupt)
     with contextlib.suppress(asyncio.CancelledError):
@@ -50,4 +58,4 @@ async def _run_prompt(connection: socket.socket) -> int:
     flushed = screen.flushed()
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(flushed, _FLUSH_SECONDS if exit_code else None)
-    return exit_code
+    return 2 if prompt.has_refused_input else exit_code

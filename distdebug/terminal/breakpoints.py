@@ -15,10 +15,10 @@ from distdebug.dap.client import CommandError
 from distdebug.dap.framing import Json
 from distdebug.model.python_text import is_python
 from distdebug.model.snapshot import short_place
-from distdebug.terminal import scopes
+from distdebug.terminal import places, scopes
 from distdebug.terminal.view import View, path_of
 
-_LINE = re.compile(r"(?:(.+):)?\s*([0-9]{1,9})")
+_LINE = re.compile(r"[0-9]{1,9}")
 _DEFINED_AT = (
     "(lambda code: (code.co_filename, code.co_firstlineno))"
     "(__import__('inspect').unwrap({}).__code__)"
@@ -102,10 +102,10 @@ class Breakpoints:
             points = sorted(self._points.values(), key=lambda point: point.number)
             self._show("\n".join(map(str, points)) or "there are no breakpoints")
             return
-        place, _, condition = (part.strip() for part in argument.partition(","))
-        _check(condition)
+        place = await self._read_place(argument)
+        _check(place.condition)
         for path, line in await self._find(place):
-            point = Breakpoint(0, path, line, condition, is_temporary)
+            point = Breakpoint(0, path, line, place.condition, is_temporary)
             before = dict(self._points)
             if path not in self._texts:
                 self._texts[path] = _lines(path)
@@ -132,9 +132,10 @@ class Breakpoints:
 
     async def clear(self, argument: str) -> None:
         if ":" in argument:
-            points = [
-                self._points[key] for key in await self._find(argument) if key in self._points
-            ]
+            place = await self._read_place(argument)
+            if place.condition:
+                raise CommandError("write `cl FILE:LINE` for one place, or `cl N ...`")
+            points = [self._points[key] for key in await self._find(place) if key in self._points]
         else:
             points = self._numbered(argument) if argument else list(self._points.values())
         for point in points:
@@ -183,16 +184,29 @@ class Breakpoints:
         )
         return dict(zip(wanted, answer["breakpoints"], strict=True))
 
-    async def _find(self, place: str) -> list[tuple[str, int]]:
-        """Resolve [FILE:]LINE or [FILE:]FUNCTION to pairs of a path and a line."""
-        if found := _LINE.fullmatch(place):
-            path = await self._file(found[1])
+    async def _read_place(self, text: str) -> places.Place:
+        """Read a place, and put the real path of its file in it."""
+        stack = await self._view.stack(self._view.thread)
+        folders = ["", *(os.path.dirname(path_of(frame)) for frame in stack)]
+        place = places.read(text, lambda name: bool(_locate(name, folders)))
+        if ":" in text and not _locate(place.file, folders):
+            folders += await self._import_path()
+            place = places.read(text, lambda name: bool(_locate(name, folders)))
+        if place.file and not _locate(place.file, folders):
+            raise CommandError(
+                f"there is no file {place.file} here, beside the script, or on its sys.path"
+            )
+        return place._replace(file=_locate(place.file, folders))
+
+    async def _find(self, place: places.Place) -> list[tuple[str, int]]:
+        """Resolve a line or a function to pairs of a path and a line."""
+        file, name = place.file, place.target
+        path = file or os.path.realpath(path_of(await self._view.frame()))
+        if _LINE.fullmatch(name):
             count = scopes.extent(scopes.read(path), "", 0)[1]
-            if not 1 <= int(found[2]) <= count:
+            if not 1 <= int(name) <= count:
                 raise CommandError(f"{os.path.basename(path)} has lines 1 to {count}")
-            return [(path, int(found[2]))]
-        file, _, name = place.rpartition(":")
-        path = await self._file(file)
+            return [(path, int(name))]
         lines = scopes.entry_lines(scopes.read(path), name)
         if not lines and not file:
             try:
@@ -206,19 +220,6 @@ class Breakpoints:
             raise CommandError(f"there is no function {name} yet; write FILE:LINE or FILE:FUNCTION")
         return [(path, line) for line in ([lines[name]] if name in lines else lines.values())]
 
-    async def _file(self, name: str | None) -> str:
-        if not name:
-            return os.path.realpath(path_of(await self._view.frame()))
-        stack = await self._view.stack(self._view.thread)
-        folders = ["", *(os.path.dirname(path_of(frame)) for frame in stack)]
-        for is_last_try in (False, True):
-            for folder, suffix in itertools.product(folders, ("", ".py")):
-                if os.path.isfile(path := os.path.join(folder, os.path.expanduser(name) + suffix)):
-                    return os.path.realpath(path)
-            if not is_last_try:
-                folders = await self._import_path()
-        raise CommandError(f"there is no file {name} here, beside the script, or on its sys.path")
-
     async def _import_path(self) -> list[str]:
         try:
             code = "'\\n'.join(map(__import__('os').path.abspath, __import__('sys').path))"
@@ -226,6 +227,15 @@ class Breakpoints:
         except CommandError:
             return []
         return answer.split("\n")
+
+
+def _locate(name: str, folders: list[str]) -> str:
+    """Return the real path of the file that the user means, or an empty string."""
+    if name and "\0" not in name:
+        for folder, suffix in itertools.product(folders, ("", ".py")):
+            if os.path.isfile(path := os.path.join(folder, os.path.expanduser(name) + suffix)):
+                return os.path.realpath(path)
+    return ""
 
 
 def _lines(path: str) -> list[str]:

@@ -192,7 +192,7 @@ class InspectCommands:
     async def _show_focus(self) -> None:
         view = self._view
         name, stack = view.names[view.thread], await view.stack(view.thread)
-        name = re.sub(r", \S+:\d+\)$", ")", name)  # drop FILE:LINE, which is printed below
+        name = re.sub(r", .+:\d+\)$", ")", name)  # drop FILE:LINE, which is printed below
         if view.thread not in view.stops and not re.search(r"\((?!on \S+\)$)", name):
             name += " (running)"
         self._show(f"{name} is at {_place(await view.frame())}" if stack else name)

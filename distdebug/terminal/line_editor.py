@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import signal
-from collections.abc import AsyncGenerator, Iterable
+import sys
+from collections.abc import AsyncGenerator, Callable, Iterable
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import in_terminal
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.data_structures import Size
 from prompt_toolkit.document import Document
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.input.posix_utils import PosixStdinReader
+from prompt_toolkit.input.vt100 import Vt100Input
+from prompt_toolkit.key_binding import KeyBindings, KeyPress
 from prompt_toolkit.output.vt100 import Vt100_Output
 
 from distdebug.dap.client import CommandError
-from distdebug.display.screen import Screen
+from distdebug.display.screen import Screen, size_of
 from distdebug.host.keyboard import Keyboard
+from distdebug.model.streams import STDIN
+from distdebug.model.writing import is_out_of_space
 from distdebug.terminal import commands
+from distdebug.terminal.pastes import Pastes
+from distdebug.terminal.plain_reader import TOO_LONG
 from distdebug.terminal.view import View
+
+_REFUSAL = f"{TOO_LONG} up to its end, or up to Ctrl-C"
 
 
 class LineEditor:
@@ -37,9 +47,10 @@ class LineEditor:
         # Cursor position reports are off: one could arrive after the line, and be read by a rank.
         output = Vt100_Output(file, lambda: _size(stream), os.environ.get("TERM"), enable_cpr=False)
         self._session: PromptSession[str] = PromptSession(
-            history=_history(),
+            history=_History(screen.say),
             completer=_Names(view),
             complete_while_typing=False,
+            input=_Input(Pastes(lambda: screen.answer([_REFUSAL]))),
             output=output,
             key_bindings=_suspending(),
         )
@@ -87,6 +98,28 @@ def _suspending() -> KeyBindings:
     return keys
 
 
+class _Reader(PosixStdinReader):
+    def __init__(self, pastes: Pastes) -> None:
+        super().__init__(STDIN, encoding=sys.stdin.encoding)
+        self._pastes = pastes
+
+    def read(self, count: int = 1024) -> str:
+        return self._pastes.feed(super().read(count))
+
+
+class _Input(Vt100Input):
+    """The terminal's keys, after `Pastes` has seen them."""
+
+    def __init__(self, pastes: Pastes) -> None:
+        super().__init__(sys.stdin)
+        self._pastes = pastes
+        self.stdin_reader = _Reader(pastes)
+
+    def flush_keys(self) -> list[KeyPress]:
+        self.vt100_parser.feed(self._pastes.pause())
+        return super().flush_keys()
+
+
 class _LineDropped(Exception):
     """The user pressed Ctrl-C to discard the line being typed."""
 
@@ -123,26 +156,31 @@ class _Names(Completer):
                     yield Completion(name, -len(found[1]))
 
 
-def _history() -> History:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    path = os.path.join(state, "distdebug", "history")
-    try:
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-    except OSError:
-        return InMemoryHistory()
-    return _Saved(path)
+class _History(FileHistory):
+    """The history file. The prompt works without it, and says so once if the disk is full."""
 
+    def __init__(self, say: Callable[[str], None]) -> None:
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        self._path = os.path.join(state, "distdebug", "history")
+        super().__init__(self._path)
+        self._say = functools.cache(say)
 
-class _Saved(FileHistory):
+    def load_history_strings(self) -> Iterable[str]:
+        with contextlib.suppress(OSError):
+            if os.path.isfile(self._path):  # a device could be read for ever
+                return super().load_history_strings()
+        return []
+
     def store_string(self, string: str) -> None:
-        with contextlib.suppress(OSError, UnicodeError):  # a full disk must not end the session
+        try:
+            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
             super().store_string(string)
+        except OSError as error:
+            if is_out_of_space(error):
+                self._say(f"cannot write {self._path} ({error.strerror}); commands are not saved")
 
 
 def _size(stream: int) -> Size:
-    try:
-        columns, rows = os.get_terminal_size(stream)
-    except OSError:
-        columns = rows = 0
-    return Size(rows or 24, columns or 80)
+    columns, rows = size_of(stream)
+    return Size(rows, columns)

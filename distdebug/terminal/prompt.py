@@ -10,12 +10,13 @@ from distdebug.dap.channel import Channel
 from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
 from distdebug.display.screen import Screen
-from distdebug.host.keyboard import MAX_LINE_BYTES, Keyboard
+from distdebug.host.keyboard import Keyboard
 from distdebug.model.errors import UsageError
 from distdebug.model.printable import printable
 from distdebug.terminal import commands
 from distdebug.terminal.breakpoints import Breakpoints
 from distdebug.terminal.inspect_commands import InspectCommands
+from distdebug.terminal.plain_reader import EndlessInput, is_command, read_command
 from distdebug.terminal.run_commands import RunCommands
 from distdebug.terminal.view import View
 
@@ -42,6 +43,7 @@ class Prompt:
         self._running: asyncio.Task[None] | None = None
         self._exit_message = "" if owns_job else "the job has closed the connection"
         self._is_leaving = False
+        self.has_refused_input = False
         screen.answer_on_terminal(keyboard.is_terminal)
 
     async def run(self) -> None:
@@ -85,7 +87,7 @@ class Prompt:
         while not self._is_leaving and (line := await read()) is not None:
             if not line.strip() and self._keyboard.is_terminal:
                 line = last
-            if line.strip() and not line.lstrip().startswith("#"):
+            if is_command(line):
                 command, argument = commands.parse(line)
                 # When Enter repeats `l`, the listing goes on from where it ended.
                 last = "l" if command is commands.BY_NAME["l"] else line
@@ -114,13 +116,13 @@ class Prompt:
         """Read a command without line editing. Returns None at the end of input."""
         if self._keyboard.is_terminal:
             self._screen.ask(self._view.prompt)
-        data = await self._keyboard.read()
-        if len(data) >= MAX_LINE_BYTES:
-            while data and not data.endswith(b"\n"):
-                data = await self._keyboard.read()
-            self._show(f"*** a command is over {MAX_LINE_BYTES >> 20} MiB, and is skipped")
-            return "#"
-        return data.decode(errors="replace") if data else None
+        try:
+            return await read_command(self._keyboard, self._show)
+        except EndlessInput as error:
+            self.has_refused_input = self._is_leaving = True
+            self._screen.say(str(error))
+            await self.quit("")
+            return None
 
     async def _run_command(self, command: commands.Command, argument: str) -> None:
         part, _, method = command.action.partition(".")
