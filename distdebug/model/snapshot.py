@@ -54,6 +54,11 @@ class Snapshot(NamedTuple):
     # What the main thread's CUDA stream waits for, oldest first, whether or not the thread does.
     gpu_queue: tuple[Operation, ...] = ()
     last_calls: tuple[Operation, ...] = ()  # as in HangEvidence
+    # What the script has set for SIGINT and SIGTERM: SIG_IGN, or a handler of its own.
+    ignored_signals: tuple[int, ...] = ()
+    handled_signals: tuple[int, ...] = ()
+    is_unwinding: bool = False  # the main thread is in such a handler, or handles any exception
+    is_held: bool = False  # the main thread is stopped in the debugger, or waits for the launcher
 
     @property
     def where(self) -> str:

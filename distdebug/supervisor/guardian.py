@@ -9,6 +9,7 @@ restore the terminal if the launcher is killed.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import selectors
 import signal
@@ -16,6 +17,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from distdebug.model import wire
@@ -25,7 +27,8 @@ from distdebug.supervisor import process_tree, spawning, terminal_modes
 if TYPE_CHECKING:
     import psutil
 
-GRACE_SECONDS = 1.5
+GRACE_SECONDS = 1.5  # for a process that is not cleaning up, and for all after a killed launcher
+_ECHO_SECONDS = 5.0  # for the launcher to act on a signal that the whole job has had
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -49,7 +52,8 @@ class Guardian:
         self._kill_at: float | None = None
         self._others_at = 0.0  # when the ranks' descendants get SIGTERM
         self._released = False
-        self._tree_was_interrupted = False
+        self._told: set[int] = set()  # the pids that have had their signal
+        self._signalled_at: dict[int | None, float] = {}  # when the guardian itself got each signal
         self._wakeup, wakeup_writer = os.pipe()
         os.set_blocking(wakeup_writer, False)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
@@ -72,8 +76,8 @@ class Guardian:
                     self._poll(0.02)
         finally:
             if not self._released and self._has_work():
-                self._end(signal.SIGTERM, GRACE_SECONDS)
-                process_tree.end_all(self._members, lambda: self._kill_at or 0.0)
+                self._end(GRACE_SECONDS)
+                process_tree.end_all(self._members, lambda: self._kill_at or 0.0, self._told)
                 self._reap()
             self._send(messages.Empty())
             while self._launcher is not None and not self._dismissed:
@@ -95,7 +99,7 @@ class Guardian:
     def _poll(self, timeout: float | None) -> None:
         ready = [key.fileobj for key, _ in self._selector.select(timeout)]
         if self._wakeup in ready:
-            self._tree_was_interrupted |= signal.SIGINT in os.read(self._wakeup, 4096)
+            self._signalled_at.update(dict.fromkeys(os.read(self._wakeup, 4096), time.monotonic()))
         if self._launcher is None or self._launcher not in ready:
             return
         try:
@@ -106,7 +110,7 @@ class Guardian:
             self._selector.unregister(self._launcher)
             self._launcher = None
             terminal_modes.restore(self._terminal_modes)
-            self._end(signal.SIGTERM, GRACE_SECONDS)
+            self._end(GRACE_SECONDS)
         for line in self._decoder.feed(data):
             self._handle(wire.unpack(line, wire.kinds_in(messages)))
 
@@ -114,8 +118,10 @@ class Guardian:
         match message:
             case messages.Start():
                 self._start(message)
-            case messages.End(number, grace):
-                self._end(number, grace)
+            case messages.Tell(pids, number):
+                self._tell(pids, number)
+            case messages.End(seconds):
+                self._end(seconds)
             case messages.PassOn(number):
                 for pid in self._ranks:
                     with contextlib.suppress(OSError):
@@ -126,7 +132,7 @@ class Guardian:
                 self._released = True
             case messages.Dismiss():
                 self._dismissed = True
-                self._end(signal.SIGKILL, 0)  # nothing is left, unless the launcher has a bug
+                self._end(0)  # nothing is left, unless the launcher has a bug
 
     def _start(self, order: messages.Start) -> None:
         self._run_id, self._folder = order.run_id, order.folder
@@ -142,15 +148,21 @@ class Guardian:
         except (OSError, ValueError) as error:
             self._fail(f"cannot start {order.ranks[0].argv[0]}: {error}")
 
-    def _end(self, number: int, grace: float) -> None:
-        deadline = time.monotonic() + grace
-        # PyCharm's Stop signals every process, the guardian included. A second SIGINT would cut the
-        # ranks' `finally` blocks short.
-        is_repeat = number == signal.SIGINT and self._tree_was_interrupted
-        if self._kill_at is None and not is_repeat:
-            for pid in self._ranks:  # not yet reaped, so these pids have not been reused
-                os.kill(pid, number)
-        self._others_at = min(deadline - grace / 3, self._others_at or deadline)
+    def _tell(self, pids: Iterable[int], number: int | None) -> None:
+        # PyCharm's Stop and a scheduler signal every process, the guardian included.
+        have_had_it = time.monotonic() - self._signalled_at.get(number, -math.inf) < _ECHO_SECONDS
+        for pid in pids:
+            is_repeat = have_had_it or pid in self._told
+            if number is not None and (number == signal.SIGKILL or not is_repeat):
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+            self._told.add(pid)
+
+    def _end(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        # The ranks have not been reaped, so their pids have not been reused.
+        self._tell(self._ranks, signal.SIGTERM if seconds else signal.SIGKILL)
+        self._others_at = min(deadline - GRACE_SECONDS / 3, self._others_at or deadline)
         self._kill_at = min(deadline, self._kill_at or deadline)
 
     def _has_work(self) -> bool:
@@ -183,7 +195,7 @@ class Guardian:
 
     def _fail(self, reason: str) -> None:
         self._send(messages.Failed(reason))
-        self._end(signal.SIGKILL, 0)
+        self._end(0)
 
     def _send(self, message: wire.Message) -> None:
         if self._launcher is not None:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -46,10 +46,15 @@ def describe(process: psutil.Process) -> str:
     return f"pid {process.pid} ({command[:80]})"
 
 
-def end_all(find: Callable[[], list[psutil.Process]], kill_at: Callable[[], float]) -> None:
+def end_all(
+    find: Callable[[], list[psutil.Process]],
+    kill_at: Callable[[], float],
+    told: Set[int] = frozenset(),
+) -> None:
     """Send SIGTERM, then SIGKILL from `kill_at` on, until `find` finds nothing.
 
-    `find` is called in each round, since a process may fork while it is being ended.
+    `find` is called in each round, since a process may fork while it is being ended. The pids in
+    `told` have had a signal already, and get no SIGTERM.
     """
     import psutil
 
@@ -59,7 +64,7 @@ def end_all(find: Callable[[], list[psutil.Process]], kill_at: Callable[[], floa
             with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
                 if time.monotonic() >= kill_at():
                     process.kill()
-                elif process not in warned:
+                elif process not in warned and process.pid not in told:
                     process.send_signal(signal.SIGTERM)
                     warned.add(process)
         time.sleep(0.02)

@@ -11,7 +11,6 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from signal import SIGKILL
 
 from distdebug.model import wire
 from distdebug.model.messages import guardian as messages
@@ -46,9 +45,8 @@ class RankEnds:
 class Processes:
     """Owns one guardian, and through it the processes of one run."""
 
-    def __init__(self, run_id: str, grace: float) -> None:
+    def __init__(self, run_id: str) -> None:
         self._run_id = run_id
-        self._grace = grace
         self.on_exit: Callable[[int, int], None] = lambda rank, code: None
         self.on_error: Callable[[str], None] = lambda reason: None
         self.gone = asyncio.Event()  # nothing of the run is left, or the guardian was killed
@@ -98,9 +96,13 @@ class Processes:
             map(process_tree.describe, process_tree.members(self._process.pid, self._run_id))
         )
 
-    def signal(self, number: int) -> None:
-        """Send a signal to the ranks; after the grace period, kill all that is left."""
-        self._guardian.send(messages.End(number, 0 if number == SIGKILL else self._grace))
+    def tell(self, pids: list[int], number: int | None) -> None:
+        """Signal these processes, or note that someone else does. Only SIGKILL can follow."""
+        self._guardian.send(messages.Tell(pids, number))
+
+    def end(self, seconds: float) -> None:
+        """Send SIGTERM to the others, and kill all that is left after `seconds`."""
+        self._guardian.send(messages.End(seconds))
 
     def pass_on(self, number: int) -> None:
         """Send a signal to each rank's process group, and do no more."""
@@ -114,7 +116,7 @@ class Processes:
         self._guardian.send(messages.Release())
 
     async def wait(self) -> list[str]:
-        """Wait for the guardian after `signal` or `release`. Returns what could not be ended."""
+        """Wait for the guardian after `end` or `release`. Returns what could not be ended."""
         started = time.monotonic()
         await self._wait_or_kill(self.gone)
         if not self._is_empty:
@@ -156,6 +158,6 @@ def guard(folder: str | None) -> Processes:
 
     If the launcher is killed, this guardian restores the terminal and removes `folder`.
     """
-    processes = Processes(str(uuid.uuid4()), GRACE_SECONDS)
+    processes = Processes(str(uuid.uuid4()))
     processes.start([], 0, folder, [], 0)
     return processes

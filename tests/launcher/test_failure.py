@@ -22,7 +22,7 @@ finally:
 @pytest.mark.parametrize("seconds", [2, 600])
 @pytest.mark.full
 def test_a_raise_is_the_cause_though_its_peers_exit_first(distributed, backend, run, seconds):
-    job = run("-n", 3, distributed(SLOW_CLEAN_UP.format(seconds=seconds)), code=1)
+    job = run("-n", 3, "--grace", 5, distributed(SLOW_CLEAN_UP.format(seconds=seconds)), code=1)
     assert job.last_line == "distdebug: rank 2 failed first: ValueError: boom"
     assert job.err.count("Traceback") == 1
     assert '[rank 2]     raise ValueError("boom")' in job.err

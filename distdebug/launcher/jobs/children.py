@@ -7,16 +7,14 @@ after that run. During the run the parent has no rank, unless it calls init_proc
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
-import os
-import signal
 from collections.abc import Callable
 from typing import final
 
 from distdebug.aio import first_of
 from distdebug.host import open_files
 from distdebug.launcher.jobs.run import Run
+from distdebug.launcher.jobs.stopping import Stopping
 from distdebug.launcher.ranks.child_server import Child
 from distdebug.launcher.ranks.table import Process
 from distdebug.launcher.reporter import Reporter
@@ -48,11 +46,13 @@ class Children:
         folder: str | None,
         reporter: Reporter,
         begin_run: Callable[[JobSpec], Run],
+        stopping: Stopping,
     ) -> None:
         self._spec = spec
         self._folder = folder
         self._reporter = reporter
         self._begin_run = begin_run
+        self._stopping = stopping
         self.run = begin_run(spec)
         self.largest_size = spec.world_size
         self.parent: Process | None = None  # set by the job, if the children's parent has a channel
@@ -72,24 +72,24 @@ class Children:
             if not self._ranks_are_children or self.parent is None:
                 return failure
             if failure is not None and self.run.exits.has_failed_rank:
-                await first_of(self._parent_has_exited.wait(), timeout=_PARENT_SECONDS)
+                await self._wait_for_parent()
                 if failure.headline == blame.SILENT_DEATH:  # the parent may have seen the exit code
                     return self.run.exits.known_failure()
             if failure is not None or self._parent_has_exited.is_set():
                 return failure
             self._return_to_parent()
 
+    async def _wait_for_parent(self) -> None:
+        """After a failure, the parent stops its other children, waits for them, and cleans up."""
+        await first_of(self._parent_has_exited.wait(), timeout=_PARENT_SECONDS)
+        if self._stopping.is_waiting and not self._parent_has_exited.is_set():
+            await self._stopping.wait_for_clean_up()
+            await first_of(self._parent_has_exited.wait(), timeout=_PARENT_SECONDS)
+
     def process_exited(self, process: Process, code: int) -> None:
         self.run.process_exited(process, code)
         if process is self.parent:
             self._parent_has_exited.set()
-
-    def pass_on_interrupt(self) -> None:
-        """Send Ctrl-C to the children, as the terminal would under python."""
-        for pid, child in self._children().items():
-            if child.is_connected:  # an open channel shows that the pid has not been reused
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGINT)
 
     def admit(self, child: Child) -> None:
         """Make a child a rank, or refuse the child if the run has no room for its rank."""
@@ -121,9 +121,14 @@ class Children:
         children = self._children()
         for child in children.values():  # a child may just have failed
             child.peer.read_available()
-        if message.pid in children and not self.run.exits.is_failing:
-            children[message.pid].is_dismissed = True
-            self.run.handle_ended(children[message.pid], Ended(0), reply)
+        chosen = children.get(message.pid)
+        if chosen is not None and (self.run.exits.is_failing or self.run.is_ending):
+            self.run.exits.signalled.add(chosen)
+            self._stopping.before_signal_from_parent(chosen, reply)
+            return
+        if chosen is not None:
+            chosen.is_dismissed = True
+            self.run.handle_ended(chosen, Ended(0), reply)
         reply()
 
     def handle_parent(self, parent: Process, message: ParentBecomesRank, reply: Reply) -> None:

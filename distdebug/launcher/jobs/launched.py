@@ -26,6 +26,7 @@ from distdebug.launcher.jobs.dispatch import Receivers
 from distdebug.launcher.jobs.process_set import ProcessSet
 from distdebug.launcher.jobs.reruns import Reruns
 from distdebug.launcher.jobs.run import Run
+from distdebug.launcher.jobs.stopping import Stopping
 from distdebug.launcher.ranks import child_server
 from distdebug.launcher.ranks.ownership import OwnRanks
 from distdebug.model.errors import UsageError
@@ -125,7 +126,6 @@ class LaunchedJob(Job):
             next(self._numbers),
             self._master_port,
             self._folder,
-            self._debugging.grace_seconds,
             # Piped prompt commands are for the launcher alone. A terminal stays the rank's standard
             # input too, so that the rank's children can read it.
             reads_input=None if prompt and prompt.is_scripted else stdin_rank,
@@ -136,8 +136,15 @@ class LaunchedJob(Job):
         return started
 
     def _begin(self, started: ProcessSet) -> None:
+        self._stopping = Stopping(
+            self._spec,
+            started.guardian,
+            self._debugging.grace_seconds,
+            lambda: (children.run.table, children.parent),
+            self._reporter.say_after_output,
+        )
         children = self._children = Children(
-            self._spec, self._folder, self._reporter, self._new_run
+            self._spec, self._folder, self._reporter, self._new_run, self._stopping
         )
         self._process_set = started
         if self._spec.world_size == 1:
@@ -166,6 +173,8 @@ class LaunchedJob(Job):
         run, processes = self._run, self._process_set.guardian
         has_succeeded = failure is None and not run.is_ending
         run.is_ending = True
+        if not has_succeeded:
+            await self._stopping.finish()  # first, since a rank's clean-up may use Ray
         run.ray.end()
         output = self._reporter.output
         # Do not wait for Ray's processes: some outlast their cluster by a minute.
@@ -173,7 +182,7 @@ class LaunchedJob(Job):
             await teardown.wait_for_children(
                 self._spec, processes, output, self._screen, self._unless_interrupted
             )
-        await teardown.end_all(processes, output, self._screen)
+        await teardown.end_all(self._stopping, processes, output, self._screen)
         if has_succeeded:
             run.hangs.warn_if_apart()
         self._report_absent_ranks()
@@ -203,12 +212,15 @@ class LaunchedJob(Job):
 
     def _end_run(self) -> None:
         self._run.is_ending = True
-        self._process_set.guardian.signal(signal.SIGTERM)
+        self._stopping.begin(signal.SIGTERM)
 
     def _stop_ranks(self, number: int) -> None:
-        if number == signal.SIGINT:
-            self._children.pass_on_interrupt()
-        self._process_set.guardian.signal(number)
+        if number == signal.SIGKILL:
+            self._stopping.kill()
+            return
+        if not self._spec.is_from_adapter:
+            self._stopping.hint = "; press Ctrl-C to end the job now"
+        self._stopping.begin(number)
 
     def _suspend(self) -> None:
         """Pass Ctrl-Z on. The terminal does not reach the ranks, which have their own sessions."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import signal
 from collections.abc import Callable
 
 from distdebug.host import open_files
@@ -26,7 +25,6 @@ class ProcessSet:
         number: int,
         master_port: int,
         folder: str | None,
-        grace: float,
         reads_input: int | None,
         relays_input: int | None,
         is_spare: bool,
@@ -39,7 +37,7 @@ class ProcessSet:
         plans = plan_ranks(spec, master_port, folder, os.environ)
         for plan in plans:
             plan.env[MARKER] = marker
-        self.guardian = Processes(marker, grace)
+        self.guardian = Processes(marker)
         self.guardian.on_exit = lambda *_: self._mark_unusable("a spare has died")
         self.guardian.on_error = self._mark_unusable
         limit = open_files.allow(spec.world_size, DESCRIPTORS_PER_RANK)
@@ -64,7 +62,7 @@ class ProcessSet:
 
     def discard(self) -> None:
         """Kill spares that will not be used. Spares have no state to save, so they get SIGKILL."""
-        self.guardian.signal(signal.SIGKILL)
+        self.guardian.end(0)
         for process, ends in zip(self.processes, self.ends, strict=True):
             process.peer.close()
             for descriptor in (ends.stdout, ends.stderr, ends.faults):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Awaitable, Callable
 
 from distdebug.display.screen import Screen
+from distdebug.launcher.jobs.stopping import Stopping
 from distdebug.model.spec import JobSpec
 from distdebug.supervisor.output import Output
 from distdebug.supervisor.processes import Processes
@@ -44,8 +44,8 @@ async def wait_for_children(
         await wait(processes.gone.wait(), CHILDREN_GRACE_SECONDS)
 
 
-async def end_all(processes: Processes, output: Output, screen: Screen) -> None:
-    processes.signal(signal.SIGTERM)
+async def end_all(stopping: Stopping, processes: Processes, output: Output, screen: Screen) -> None:
+    await stopping.finish()
     if survivors := await processes.wait():
         screen.say(f"warning: even SIGKILL has not yet ended {', '.join(survivors)}")
     output.finish()

@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Set
 
-from distdebug.diagnosis import waits
+from distdebug.diagnosis import clean_up, waits
 from distdebug.launcher.ranks import last_calls, probes
 from distdebug.launcher.ranks.rendezvous import Rendezvous
 from distdebug.launcher.ranks.table import Process, ProcessTable, State
@@ -24,8 +24,11 @@ from distdebug.supervisor.blame import Ending, Failure
 
 # After a failure: time for the other ranks' reports, which may hold the real cause.
 SETTLE_SECONDS = 1.0
-# After a failure: time for the failed rank's own `finally` blocks and exit handlers.
+# After a failure: time for the failed rank to exit, even if it waits for a peer. It gets --grace
+# if it is working on its `finally` blocks and exit handlers.
 CLEAN_UP_SECONDS = 5.0
+# A peer that was cleaning up this recently still counts, since a collective can look stuck briefly.
+_STILL_CLEANING_SECONDS = 1.0
 # How long a wait must last to count as stuck. A rank that exits first may have done its part in a
 # collective that is just finishing.
 STRANDED_SECONDS = 5.0
@@ -57,6 +60,9 @@ class ExitMonitor:
         self._stranded_since: dict[tuple[int, int], float] = {}
         self._unwinding_since: dict[tuple[int, int], float] = {}
         self._changed = asyncio.Event()
+        self._cleaned_at: dict[int, float] = {}  # after a failure, by rank
+        self._has_named = False  # the peers that are cleaning up
+        self.signalled: set[Process] = set()  # children that their parent has told to stop
 
     @property
     def is_failing(self) -> bool:
@@ -211,7 +217,8 @@ class ExitMonitor:
     async def _judge(self, waited: float) -> Failure | None:
         if waited < SETTLE_SECONDS:
             return None
-        snapshots = await self._snapshots()
+        answers = await probes.snapshots(self._table)
+        snapshots = self._of_running(answers)
         stopped = self._stopped()
         failure = self._blame(
             {r: s for r, s in snapshots.items() if r not in stopped or s.left_group}
@@ -219,7 +226,7 @@ class ExitMonitor:
         assert failure is not None
         culprit = next((e for e in self._endings() if e.rank == failure.rank), None)
         if failure.rank in self.lost or failure.is_late or (culprit is not None and culprit.exited):
-            return failure
+            return None if self._waits_for_clean_up(answers, None, waited) else failure
         # The job stays up while the user steps through the culprit's clean-up.
         if failure.rank in self._stopped() or any(e.held for e in self._endings()):
             return None
@@ -228,12 +235,49 @@ class ExitMonitor:
                 f"rank {failure.rank} raised {failure.headline}; it is held once it has cleaned up"
             )
             return None
-        if waited < CLEAN_UP_SECONDS:
-            self._say(
-                f"the job has failed; rank {failure.rank} gets {CLEAN_UP_SECONDS:g} s to clean up"
-            )
-            return None
-        return failure
+        return None if self._waits_for_clean_up(answers, failure.rank, waited) else failure
+
+    def _waits_for_clean_up(
+        self, answers: dict[int, Snapshot], culprit: int | None, waited: float
+    ) -> bool:
+        """Whether to put off the signal, which would end `finally` blocks and exit handlers.
+
+        `culprit` is the rank that has failed first, if it is still alive.
+        """
+        grace = self._spec.grace
+        limit = CLEAN_UP_SECONDS if grace is None else grace
+        cleaning = set() if grace is None else self._cleaning_up(answers, culprit)
+        if waited >= limit:
+            if cleaning:
+                names = name_ranks(cleaning, "was", "were")
+                self._say(f"{names} cut off {clean_up.out_of_time(limit)}")
+            return False
+        if culprit is not None:
+            self._say(f"the job has failed; rank {culprit} gets {limit:g} s to clean up")
+        if (
+            (others := cleaning - {culprit})
+            and waited >= 2 * SETTLE_SECONDS
+            and not self._has_named
+        ):
+            self._has_named = True
+            names = name_ranks(others, "gets", "get")
+            self._say(f"the job has failed; {names} {limit:g} s to clean up")
+        return bool(cleaning) or (culprit is not None and waited < CLEAN_UP_SECONDS)
+
+    def _cleaning_up(self, answers: dict[int, Snapshot], culprit: int | None) -> set[int]:
+        """The ranks that handle an error of their own, or run their exit handlers."""
+        seen = {}
+        for process in self._table:
+            answer, has_ended = answers.get(process.rank), process.ending is not None
+            # A silent rank is judged by its last answer. With an ending, Python is shutting down.
+            is_known = process.rank in self._cleaned_at and not has_ended
+            can_tell = answer is not None or is_known or process.rank == culprit
+            if can_tell and process.state is not State.EXITED and process not in self.signalled:
+                seen[process.rank] = clean_up.Sighting(None, Snapshot(), answer, has_ended)
+        now = time.monotonic()
+        self._cleaned_at |= dict.fromkeys(clean_up.cleaning_up(seen, self._spec.world_size), now)
+        recent = {r for r, at in self._cleaned_at.items() if now - at < _STILL_CLEANING_SECONDS}
+        return recent & seen.keys()
 
     def _failure_in_destroy(self, snapshots: dict[int, Snapshot]) -> Failure | None:
         """Blame a rank that is stuck in destroy_process_group with an error in flight.
@@ -300,7 +344,9 @@ class ExitMonitor:
                 )
 
     async def _snapshots(self) -> dict[int, Snapshot]:
-        snapshots = await probes.snapshots(self._table)
+        return self._of_running(await probes.snapshots(self._table))
+
+    def _of_running(self, snapshots: dict[int, Snapshot]) -> dict[int, Snapshot]:
         ended = self._table.ranks(lambda process: process.ending)
         return {rank: snapshot for rank, snapshot in snapshots.items() if rank not in ended}
 

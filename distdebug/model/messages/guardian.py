@@ -23,11 +23,17 @@ class Start(NamedTuple):
     fork: list[str]  # if not empty, import these modules once and fork the ranks
 
 
-class End(NamedTuple):
-    """Signal the ranks, and kill all that is left after `grace` seconds."""
+class Tell(NamedTuple):
+    """Signal these processes. From then on, the only signal that they get is SIGKILL."""
 
-    signal: int
-    grace: float
+    pids: list[int]
+    signal: int | None  # None if someone else sends it
+
+
+class End(NamedTuple):
+    """Send SIGTERM to all that have not been told, and kill all that is left after `seconds`."""
+
+    seconds: float
 
 
 class PassOn(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import time
 from types import FrameType
@@ -10,7 +11,7 @@ from distdebug.model.hang_evidence import COLLECTIVE
 from distdebug.model.snapshot import DESTROYING, Snapshot
 from distdebug.rank.c10d import call_log, flight_recorder, groups
 from distdebug.rank.core import backward, frames
-from distdebug.rank.status import blocking, crashes
+from distdebug.rank.status import blocking, crashes, stop_signals
 from distdebug.rank.status.unchanged import Unchanged
 
 # How long a thread must stay in a call to count as waiting in it, rather than passing through.
@@ -55,6 +56,7 @@ def take(is_urgent: bool = True) -> Snapshot:
     queue = [*(blocking.gpu_queue(pending) or blocked.waits)[:_MAX_QUEUE], *destroying]
     left_group = groups.has_left()
     error = unwinding() if left_group or blocked.waits else None
+    handler = stop_signals.running_handler(stack)
     return Snapshot(
         stack=frames.visible_stack(stack),
         blocked_in=blocked.waits[0].as_operation() if blocked.waits else None,
@@ -66,14 +68,29 @@ def take(is_urgent: bool = True) -> Snapshot:
         issued=issued,
         gpu_queue=tuple(dict.fromkeys(r.as_operation() for r in queue if r.on_gpu)),
         last_calls=tuple(record.as_operation() for record in blocked.last_calls),
+        ignored_signals=stop_signals.ignored(),
+        handled_signals=stop_signals.handled(),
+        is_unwinding=handler is not None or _in_flight() is not None,
+        is_held=_is_held(stack, handler),
     )
 
 
 def unwinding() -> Exception | None:
     """The exception whose `except` or `finally` block the main thread is in."""
-    found: object = sys._current_exceptions().get(frames.main_thread().ident or 0)
-    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    error = _in_flight()
     return error if isinstance(error, Exception) else None
+
+
+def _in_flight() -> object:
+    found: object = sys._current_exceptions().get(frames.main_thread().ident or 0)
+    return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+
+
+def _is_held(stack: list[FrameType], handler: FrameType | None) -> bool:
+    """A signal handler runs on top of whatever holds the thread, so look only inside it."""
+    inner = itertools.takewhile(lambda frame: frame is not handler, stack)
+    is_stopped = bool(stack) and frames.is_suspended(stack[0]) and not frames.is_suspended(handler)
+    return is_stopped or any(frames.is_channel(frame.f_code.co_filename) for frame in inner)
 
 
 def _clocks() -> tuple[float, float]:
