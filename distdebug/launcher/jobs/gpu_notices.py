@@ -23,7 +23,22 @@ _NONE = re.compile(
     r"|_cuda_setDevice|Cannot access accelerator",
     re.IGNORECASE,
 )
-_ABOUT_GPUS = re.compile(r"cuda|\bGPUs?\b|nccl|triton|flash_attn|'CPU' backend", re.IGNORECASE)
+# What torch and libraries say when they find that the GPU, or NCCL, is not real. The mere word CUDA
+# proves nothing, since the script's own errors and file names have it too.
+_NOT_EMULATED = re.compile(
+    r"distdebug --cpu cannot emulate"
+    r"|has no attribute '(_cuda_|_nccl|ProcessGroupNCCL)|instantiate dummy base class"
+    r"|Cannot initialize CUDA|not linked with support for cuda|arguments from the '\w*CUDA' backend"
+    r"|lib(cuda|nvidia|nccl|cudnn|cublas)\S*\.so|CUDA (driver|error)|CUDA_HOME|NVMLError"
+    r"|\d active drivers|associated with device type cuda|getFuture not implemented"
+    r"|(Backend |ProcessGroup)gloo (does not|doesn't)|with Gloo$|Invalid scalar type"
+    r"|InductorError: .*(not (yet )?supported|NotImplemented).*CPU"
+    r"|(Import|ModuleNotFound)Error: .*(cuda|nccl|triton|flash_attn|transformer_engine)"
+    r"|(must|needs? to) (be|reside) (\w+ ){0,2}(CUDA|GPU)\b|Expected \S*is_cuda\b"
+    r"|expected (\w+ ){0,4}(CUDA|GPU) (tensor|device)"
+    r"|only (\w+ ){1,2}(on|for|with) (CUDA|GPU|NCCL)",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def announce(spec: JobSpec, say: Callable[[str], None]) -> asyncio.Future[None]:
@@ -61,7 +76,7 @@ def advice(spec: JobSpec, evidence: str) -> str | None:
         return (
             "--cpu only emulates a GPU. Custom kernels, and libraries that call CUDA themselves, "
             "need a real one, which --share-gpus can give to several ranks"
-            if _ABOUT_GPUS.search(evidence)
+            if _NOT_EMULATED.search(evidence) or _NONE.search(evidence)
             else None
         )
     if not spec.share_gpus and (_TOO_FEW.search(evidence) or _NONE.search(evidence)):

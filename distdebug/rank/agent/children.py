@@ -1,7 +1,7 @@
 """Handles scripts that start their own ranks: a child becomes one in init_process_group.
 
 A forked child inherits the setup and the patches. A spawned child gets them through the preparation
-data that multiprocessing sends.
+data that multiprocessing sends. A child that cannot be a rank gets only its parent's GPUs.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from distdebug.model.wire import Message
 from distdebug.rank.agent import shutdown, startup
 from distdebug.rank.c10d import rendezvous
 from distdebug.rank.core import channel, frames, import_hook
-from distdebug.rank.core.patching import Around, Function, PatchedCall, observe
+from distdebug.rank.core.patching import Around, Function, PatchedCall, note_torch_loaded, observe
+from distdebug.rank.debugger import eager
 from distdebug.rank.debugger import lifecycle as debugger
 
 # A spawned child runs this before it has the parent's sys.path. It may lack distdebug.
@@ -35,7 +36,7 @@ try:
         from distdebug.rank.agent import children
     finally:
         del sys.path[0]
-    children.set_up_spawned_child(fields)
+    children.set_up_spawned_child(fields, is_helper)
 except Exception as error:
     print(f"distdebug: warning: cannot follow a child process ({error!r})", file=sys.stderr)
 """
@@ -43,6 +44,7 @@ except Exception as error:
 _parents_setup: RankSetup | None = None
 _has_requested_rank = False  # a forked child inherits this
 _has_children = False
+_is_helper_process = False
 
 
 def expect_children(setup: RankSetup) -> None:
@@ -55,28 +57,55 @@ def expect_children(setup: RankSetup) -> None:
         import_hook.after_import("multiprocessing.spawn", _follow_spawning)
 
 
-def set_up_spawned_child(fields: list[Any]) -> None:
+def set_up_spawned_child(fields: list[Any], is_helper: bool) -> None:
     """Install distdebug's hooks in a spawned child, before any of the script runs."""
+    global _parents_setup, _is_helper_process
     setup = RankSetup(*fields)._replace(origin=SPAWNED)
-    if setup.world_size == 1:
+    if setup.world_size == 1 and not is_helper:
         startup.install_patches(setup)
-    expect_children(setup)
+    elif _remaps_gpus(setup):
+        import_hook.after_import("torch", lambda torch: _remap_gpus(torch, setup))
+    if is_helper:
+        _parents_setup, _is_helper_process = setup, True
+        import_hook.after_import("multiprocessing.spawn", _follow_spawning)
+    else:
+        expect_children(setup)
+
+
+def _remaps_gpus(setup: RankSetup) -> bool:
+    return setup.emulates_gpus or bool(setup.shared_gpus)
+
+
+def _remap_gpus(torch: Any, setup: RankSetup) -> None:
+    from distdebug.rank.devices import emulation, sharing
+
+    note_torch_loaded(torch)
+    with channel.degrading("give a child process its parent's GPUs"):
+        if setup.emulates_gpus:
+            emulation.emulate(torch)
+        else:
+            sharing.share(torch, setup.shared_gpus)
+        if setup.emulates_gpus and setup.eager:
+            eager.force(torch)
 
 
 class _ChildSetup:
     """Unpickling this object in a spawned child installs distdebug's hooks there."""
 
+    def __init__(self, setup: RankSetup, is_helper: bool) -> None:
+        self._names = {"folder": setup.job_folder, "fields": list(setup), "is_helper": is_helper}
+
     def __reduce__(self) -> tuple[Any, ...]:
-        assert _parents_setup is not None
-        names = {"folder": _parents_setup.job_folder, "fields": list(_parents_setup)}
-        return exec, (_SET_UP_CHILD, names)
+        return exec, (_SET_UP_CHILD, self._names)
 
 
 def _follow_spawning(spawn: Any) -> None:
     def prepare(call: PatchedCall) -> Around:
         yield
-        if not _is_helper():
-            call.result = {**call.result, "distdebug": _ChildSetup()}
+        assert _parents_setup is not None
+        is_helper = _is_helper()
+        if not is_helper or _remaps_gpus(_parents_setup):
+            call.result = {**call.result, "distdebug": _ChildSetup(_parents_setup, is_helper)}
 
     with channel.degrading("follow spawned children"):
         observe(spawn, "get_preparation_data", prepare)
@@ -84,7 +113,7 @@ def _follow_spawning(spawn: Any) -> None:
 
 def _is_helper() -> bool:
     """Whether the child being started cannot be a rank: a DataLoader worker, or a rank's child."""
-    if channel.setup is not None and channel.setup.origin == SPAWNED:
+    if _is_helper_process or (channel.setup is not None and channel.setup.origin == SPAWNED):
         return True
     files = (frame.f_code.co_filename for frame in frames.outward(sys._getframe()))
     return any(file.endswith("torch/utils/data/dataloader.py") for file in files)

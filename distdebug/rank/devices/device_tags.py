@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from distdebug.rank.core.patching import loaded_torch
+from distdebug.rank.core.patching import Function, loaded_torch
 
 _MARK = "_distdebug_gpu"
 _marked: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -40,6 +41,23 @@ def put_on(storage: Any, index: int | None) -> None:
     setattr(storage, _MARK, index)
     if index is not None and isinstance(storage, loaded_torch().UntypedStorage):
         _marked.add(storage)
+
+
+def send_with_tensors(torch: Any) -> None:
+    """Keep the tag of a tensor that multiprocessing sends to another process."""
+    plain = torch.multiprocessing.reductions.reduce_storage
+
+    def reduce(storage: Any) -> Any:
+        index = getattr(storage, _MARK, None)
+        return plain(storage) if index is None else (_rebuild, (index, *plain(storage)))
+
+    ForkingPickler.register(torch.UntypedStorage, reduce)
+
+
+def _rebuild(index: int, rebuild: Function, args: tuple[Any, ...]) -> Any:
+    storage = rebuild(*args)
+    put_on(getattr(storage, "_untyped_storage", storage), index)
+    return storage
 
 
 def bytes_held() -> int:

@@ -5,24 +5,56 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from distdebug.rank.core import import_hook
+from distdebug.rank.core import channel, import_hook
 from distdebug.rank.core.patching import Function, assign, change_argument, replace
-from distdebug.rank.devices import callers, cuda_api, device_tags, randomness, tensor_calls
-from distdebug.rank.devices.interception import intercept, is_gpu
-
-_WHOLE_AND_PART = (
-    "all_gather_into_tensor",
-    "all_gather_single",
-    "reduce_scatter_single",
-    "reduce_scatter_tensor",
+from distdebug.rank.devices import (
+    callers,
+    collectives,
+    cuda_api,
+    device_tags,
+    dtensor_randomness,
+    kernels,
+    randomness,
+    tensor_calls,
 )
+from distdebug.rank.devices.interception import intercept, is_gpu
 
 
 def emulate(torch: Any) -> None:
     cuda_api.emulate(torch)
     randomness.emulate(torch)
+    dtensor_randomness.emulate(torch)
+    kernels.emulate(torch)
+    collectives.emulate(torch)
     _distribute_on_cpu(torch)
+    device_tags.send_with_tensors(torch)
+    import_hook.after_import("torch._dynamo.output_graph", _trace_on_cpu)
     intercept(torch, tensor_calls.handle)
+
+
+def _trace_on_cpu(graphs: Any) -> None:
+    """Remap devices as the compiler records calls: it hides torch.cond's branches from our mode."""
+
+    def record(
+        original: Function,
+        tracer: Any,
+        kind: str,
+        target: Any,
+        args: Any,
+        kwargs: Any,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
+        if kind == "call_method" and target == "cuda":
+            target, args, kwargs = "cpu", args[:1], {}
+        elif kind == "call_method" and target == "to" and len(args) > 1 and is_gpu(args[1]):
+            args = (args[0], "cpu", *args[2:])
+        elif is_gpu(kwargs.get("device")):
+            kwargs = {**kwargs, "device": "cpu"}
+        return original(tracer, kind, target, args, kwargs, *rest, **named)
+
+    with channel.degrading("emulate CUDA in compiled code"):
+        replace(graphs.SubgraphTracer, "create_proxy", record)
 
 
 def _distribute_on_cpu(torch: Any) -> None:
@@ -51,8 +83,6 @@ def _distribute_on_cpu(torch: Any) -> None:
             change_argument(module, name, "device_id", dropped)
             change_argument(module, name, "pg_options", dropped)
         change_argument(module, "barrier", "device_ids", dropped)
-        for name in filter(vars(module).__contains__, _WHOLE_AND_PART):
-            replace(module, name, _flattened)
     meshes = importlib.import_module("torch.distributed.device_mesh")
     change_argument(meshes.DeviceMesh, "__init__", "device_type", mesh_on_cpu)
     parallel = torch.nn.parallel.DistributedDataParallel
@@ -63,12 +93,6 @@ def _distribute_on_cpu(torch: Any) -> None:
     replace(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks(torch))
     import_hook.after_import("torch.distributed.fsdp", in_fsdp)
     import_hook.after_import("torch.distributed.tensor._api", _move_dtensors)
-
-
-def _flattened(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """Flatten both tensors: NCCL accepts stacked or concatenated parts, gloo only the latter."""
-    flat = [part.view(-1) if part.is_contiguous() else part for part in args[:2]]
-    return original(*(flat if len(flat) == 2 else args[:2]), *args[2:], **kwargs)
 
 
 def _on_gpu(tensor: Any) -> Any:

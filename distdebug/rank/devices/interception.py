@@ -7,7 +7,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from distdebug.rank.core.patching import Function, assign, loaded_torch, replace
+from distdebug.rank.core.patching import (
+    Function,
+    assign,
+    hidden_from_compiler,
+    loaded_torch,
+    replace,
+)
 from distdebug.rank.devices import callers
 
 Handler = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
@@ -41,6 +47,7 @@ def intercept(torch: Any, handler: Handler) -> None:
             return original(thread)
 
     ours = Devices()
+    hidden_from_compiler(Devices.__torch_function__)
     default_device = importlib.import_module("torch.utils._device")
     replace(default_device.DeviceContext, "__torch_function__", with_default_device)
     # torch turns a mode off while it handles a call such as backward(), so turn ours on again.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from distdebug.rank.core.patching import Function, loaded_torch
-from distdebug.rank.devices import callers, device_tags, randomness
+from distdebug.rank.devices import callers, collectives, device_tags, kernels, randomness
 from distdebug.rank.devices.interception import index_of, is_gpu
 
 _BACKWARD = ("backward", "grad")
@@ -22,6 +23,8 @@ _IN_FULL_PRECISION = re.compile(
 
 def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     torch = loaded_torch()
+    if torch.compiler.is_dynamo_compiling():  # graphs have no tags, and emulation.py remaps them
+        return function(*args, **kwargs)
     name = getattr(function, "__name__", "")
     if name == "__get__":
         return _attribute(function, args[0])
@@ -50,15 +53,7 @@ def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         )
         result = function(*args, **kwargs)
         return move(result, None, copy=True) if leaves_gpu else result
-    if name == "scaled_dot_product_attention":
-        function = _attention
-    elif torch.is_autocast_enabled("cpu") and _IN_FULL_PRECISION.fullmatch(name):
-        args = tuple(_widened(arg) for arg in args)
-    if name in _BACKWARD:  # each call inside backward passes through this handler itself
-        result = function(*args, **kwargs)
-    else:
-        with randomness.on_gpu():
-            result = function(*args, **kwargs)
+    result = _run_on_gpu(function, name, args, kwargs)
     if (
         name in _KEEP_THEIR_SOURCE
         and device is not None
@@ -70,6 +65,29 @@ def handle(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if not any(holder is other for other in old):  # else a view, or a write such as copy_
             device_tags.put_on(holder, index)
     return result
+
+
+def _run_on_gpu(
+    function: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    # Each call inside backward passes through the handler itself.
+    is_random = name not in _BACKWARD and randomness.may_draw(function)
+    if name == "scaled_dot_product_attention":
+        function = _attention
+    elif name == "histc" and args:
+        function = functools.partial(kernels.histogram, function)
+    elif name.removesuffix(".default") in collectives.FUNCTIONAL_MOVES and args:
+        function = functools.partial(collectives.functional, function)
+    elif loaded_torch().is_autocast_enabled("cpu") and _IN_FULL_PRECISION.fullmatch(name):
+        args = tuple(_widened(arg) for arg in args)
+    try:
+        if not is_random:
+            return function(*args, **kwargs)
+        with randomness.on_gpu():
+            return function(*args, **kwargs)
+    except RuntimeError as error:
+        kernels.explain(error)
+        raise
 
 
 def _index(device: Any) -> int:

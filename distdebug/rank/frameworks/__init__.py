@@ -13,6 +13,7 @@ _TRIGGERS = {
     "accelerate": "accelerate.state",
     "colossalai": "colossalai.accelerator.cpu_accelerator",
     "ray": "ray",
+    "torchtitan": "torchtitan.trainer",
     "transformers": "transformers.training_args",
 }
 
