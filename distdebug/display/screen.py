@@ -152,6 +152,11 @@ class Screen:
             if layout:
                 layout.tick(patience)
 
+    async def wait_for_room(self) -> None:
+        """Wait while a slow reader has left much of our output unread."""
+        if self._is_full:
+            await self._writer.idle.wait()
+
     async def flushed(self) -> None:
         for layout in self._layouts.values():
             layout.close_line()

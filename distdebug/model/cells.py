@@ -9,13 +9,17 @@ import unicodedata
 STYLE = re.compile(r"\x1b\[[0-9;:]*m")
 CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 _CODE_OR_CHARACTER = re.compile(rf"({CODE.pattern})|.", re.DOTALL)
+# Latin letters, and the lines and blocks that bars are drawn with, need no look-up.
+_MAY_NOT_TAKE_ONE_CELL = re.compile("[^\x00-\xac\xae-\u02ff\u2500-\u25fc]")
+_SHORT_TEXT = 8192
 _TAB_CELLS = 8
 
 
 def width(text: str) -> int:
     """Escape codes take no cell, and a tab counts as one."""
-    text = CODE.sub("", text)
-    return len(text) if text.isascii() else sum(map(_width_of, text))
+    text = CODE.sub("", text) if "\x1b" in text else text
+    others = () if text.isascii() else _MAY_NOT_TAKE_ONE_CELL.findall(text)
+    return len(text) - len(others) + sum(map(_width_of, others))
 
 
 def is_blank(text: str) -> bool:
@@ -24,8 +28,10 @@ def is_blank(text: str) -> bool:
 
 def split(text: str, cells: int) -> tuple[str, str]:
     """Cut the text before the first character that lies beyond so many cells."""
-    if text.isascii() and "\x1b" not in text:
+    if "\x1b" not in text and not _MAY_NOT_TAKE_ONE_CELL.search(text, 0, cells + 1):
         return text[:cells], text[cells:]
+    if len(text) <= _SHORT_TEXT and width(text) <= cells:
+        return text, ""
     for found in _CODE_OR_CHARACTER.finditer(text):
         if not found[1] and (taken := _width_of(found[0])):
             if cells <= 0:

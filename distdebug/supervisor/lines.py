@@ -93,8 +93,9 @@ class LineAssembler:
         if self._column is None:
             self._rows[self._row] = row + text
             return
-        if self._column == 0 and not self._is_for_terminal:
-            row = ""
+        if self._column == 0 and not (row and self._is_for_terminal):
+            self._rows[self._row], self._column = text, None
+            return
         end = self._column + cells.width(text)
         before, rest = _cells_before(row, self._column), _cells_from(row, end)
         self._rows[self._row] = before + text + rest

@@ -33,7 +33,7 @@ async def read_command(keyboard: Keyboard, show: Callable[[str], None]) -> str |
             return None
         is_too_long = is_in_long_line or len(data.removesuffix(b"\n")) > MAX_LINE_BYTES
         if not is_too_long:
-            line = data.decode("utf-8-sig", errors="replace")
+            line = data.decode("utf-8-sig", errors="surrogateescape")
             if keyboard.is_terminal or is_command(line):
                 return line
         elif not is_in_long_line:

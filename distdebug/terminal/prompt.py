@@ -116,6 +116,7 @@ class Prompt:
         """Read a command without line editing. Returns None at the end of input."""
         if self._keyboard.is_terminal:
             self._screen.ask(self._view.prompt)
+        await self._screen.wait_for_room()
         try:
             return await read_command(self._keyboard, self._show)
         except EndlessInput as error:

@@ -1,9 +1,11 @@
 """`b` takes any path."""
 
+import os
 import subprocess
 
 import pytest
 
+from distdebug.model.printable import printable
 from distdebug.terminal import places
 
 FILES = ["a.py", "my dir/a b.py", "a,b.py", "5,a.py", "a:1, b.py", "it's.py", '"q".py', "é,训.py"]
@@ -32,7 +34,7 @@ def test_a_place_is_read(text, expected):
 
 @pytest.mark.full
 def test_every_command_works_in_files_with_odd_names(write, launch):
-    names = ["-t.py", "a, b: 'c'/d\"é\" %20,1:2.py", "back\\slash &lt;#.py"]
+    names = ["-t.py", "a, b: 'c'/d\"é\" %20,1:2.py", "back\\slash &lt;#.py", "\udcff.py"]
     for name in names:
         write("x = 1\nx = 2\nx = 3\nx = 4\nx = 5\n", name=name)
     script = write(f"import runpy\nfor name in {names}: runpy.run_path(name)")
@@ -40,9 +42,9 @@ def test_every_command_works_in_files_with_odd_names(write, launch):
     commands += "c\nuntil 3\nl 3, 3\nc\n" * len(names)
     job = launch("-n", 1, "--terminal", script, stdin=subprocess.PIPE)
     with job.process.stdin as typed:
-        typed.write(commands.encode())
+        typed.write(os.fsencode(commands))
     assert job.wait() == 0 and "***" not in job.out
     stops = [line.split(" in <module>")[0] for line in job.out.splitlines() if "stopped" in line]
-    short_names = [name.rpartition("/")[2] for name in names]
+    short_names = [printable(name.rpartition("/")[2]) for name in names]
     assert stops[1:] == [f"rank 0 stopped at {n}:{line}" for n in short_names for line in (2, 3, 4)]
     assert job.out.count("-> x = 3") == 2 * len(names)
