@@ -17,7 +17,7 @@ from distdebug.model.messages.from_rank import Collective, MismatchSeen
 from distdebug.model.snapshot import short_place
 from distdebug.rank.c10d import calls
 from distdebug.rank.core import backward, channel, frames
-from distdebug.rank.core.patching import Function
+from distdebug.rank.core.patching import Function, hidden_from_compiler
 from distdebug.rank.debugger import stops
 
 _numbers: dict[tuple[object, ...], Iterator[int]] = defaultdict(itertools.count)
@@ -44,7 +44,7 @@ def _kernel(torch: Any, operator: Any, below: Any) -> Function:
                 _check(operator, args, kwargs, on_gpu)
         return operator.redispatch(keys & below, *args, **kwargs)
 
-    return kernel
+    return hidden_from_compiler(kernel)
 
 
 def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu: bool) -> None:

@@ -20,6 +20,7 @@ from distdebug.rank.core.patching import (
     loaded_torch,
     observe,
     short_name,
+    weak_table,
 )
 
 _MAX_LANES = 4096
@@ -52,8 +53,8 @@ class _Transfer(NamedTuple):
 transfers_started = 0
 has_functional_transfers = False  # C++ starts these, so they cannot be counted
 destroyed: Counter[str] = Counter()  # calls of destroy_process_group, by counter
-_of_group: weakref.WeakKeyDictionary[Any, tuple[_Notes, _Notes]] = weakref.WeakKeyDictionary()
-_of_work: weakref.WeakKeyDictionary[Any, _Transfer] = weakref.WeakKeyDictionary()
+_of_group: weakref.WeakKeyDictionary[Any, tuple[_Notes, _Notes]] = weak_table()
+_of_work: weakref.WeakKeyDictionary[Any, _Transfer] = weak_table()
 
 
 def follow(torch: Any) -> None:

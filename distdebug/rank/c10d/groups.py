@@ -10,14 +10,14 @@ from distdebug.model import counters
 from distdebug.model.hang_evidence import Record
 from distdebug.model.messages.from_rank import FormedGroup, UsesTorch
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe
+from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe, weak_table
 
 is_followed = False
 has_full_group = False
 _ever_joined = False
 # Members of destroyed groups, by id: a `finally` may destroy a group before its error is reported.
 _destroyed: dict[int, tuple[int, ...] | None] = {}
-_gpu_backends: weakref.WeakKeyDictionary[Any, GpuBackend | None] = weakref.WeakKeyDictionary()
+_gpu_backends: weakref.WeakKeyDictionary[Any, GpuBackend | None] = weak_table()
 
 
 class GpuBackend:

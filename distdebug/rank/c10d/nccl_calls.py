@@ -30,6 +30,7 @@ from distdebug.rank.core.patching import (
     hidden_from_compiler,
     loaded_torch,
     observe,
+    weak_table,
 )
 from distdebug.rank.cuda import graph_capture, stream_order, streams
 
@@ -55,7 +56,7 @@ class _Note:
 
 
 _notes: dict[tuple[str, int | None], _Note] = {}  # by counter and number
-_of_work: weakref.WeakKeyDictionary[Any, list[_Note]] = weakref.WeakKeyDictionary()
+_of_work: weakref.WeakKeyDictionary[Any, list[_Note]] = weak_table()
 _batches: dict[int, list[_Note]] = {}  # by thread: between the start and the end of coalescing
 _batch_ids = itertools.count()
 

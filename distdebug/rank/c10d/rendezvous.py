@@ -15,7 +15,7 @@ from distdebug.model.messages.from_rank import KeepingStore, RendezvousBegun, Re
 from distdebug.model.rank_setup import LAUNCHED
 from distdebug.model.snapshot import RendezvousArgs
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Around, PatchedCall, c10d, observe
+from distdebug.rank.core.patching import Around, PatchedCall, c10d, hidden_from_compiler, observe
 
 _STORE_PARAMETERS = (
     "self",
@@ -80,6 +80,7 @@ def report_arguments(torch: Any) -> None:
     observe(torch.distributed.distributed_c10d, "_new_process_group_helper", new_group)
 
 
+@hidden_from_compiler
 def _following(results: Iterator[tuple[Any, int, int]]) -> Iterator[tuple[Any, int, int]]:
     """Keep the store that this rank hosts, and tell the launcher if the rendezvous fails."""
     try:

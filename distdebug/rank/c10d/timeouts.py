@@ -16,7 +16,16 @@ from distdebug.model.limits import LIFTED_SECONDS, NCCL_WITHOUT_TIMEOUTS
 from distdebug.model.rank_setup import JOINED
 from distdebug.rank.c10d import call_log, groups
 from distdebug.rank.core import channel
-from distdebug.rank.core.patching import Around, Function, PatchedCall, assign, c10d, observe
+from distdebug.rank.core.patching import (
+    Around,
+    Function,
+    PatchedCall,
+    assign,
+    c10d,
+    hidden_from_compiler,
+    observe,
+    weak_table,
+)
 
 LIFTED = timedelta(seconds=LIFTED_SECONDS)
 
@@ -41,7 +50,7 @@ _STORES_DEFAULT = timedelta(seconds=300)
 _is_lifting = False
 _is_debugged: Callable[[], bool] = bool
 # The script's own timeouts, by group or store.
-_own: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
+_own: weakref.WeakKeyDictionary[Any, timedelta] = weak_table()
 _own_variables: dict[str, str | None] = {}
 # The script's shortest timeout for any group, even one that is still being made.
 _shortest: timedelta | None = None
@@ -221,7 +230,8 @@ def _lift_options(torch: Any) -> None:
 def _lift_property(owner: type, name: str) -> None:
     original = vars(owner).get(name)
     if isinstance(original, property) and (setter := original.fset):
-        assign(owner, **{name: original.setter(lambda self, value: setter(self, _lifted(value)))})
+        set_lifted = hidden_from_compiler(lambda self, value: setter(self, _lifted(value)))
+        assign(owner, **{name: original.setter(set_lifted)})
 
 
 def _lift_stores(torch: Any) -> None:

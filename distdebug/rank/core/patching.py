@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Generator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -85,13 +86,14 @@ def observe(owner: Any, name: str, observer: Observer, parameters: tuple[str, ..
     so give their `parameters` to read arguments by name.
     """
     patch = _wrapped(owner, name, parameters)
-    hidden_from_compiler(getattr(observer, "func", observer))
+    hidden_from_compiler(observer)
     patch.observers = (observer, *patch.observers)
 
 
 def replace(owner: Any, name: str, replacement: Function) -> None:
     """Make `owner.name(...)` call `replacement(original, ...)`, inside any observers."""
     patch = _wrapped(owner, name)
+    hidden_from_compiler(replacement, with_callees=False)
     patch.function = functools.partial(replacement, patch.function)
 
 
@@ -117,8 +119,29 @@ def change_argument(
 def assign(owner: Any, /, **values: Any) -> None:
     """Set attributes to values that never call the original ones."""
     for name, value in values.items():
-        patches[owner, name] = Patch(owner, name)
+        patch = patches[owner, name] = Patch(owner, name)
+        if isinstance(value, FunctionType) and inspect.isroutine(patch.original):
+            value = _named_as(patch, owner, _copy(hidden_from_compiler(value, with_callees=False)))
         setattr(owner, name, value)
+
+
+class Bracket:
+    """A `with` block from a generator that behaves as an observer's does.
+
+    Use this around the script's code. contextlib.contextmanager would set an attribute of the
+    script's exception, which a frozen dataclass refuses.
+    """
+
+    def __init__(self, around: Around) -> None:
+        self._around = around
+
+    def __enter__(self) -> None:
+        next(self._around)
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is None:
+            next(self._around, None)
+        self._around.close()
 
 
 def call_in(frame: FrameType, *observers: Observer) -> PatchedCall | None:
@@ -140,11 +163,27 @@ def _wrapped(owner: Any, name: str, parameters: tuple[str, ...] = ()) -> Patch:
         patch = patches[home, name] = Patch(owner, name)
         if isinstance(owner, type) and not isinstance(current, FunctionType):
             patch.function = _called_by_name(current, name)
-        patch.wrapper = functools.wraps(current)(_wrapper_for(patch, home))
+        patch.wrapper = _named_as(patch, owner, _wrapper_for(patch, home))
         setattr(owner, name, patch.wrapper)
     if parameters:
         patch.parameters = parameters
     return patch
+
+
+def _named_as(patch: Patch, owner: Any, function: Function) -> Function:
+    """Give a function the original's name and signature, and let pickle find it by that name."""
+    functools.update_wrapper(function, patch.original)
+    if isinstance(owner, ModuleType):  # the original may be defined in another module
+        function.__module__, function.__qualname__ = owner.__name__, patch.name
+    return function
+
+
+def _copy(function: FunctionType) -> FunctionType:
+    """A function object with the same behaviour, since one function may stand in for several."""
+    parts = (function.__code__, function.__globals__, None, function.__defaults__)
+    copy = FunctionType(*parts, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _wrapper_for(patch: Patch, home: Any) -> Function:
@@ -203,7 +242,7 @@ def _called_by_name(native: Function, name: str) -> Function:
         return native(self, *args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_name=name)
-    return functools.wraps(native)(call)
+    return hidden_from_compiler(functools.wraps(native)(call), with_callees=False)
 
 
 def hidden_from_compiler(function: _F, with_callees: bool = True) -> _F:
@@ -211,11 +250,20 @@ def hidden_from_compiler(function: _F, with_callees: bool = True) -> _F:
 
     A function that is marked before torch has loaded is hidden along with the next one.
     """
-    _to_hide.append((function.__code__, with_callees))
+    if code := getattr(getattr(function, "func", function), "__code__", None):  # else it is native
+        _to_hide.append((code, with_callees))
     if hasattr(loaded_torch(), "compiler"):  # torch has finished loading
         with channel.degrading("keep torch.compile out of distdebug's code"):
             _tell_compiler(loaded_torch())
     return function
+
+
+def weak_table() -> weakref.WeakKeyDictionary[Any, Any]:
+    """A WeakKeyDictionary whose callback torch.compile skips when compiled code frees a key."""
+    table: Any = weakref.WeakKeyDictionary()
+    table._remove.__code__ = table._remove.__code__.replace()  # a copy, for this table alone
+    hidden_from_compiler(table._remove)
+    return table  # type: ignore[no-any-return]
 
 
 def _tell_compiler(torch: Any) -> None:

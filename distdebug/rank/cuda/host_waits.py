@@ -62,8 +62,15 @@ def activity(stack: Sequence[FrameType]) -> Activity:
     return Activity.UNKNOWN
 
 
-@functools.lru_cache(maxsize=64)
 def _callees(code: CodeType, offset: int) -> set[str]:
+    try:
+        return _read_callees(code, offset)
+    except TypeError:  # code that torch.compile has written can hold a dict, and has no hash then
+        return _read_callees.__wrapped__(code, offset)
+
+
+@functools.lru_cache(maxsize=64)
+def _read_callees(code: CodeType, offset: int) -> set[str]:
     """The names that the instruction at `offset` may call. On Python 3.10, all on its line."""
     *earlier, current = itertools.takewhile(
         lambda instruction: instruction.offset <= max(offset, 0), dis.get_instructions(code)

@@ -1,35 +1,48 @@
-"""Runs torch.compile'd code eagerly, since compiled code silently skips breakpoints."""
+"""Runs torch.compile'd code eagerly, since compiled code silently skips breakpoints.
+
+Each compiled function is made eager by itself. A global switch, such as the force_eager stance,
+would also reach export, and operators such as torch.cond, which are wrong unless they are compiled.
+"""
 
 from __future__ import annotations
 
+import functools
+import sys
 from typing import Any
 
-from distdebug.rank.core import channel
-from distdebug.rank.core.patching import PatchedCall, observe
+from distdebug.rank.core import channel, frames
+from distdebug.rank.core.patching import Around, PatchedCall, observe
+
+# The modules whose functions call torch.compile on their caller's behalf.
+_ALIASES = ("torch", "torch.compiler", "torch.nn.modules.module")
 
 
 def force(torch: Any) -> None:
-    forced = False
+    def compile_(call: PatchedCall) -> Around:
+        model = call["model"]
+        if model is None or ("backend" in call.kwargs and _is_called_by_torch()):
+            return
+        yield  # torch.compile has checked its arguments
+        if call.result is not model or isinstance(model, type):  # else compilation is disabled
+            # run() compiles nothing, and gives a module the same wrapper and `_orig_mod` keys.
+            call.result = torch._dynamo.run(model)
+            _tell_user()
 
-    def before_compile(_: PatchedCall) -> None:
-        nonlocal forced
-        if not forced:
-            forced = True
-            _switch_off(torch)
-            channel.notice(
-                "torch.compile runs eagerly on all ranks, so that breakpoints hit and --cpu "
-                "sees every call; --keep-compile turns that off"
-                if channel.setup and channel.setup.emulates_gpus
-                else "torch.compile runs eagerly on all ranks, so that breakpoints hit; "
-                "--keep-compile turns that off"
-            )
-
-    # torch.compile is still called, so modules keep their wrapper and checkpoints `_orig_mod` keys.
-    observe(torch, "compile", before_compile)
+    observe(torch, "compile", compile_)
 
 
-def _switch_off(torch: Any) -> None:
-    if hasattr(torch.compiler, "set_stance"):
-        torch.compiler.set_stance("force_eager")
-    else:  # before torch 2.6
-        torch._dynamo.config.disable = True
+def _is_called_by_torch() -> bool:
+    for frame in frames.outward(sys._getframe(1)):
+        module = str(frame.f_globals.get("__name__"))
+        if module not in _ALIASES and not frames.is_ours(frame.f_code.co_filename):
+            return module.startswith("torch.")
+    return False
+
+
+@functools.cache
+def _tell_user() -> None:
+    also = " and --cpu sees every call" if channel.setup and channel.setup.emulates_gpus else ""
+    channel.notice(
+        f"torch.compile runs eagerly on all ranks, so that breakpoints hit{also}; "
+        "--keep-compile turns that off"
+    )

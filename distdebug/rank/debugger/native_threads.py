@@ -13,7 +13,14 @@ from collections.abc import Callable
 from typing import Any
 
 from distdebug.rank.core import backward, channel
-from distdebug.rank.core.patching import Around, Function, PatchedCall, loaded_torch, observe
+from distdebug.rank.core.patching import (
+    Around,
+    Function,
+    PatchedCall,
+    hidden_from_compiler,
+    loaded_torch,
+    observe,
+)
 from distdebug.rank.cuda import graph_capture, streams
 from distdebug.rank.debugger import advance
 from distdebug.rank.debugger import lifecycle as debugger
@@ -98,6 +105,7 @@ def _trace_callback(call: PatchedCall) -> None:
         call["callback"] = functools.partial(_trace_then_call, call["callback"])
 
 
+@functools.partial(hidden_from_compiler, with_callees=False)
 def _trace_then_call(callback: Function, future: Any) -> Any:
     debugger.trace_this_thread()
     return callback(future)
