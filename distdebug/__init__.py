@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 
+_modules_before = frozenset(sys.modules)  # for rank/core/shadowing.py
 TYPE_CHECKING = False  # importing typing would slow the start of every rank
 if TYPE_CHECKING:
     import os

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 CHANNEL_VARIABLE = "_DISTDEBUG_CHANNEL"
+EXEC_VARIABLE = "_DISTDEBUG_EXEC"  # the setup, as JSON, for the program that os.exec starts
 FORK_VARIABLE = "_DISTDEBUG_FORK"
 JOIN_VARIABLE = "_DISTDEBUG_JOIN"
 # Makes a rank dump its stack. SIGURG is ignored by default, so it cannot kill an exiting rank.

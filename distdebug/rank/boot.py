@@ -1,6 +1,4 @@
-"""A rank's entry point: `python boot.py (SCRIPT
-
--m MODULE) [ARGS]...`.
+"""A rank's entry point: (SCRIPT | -m MODULE | -c CODE) [ARGS]...`.
 
 This file is run by path and loads distdebug by path. So it works in an interpreter that lacks
 distdebug, and exposes none of the launcher's other packages to that interpreter.
@@ -9,6 +7,7 @@ distdebug, and exposes none of the launcher's other packages to that interpreter
 import sys
 
 if __name__ == "__main__":
+    modules_before = frozenset(sys.modules)
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
     import importlib.util
@@ -22,6 +21,7 @@ if __name__ == "__main__":
     assert spec and spec.loader
     sys.modules["distdebug"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["distdebug"])
+    vars(sys.modules["distdebug"])["_modules_before"] = modules_before
 
     from distdebug.rank.main import main
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import signal
 import socket
 import sys
 import time
 
-from distdebug.model.rank_setup import CHANNEL_VARIABLE, FORK_VARIABLE, JOIN_VARIABLE
+from distdebug.model.rank_setup import CHANNEL_VARIABLE, EXEC_VARIABLE, FORK_VARIABLE, JOIN_VARIABLE
 from distdebug.rank.agent import children, shutdown, startup
-from distdebug.rank.core import channel
+from distdebug.rank.core import channel, unobtrusive
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import preloading, program
 
@@ -35,21 +36,24 @@ def main(argv: list[str], installed: bool) -> None:
         debugger.script_begins(stops_on_entry)
         exec(code, namespace)
     except BaseException as error:
-        try:
-            exit_request = shutdown.report(error)
-        except KeyboardInterrupt:
-            exit_request = SystemExit(130)
+        failure = error
     else:
         shutdown.report_success()
         return
+    try:  # outside the handler: under python, no exception is being handled while the hook runs
+        exit_request = shutdown.report(failure)
+    except KeyboardInterrupt:
+        exit_request = SystemExit(130)
+    del failure
     raise exit_request
 
 
 def _follow_launcher(descriptor: int, installed: bool) -> bool:
     """Connect to the launcher and wait for the start. Returns whether to stop on entry."""
-    os.set_inheritable(descriptor, False)
+    connection = socket.socket(fileno=unobtrusive.renumbered(descriptor))
+    before_exec = json.loads(os.environ.pop(EXEC_VARIABLE, "null"))
     on_loss = functools.partial(_die_with, os.getppid())
-    if (setup := startup.become_rank(socket.socket(fileno=descriptor), None, on_loss)) is None:
+    if (setup := startup.become_rank(connection, None, on_loss, known=before_exec)) is None:
         raise SystemExit(1)  # the launcher has gone
     if not installed and setup.job_folder:
         # So that children can import distdebug.
@@ -60,7 +64,7 @@ def _follow_launcher(descriptor: int, installed: bool) -> bool:
     stops_on_entry = startup.wait_to_begin()
     if not channel.is_open():
         raise SystemExit(1)
-    return stops_on_entry
+    return stops_on_entry and not before_exec
 
 
 def _die_with(guardian: int) -> None:

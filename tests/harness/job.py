@@ -31,6 +31,7 @@ ISOLATED = [
 DISTDEBUG = [sys.executable, "-m", "distdebug"]
 OUR_TRACEBACK = re.compile(r'File ".*/distdebug/(\w+/)+\w+\.py"')
 OUR_FAULT = re.compile(r"distdebug: (internal error|warning: cannot .* here \(\w+: ).*")
+LOST_TRACING = re.compile("breakpoints (may have been missed|cannot hit)")
 _GLOO_GREETING = re.compile(r"^.*\[Gloo\] Rank \d+ is connected.*\n", re.MULTILINE)  # torch 2.10
 
 
@@ -78,6 +79,7 @@ def is_alive(process):
 class Job:
     talks_nonsense = False
     has_fault_of_ours = False  # set by a test that provokes one
+    loses_tracing = False  # set by a test whose script removes the trace function
     unwanted = None  # a pattern for lines of standard error that the test is not about
 
     def __init__(self, args, cwd, env=None, program=DISTDEBUG, **options):
@@ -187,6 +189,7 @@ class Job:
             self.assert_nothing_left(10)
             assert not OUR_TRACEBACK.search(self.err), self.err[-3000:]
             assert self.talks_nonsense or "message is ignored" not in self.err
+            assert self.loses_tracing or not LOST_TRACING.search(self.out + self.err)
             assert self.has_fault_of_ours or not OUR_FAULT.search(self.out + self.err)
         finally:
             for process in self.processes():

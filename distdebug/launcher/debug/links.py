@@ -62,7 +62,7 @@ class Links:
                     debugger.link = link
                     self.use_if_ready(process)
                     await asyncio.wait([link.reading])
-                    if self._table.of_rank(link.rank) is process:
+                    if self._table.of_rank(link.rank) is process and process.debugger is debugger:
                         self.make_unavailable(process, ENDING)
                     return
 

@@ -59,6 +59,8 @@ ROUTES: dict[type, Route] = {
     m.Hold: Route(lambda r: r.run.handle_hold, from_parent=True),
     m.DebuggerStarted: Route(lambda r: r.run.debugging.handle_started),
     m.DebuggerFailed: Route(lambda r: r.run.debugging.handle_failed),
+    m.OwnDebugger: Route(lambda r: r.run.handle_own_debugger, _ALWAYS, from_parent=True),
+    m.Replaced: Route(lambda r: r.run.handle_replaced, _ALWAYS),
     m.FrameCallTurn: Route(lambda r: r.run.handle_for_session),
     m.GuardedCollective: Route(lambda r: r.run.handle_for_session),
     # How a rank ends

@@ -19,10 +19,11 @@ from distdebug.launcher.monitors.sampler import Sampler
 from distdebug.launcher.ranks import join_notices
 from distdebug.launcher.ranks.ownership import Ownership
 from distdebug.launcher.ranks.ray_cluster import RayCluster
-from distdebug.launcher.ranks.table import Process, ProcessTable, State
+from distdebug.launcher.ranks.table import Debugger, Process, ProcessTable, State
 from distdebug.launcher.reporter import Reporter
 from distdebug.model import debug_log
 from distdebug.model.messages import from_rank
+from distdebug.model.messages.answers import Proceed
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message, Reply
 from distdebug.supervisor import blame, faults
@@ -126,6 +127,17 @@ class Run:
             text = f"the parent {message.reason}, and goes on: its ranks are running"
             self._reporter.say_once(text)
         reply()
+
+    def handle_own_debugger(self, process: Process, message: object, reply: Reply) -> None:
+        is_debugged = self.spec.debug_ranks or self.debugging.has_client
+        reply(Proceed() if is_debugged or process.debugger.is_ordered else None)
+
+    def handle_replaced(self, process: Process, message: object, reply: Reply) -> None:
+        process.questions.clear()  # the old program may have read them, and will never answer
+        self.debugging.process_ended(process, ENDING)
+        process.debugger, process.has_begun = Debugger(), False
+        if self.debugging.session is not None:
+            self.debugging.session.note_arrival(process.rank)
 
     def handle_input(self, process: Process, message: from_rank.ReadInput, reply: Reply) -> None:
         if self.debugging.prompt_host is None:

@@ -43,6 +43,14 @@ class DebuggerFailed(NamedTuple):
     reason: str
 
 
+class OwnDebugger(NamedTuple):
+    """A question: the script calls debugpy or pydevd. Proceed means that it is to skip the call."""
+
+
+class Replaced(NamedTuple):
+    """The first message after os.exec: the rank is a new program, without a debugger."""
+
+
 class ReadInput(NamedTuple):
     """A question: the script reads its standard input. The answer is Input."""
 

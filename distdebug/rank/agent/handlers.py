@@ -65,7 +65,7 @@ def _on_hidden_thread(work: Callable[[], None]) -> None:
     """Run slow work on a new thread, so that the channel's thread stays free to answer."""
     thread = threading.Thread(target=work, daemon=True)
     channel.hide_from_debugger(thread)
-    thread.start()
+    thread.start()  # it inherits this thread's blocked signals
 
 
 HANDLERS: dict[type, Callable[[Any, Reply], None]] = {

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 import threading
 import time
 import traceback
 from types import TracebackType
+from typing import Any
 
 from distdebug.model.messages.from_rank import Ended, Leaving, Released
 from distdebug.rank.core import channel, frames
@@ -25,14 +27,27 @@ _ended_in: int | None = None  # the pid that has reported its end, since a fork 
 
 
 def silence_reported_errors() -> None:
-    """Skip the tracebacks that the launcher prints for the job. A script's own hook still runs."""
-    previous = sys.excepthook
+    """Skip the tracebacks that the launcher prints for the job.
+
+    A script's own hook still runs, and a standard error that it has redirected gets the traceback.
+    """
+    previous, pipe = sys.excepthook, _standard_error()
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not any(error is reported for reported in _reported):
+        if not any(error is reported for reported in _reported) or _standard_error() != pipe:
             previous(kind, error, trace)
 
     assign(sys, excepthook=hook)
+
+
+def _standard_error() -> object:
+    """A value that changes when the script redirects sys.stderr, or the descriptor under it."""
+    with contextlib.suppress(Exception):
+        # A wrapper may also write to a log. A text layer on the same pipe changes nothing.
+        if type(sys.stderr) is io.TextIOWrapper:
+            found = os.fstat(sys.stderr.fileno())
+            return found.st_dev, found.st_ino
+    return None
 
 
 def let_gloo_settle() -> None:
@@ -111,15 +126,33 @@ def report(error: BaseException) -> SystemExit:
     report_error(error)
     if isinstance(error, SystemExit):
         return error
-    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-    sys.excepthook(type(error), error, error.__traceback__)
+    details = sys.last_type, sys.last_value, sys.last_traceback = _details(error)
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
+    try:
+        getattr(sys, "excepthook", sys.__excepthook__)(*details)
+    except SystemExit as request:
+        return request
+    except BaseException as second:
+        drop_our_frames(second)
+        for title, each in (
+            ("Error in sys.excepthook", second),
+            ("\nOriginal exception was", error),
+        ):
+            with contextlib.suppress(Exception):
+                print(f"{title}:", file=sys.stderr)
+            sys.__excepthook__(*_details(each))
     return SystemExit(crashes.exit_code(error))
+
+
+def _details(error: BaseException) -> tuple[type[BaseException], BaseException, Any]:
+    return type(error), error, error.__traceback__
 
 
 def report_error(error: BaseException) -> None:
     """Send the launcher the error that is ending the script, and stop in it if that is wanted."""
     debugger.script_has_ended()
-    error.__traceback__ = _skip_our_frames(error.__traceback__)
+    _skip_our_first_frames(error)
     if channel.setup is not None and not has_ended():
         with channel.degrading("report how the script ended"):
             imports.note_other_sources()
@@ -131,10 +164,16 @@ def report_error(error: BaseException) -> None:
 
 def drop_our_frames(error: BaseException) -> None:
     for each in crashes.chain(error):
-        entry = each.__traceback__ = _skip_our_frames(each.__traceback__)
+        entry = _skip_our_first_frames(each)
         while entry is not None:
             entry.tb_next = _skip_our_frames(entry.tb_next)
             entry = entry.tb_next
+
+
+def _skip_our_first_frames(error: BaseException) -> TracebackType | None:
+    entry = _skip_our_frames(error.__traceback__)
+    BaseException.with_traceback(error, entry)  # a frozen dataclass would refuse an assignment
+    return entry
 
 
 def _skip_our_frames(entry: TracebackType | None) -> TracebackType | None:
@@ -147,7 +186,8 @@ def _unwrap_spawn_error(error: BaseException) -> BaseException:
     """The child's own exception, if mp.spawn has turned it into a SystemExit. Else `error`."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_torchs = "".join(files[-1:]).endswith("torch/multiprocessing/spawn.py")
-    return error.__context__ or error if isinstance(error, SystemExit) and is_torchs else error
+    is_wrapped = isinstance(error, SystemExit) and is_torchs
+    return error.__context__ if is_wrapped and error.__context__ is not None else error
 
 
 def _send_end(message: Ended) -> None:
@@ -166,9 +206,10 @@ def _send_error(error: BaseException, code: int) -> None:
         cause = next((e for e in crashes.chain(error) if isinstance(e, Exception)), None)
     crash = None if cause is None else crashes.describe(cause)
     _send_end(Ended(code, crash, raised=cause is error, held=True))
-    _reported.append(error)
+    if channel.is_open():
+        _reported.append(error)
     try:
-        stops.after_failure(cause or error, crash)
+        stops.after_failure(error if cause is None else cause, crash)
     except KeyboardInterrupt:
         pass  # Ctrl-C while the rank was held: the failure is already reported
     finally:

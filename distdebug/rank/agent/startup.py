@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distdebug.model import versions
-from distdebug.model.messages.from_rank import Ready, UsesTorch
+from distdebug.model.messages.from_rank import Ready, Replaced, UsesTorch
 from distdebug.model.rank_setup import (
     BREAKPOINT_HOOK,
     JOINED,
@@ -21,11 +21,18 @@ from distdebug.model.rank_setup import (
     RankSetup,
 )
 from distdebug.rank import frameworks
-from distdebug.rank.agent import collective_check, destroy_group, handlers, shutdown, stdin
+from distdebug.rank.agent import (
+    collective_check,
+    destroy_group,
+    exec_calls,
+    handlers,
+    shutdown,
+    stdin,
+)
 from distdebug.rank.c10d import last_calls, rendezvous, timeouts, waits
-from distdebug.rank.core import backward, channel, frames, import_hook, patching
+from distdebug.rank.core import backward, channel, frames, import_hook, patching, unobtrusive
 from distdebug.rank.cuda import graph_capture
-from distdebug.rank.debugger import dataloader, eager, native_threads, stops
+from distdebug.rank.debugger import dataloader, eager, native_threads, other_debuggers, stops
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
 
@@ -35,18 +42,25 @@ def become_rank(
     fault_fd: int | None,
     on_loss: Callable[[], None],
     is_worker: bool = False,
+    known: Any = None,
 ) -> RankSetup | None:
     """Every rank starts here. Returns None, and changes nothing, if the launcher hangs up.
 
     `fault_fd` is where faulthandler is to write, unless the launcher has passed a descriptor.
-    `on_loss` runs on the channel's thread once the launcher has gone. Call `wait_to_begin` next.
+    `on_loss` runs on the channel's thread once the launcher has gone. `known` is the setup that
+    this process had before an os.exec. Call `wait_to_begin` next.
     """
-    if (setup := channel.connect(connection)) is None:
+    if (setup := channel.connect(connection, known)) is None:
         return None
+    if known:
+        channel.send(Replaced())
     with channel.degrading("report crashes and stacks"):
         # A launcher that is not the rank's parent sees no exit code, so SIGTERM leaves a stack too.
         with_sigterm = setup.origin != LAUNCHED and not is_worker
-        _report_faults_to(setup.fault_fd if fault_fd is None else fault_fd, with_sigterm)
+        if fault_fd is None:
+            fault_fd = unobtrusive.renumbered(setup.fault_fd)
+            setup = channel.setup = setup._replace(fault_fd=fault_fd)
+        _report_faults_to(fault_fd, with_sigterm)
     for origins, step in _STEPS:
         if setup.origin in origins:
             step(setup)
@@ -61,7 +75,8 @@ def wait_to_begin() -> bool:
 
 def install_patches(setup: RankSetup) -> None:
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
-    import_hook.after_import("pdb", stops.replace_pdb_set_trace)
+    other_debuggers.take_over_when_imported()
+    exec_calls.follow()
     frameworks.adapt_when_imported()
     with channel.degrading("follow imports"):
         imports.follow(records=setup.origin == LAUNCHED)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import errno
 import itertools
 import os
 import signal
@@ -24,11 +25,16 @@ from distdebug.model.messages.answers import Proceed
 from distdebug.model.messages.from_rank import Notice
 from distdebug.model.rank_setup import RankSetup
 from distdebug.model.wire import Json, Message, Reply
+from distdebug.rank.core import unobtrusive
 
 T = TypeVar("T", bound=Message)
 
 _LAST_ANSWER_SECONDS = 10.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the script may have stopped ignoring SIGPIPE
+_CLOSED_BY_SCRIPT = (
+    b"distdebug: warning: the script has closed distdebug's file descriptors, so this rank can no "
+    b"longer be debugged or watched for hangs\n"
+)
 _KINDS = wire.kinds_in(to_rank)
 
 setup: RankSetup | None = None  # None outside a rank, forked children included
@@ -44,11 +50,11 @@ _reported_faults: set[tuple[str, type]] = set()
 _questions: dict[int, tuple[list[type], threading.Event, list[Any]]] = {}
 
 
-def connect(connection: socket.socket) -> RankSetup | None:
-    """Read the launcher's first message. Returns None if it hangs up instead."""
+def connect(connection: socket.socket, known: Any = None) -> RankSetup | None:
+    """Read the setup from the launcher, unless its fields are `known`. None if it hangs up."""
     global _socket, setup
     _socket = connection
-    if (first := _receive()) is None:
+    if (first := {"fields": known} if known else _receive()) is None:
         _forget()
         return None
     setup = decode(RankSetup, first["fields"])
@@ -58,7 +64,8 @@ def connect(connection: socket.socket) -> RankSetup | None:
 
 def serve(handle: Callable[[Message, Reply], None], on_loss: Callable[[], None]) -> None:
     # Not a threading.Thread: scripts that join every thread that they find would wait for it.
-    _thread.start_new_thread(_serve, (handle, on_loss))
+    with unobtrusive.signals_blocked():
+        _thread.start_new_thread(_serve, (handle, on_loss))
 
 
 def is_open() -> bool:
@@ -70,6 +77,13 @@ def in_torch() -> Iterator[bool]:
     """Delay interpreter shutdown while this block uses torch. Yields False if that is too late."""
     with _answering:
         yield not _is_exiting
+
+
+@contextlib.contextmanager
+def quiet_descriptor() -> Iterator[int]:
+    """The socket's descriptor, or -1. No thread is halfway through a message during the block."""
+    with _sending:
+        yield -1 if _socket is None else _socket.fileno()
 
 
 def hang_up() -> None:
@@ -91,8 +105,8 @@ def send(message: Message | None, **numbers: int) -> None:
         try:
             with _sending:
                 connection.sendall(wire.pack(message, **numbers), _NO_SIGPIPE)
-        except OSError:
-            hang_up()  # half a message may have been sent, so the stream is unusable
+        except OSError as error:
+            _disconnect(error)  # half a message may have been sent, so the stream is unusable
 
 
 def ask(question: Message, kind: type[T] | None = None) -> T | None:
@@ -125,7 +139,7 @@ def degrading(purpose: str) -> Iterator[None]:
 
 def warn_of_fault(purpose: str, error: Exception) -> None:
     """Warn once of distdebug's own error. Re-raise one that the script's signal handler raised."""
-    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
     if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
         raise error
     if is_open() and (purpose, type(error)) not in _reported_faults:
@@ -143,7 +157,8 @@ def _receive() -> Json | None:
         try:
             data = _socket.recv(65536) if _socket else b""
             _inbox.extend(_decoder.feed(data))
-        except (OSError, wire.WireError):
+        except (OSError, wire.WireError) as error:
+            _disconnect(error)
             return None
         if not data:
             return None
@@ -151,21 +166,26 @@ def _receive() -> Json | None:
 
 
 def _serve(handle: Callable[[Message, Reply], None], on_loss: Callable[[], None]) -> None:
-    global _socket
-    # The script's signals must interrupt its main thread, not this one.
-    signal.pthread_sigmask(
-        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGURG}
-    )
     while (line := _receive()) is not None:
         if "reply_to" in line:
             _take_answer(line)
         else:
             _take_request(line, handle)
+    _disconnect()
+    on_loss()
+
+
+def _disconnect(error: Exception | None = None) -> None:
+    """Stop using the socket, and end the wait for every answer."""
+    global _socket
+    is_closed = getattr(error, "errno", None) == errno.EBADF
+    if is_closed and (connection := _socket) is not None and connection.detach() != -1:
+        with contextlib.suppress(OSError):
+            os.write(2, _CLOSED_BY_SCRIPT)
     hang_up()
     _socket = None
     for _, answered, _ in list(_questions.values()):
         answered.set()
-    on_loss()
 
 
 def _take_answer(line: Json) -> None:

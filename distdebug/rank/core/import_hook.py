@@ -17,6 +17,13 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
         sys.meta_path.insert(0, _Finder(name, action))
 
 
+def note_loaded(name: str) -> None:
+    """Run the actions for a module that distdebug has loaded by its path."""
+    for finder in list(sys.meta_path):
+        if isinstance(finder, _Finder) and finder._name == name:
+            finder._loaded(sys.modules[name])
+
+
 class _Finder:
     """A sys.meta_path entry that wraps one module's loader, to run an action after the import."""
 

@@ -11,14 +11,16 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import FrameType
 from typing import TYPE_CHECKING, cast
 
 from distdebug.model.messages.from_rank import DebuggerFailed, DebuggerStarted
 from distdebug.model.messages.to_rank import StartDebugger
-from distdebug.rank.core import backward, channel, frames
+from distdebug.rank.core import backward, channel, frames, import_hook, shadowing, unobtrusive
+from distdebug.rank.core.patching import Around, Bracket, hidden_from_compiler, observe
+from distdebug.rank.debugger import paused_signals
 
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.debugpy_backend import Debugpy
@@ -40,7 +42,7 @@ def is_running() -> bool:
 def start(order: StartDebugger) -> None:
     """Start the debugger, at most once. Returns after its handshake with the other side."""
     global _started, _backend, _is_prepared
-    with _starting:
+    with _starting, shadowing.standard_first():
         if _started:
             channel.send(DebuggerFailed("its debugger has been closed"))
             return
@@ -50,12 +52,17 @@ def start(order: StartDebugger) -> None:
         except Exception as error:
             channel.send(DebuggerFailed(f"{type(error).__name__}: {error}"))
             return
+        from distdebug.rank.debugger.backends import pydevd_core
+
         if _backend.is_first_in_process:
             os.register_at_fork(
                 before=_before_fork, after_in_parent=_after_fork, after_in_child=_drop_in_child
             )
         with channel.degrading("hide distdebug's frames from the debugger"):
             _backend.adjust()
+        with channel.degrading("keep the debugger away from the script's signals and compiler"):
+            observe(_backend.pydb, "do_wait_suspend", paused_signals.during_stop)
+            import_hook.after_import("torch._dynamo", lambda _: pydevd_core.hide_from_compiler())
         has_session = not order.thread_name
         with channel.degrading("make looking at tensors safe"):
             from distdebug.rank.evaluate.hooks import Hooks
@@ -94,12 +101,22 @@ def _connect(order: StartDebugger) -> Pydevd:
     if name := order.thread_name:
         frames.main_thread().name = name  # before connecting: PyCharm ignores later renames
     hook = sys.breakpointhook
-    _link = _connect_link() if _connect_link else None
+    _link = _connect_link() if _connect_link else _dial_launcher(order)
     try:
         return PyCharm(order) if order.pydevd else Debugpy(order, _link)
     finally:
         # The debuggers' hooks ignore PYTHONBREAKPOINT, and whether an editor is attached.
         sys.breakpointhook = hook
+
+
+def _dial_launcher(order: StartDebugger) -> socket.socket | None:
+    """Connect in debugpy's place, to choose the descriptor. None if the address is an editor's."""
+    if order.pydevd or order.parent_pid:
+        return None
+    dialled = socket.create_connection((order.host, order.port), timeout=None)
+    link = socket.socket(fileno=unobtrusive.renumbered(dialled.detach()))
+    link.settimeout(None)  # the script may have set a default timeout
+    return link
 
 
 def _before_fork() -> None:
@@ -128,6 +145,7 @@ def _drop_in_child() -> None:
         backend.drop_in_child()
 
 
+@hidden_from_compiler
 def trace_this_thread() -> None:
     if _backend is None or threading.get_ident() == frames.main_thread().ident:
         return
@@ -175,11 +193,10 @@ def importing(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
     is_needless = not frames.is_users_file(str(spec.origin)) and not _backend.may_stop_in(package)
     if is_needless == is_off or not (is_off or _backend.is_tracing()) or is_busy_here():
         return contextlib.nullcontext()
-    return _switched(_backend, is_needless)
+    return Bracket(_switched(_backend, is_needless))
 
 
-@contextlib.contextmanager
-def _switched(backend: Pydevd, is_off: bool) -> Iterator[None]:
+def _switched(backend: Pydevd, is_off: bool) -> Around:
     def switch(off: bool) -> None:
         _importing.is_untraced = off
         backend.switch_for_import(off)

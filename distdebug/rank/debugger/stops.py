@@ -67,12 +67,6 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
         debugger.stop_at_error(error, always=True)
 
 
-def replace_pdb_set_trace(pdb: Any) -> None:
-    """Replace pdb.set_trace, which would read EOF on all ranks but one and raise BdbQuit."""
-    if os.environ.get("PYTHONBREAKPOINT") == BREAKPOINT_HOOK:
-        assign(pdb, set_trace=breakpoint_hook)
-
-
 def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
     if not (is_culprit or debugger.is_running()):
         channel.ask(ParkedAtMismatch())  # never answered: the job ends once a rank resumes

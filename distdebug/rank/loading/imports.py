@@ -15,8 +15,8 @@ from typing import Any
 from distdebug.model.messages.from_rank import LibraryImported, SourceLoaded
 from distdebug.model.preloads import Preload, file_version
 from distdebug.model.user_code import is_installed
-from distdebug.rank.core import channel, frames, identity
-from distdebug.rank.core.patching import Function, assign
+from distdebug.rank.core import channel, frames, identity, shadowing
+from distdebug.rank.core.patching import Around, Bracket, Function, assign
 from distdebug.rank.debugger import lifecycle as debugger
 
 machinery: Any = vars(importlib)["_bootstrap"]
@@ -57,7 +57,14 @@ before_loading: Function | None = None  # called with each module's file
 def follow(records: bool) -> None:
     global _record
     _record = _ImportLog() if records else None
-    original = machinery._load_unlocked
+    original, find_and_load = machinery._load_unlocked, machinery._find_and_load
+
+    def find(name: str, import_: Any) -> Any:
+        if name.startswith("distdebug.") and name not in sys.modules:
+            with shadowing.standard_first():
+                return find_and_load(name, import_)
+        shadowing.give_way_for(name)
+        return find_and_load(name, import_)
 
     def load(spec: ModuleSpec) -> Any:
         if not spec.has_location:
@@ -67,7 +74,7 @@ def follow(records: bool) -> None:
         with debugger.importing(spec), _noting(spec):
             return original(spec)
 
-    assign(machinery, _load_unlocked=as_machinery(load))
+    assign(machinery, _load_unlocked=as_machinery(load), _find_and_load=as_machinery(find))
 
 
 def as_machinery(function: Function) -> Function:
@@ -139,12 +146,11 @@ def _noting(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
             # A spare whose library imports this user file would miss later edits to the file.
             _record.is_open &= not _record.is_inside
         elif not _record.is_inside and is_script_running():
-            return _recording(_record, spec)
+            return Bracket(_recording(_record, spec))
     return contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def _recording(record: _ImportLog, spec: ModuleSpec) -> Iterator[None]:
+def _recording(record: _ImportLog, spec: ModuleSpec) -> Around:
     file = str(spec.origin)
     step = None
     if is_installed(file) and not frames.is_ours(file) and not frames.is_debugger(file):

@@ -15,6 +15,7 @@ import types
 import zipimport
 from typing import Any
 
+from distdebug.rank.core import shadowing
 from distdebug.rank.loading import imports
 
 _private_runpy: Any = runpy
@@ -33,7 +34,7 @@ def load(argv: list[str]) -> tuple[types.CodeType, dict[str, Any]]:
     sys.modules["__main__"] = main
     sys.orig_argv[:] = [*sys.orig_argv[: -len(argv) - 1], *argv]
     try:
-        code = _load_module(main, argv) if argv[0] == "-m" else _load_path(main, argv)
+        code = {"-m": _load_module, "-c": _load_text}.get(argv[0], _load_path)(main, argv)
     except SyntaxError as error:
         imports.note_source(error.filename or "")  # so that --watch reruns once the file is fixed
         raise
@@ -50,11 +51,19 @@ def _load_module(main: types.ModuleType, argv: list[str]) -> types.CodeType:
     return code
 
 
+def _load_text(main: types.ModuleType, argv: list[str]) -> types.CodeType:
+    sys.argv[:] = ["-c", *argv[2:]]
+    _put_first_on_path("")
+    main.__loader__ = importlib.machinery.BuiltinImporter
+    return compile(argv[1], "<string>", "exec", dont_inherit=True)
+
+
 def _load_path(main: types.ModuleType, argv: list[str]) -> types.CodeType:
     sys.argv[:] = argv
     path = os.path.join(os.getcwd(), argv[0])
     if os.path.isdir(path) or _is_zip(path):
         sys.path.insert(0, path)
+        shadowing.give_way()
         return _adopt(main, *_private_runpy._get_main_module_details(_NotFound)[1:])
     _put_first_on_path(os.path.dirname(os.path.realpath(path)))
     vars(main).update(__file__=path, __cached__=None)
@@ -95,3 +104,4 @@ def _is_zip(path: str) -> bool:
 def _put_first_on_path(folder: str) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, folder)
+    shadowing.give_way()

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import re
+import sys
 import traceback
 from collections.abc import Iterator
 
@@ -55,13 +59,14 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        is_explicit = error.__cause__ is not None or error.__suppress_context__
+        error = error.__cause__ if is_explicit else error.__context__
 
 
 def _text(error: BaseException) -> str:
     try:
         return str(error)
-    except Exception:
+    except (Exception, SystemExit):
         return ""
 
 
@@ -86,7 +91,19 @@ def _traceback(error: BaseException) -> str:
         nested = [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or [])]
         parts += [other for other in nested if other is not None]
     text = "".join(report.format())
+    if sys.version_info < (3, 12) and (suggestion := _suggestion(error)):
+        text = f"{text.rstrip()}{suggestion}"
     if len(text) > _MAX_TRACEBACK:
         half = _MAX_TRACEBACK // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
     return text
+
+
+def _suggestion(error: BaseException) -> str:
+    """Python's "Did you mean", which before 3.12 only its native printer adds."""
+    if not isinstance(error, (NameError, AttributeError)):
+        return ""
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        sys.__excepthook__(type(error), error, error.__traceback__)
+    found = re.search(r"\. Did you mean: '\w+'\?\n\Z", printed.getvalue())
+    return found[0] if found else ""

@@ -13,11 +13,16 @@ from typing import TYPE_CHECKING, Any
 from distdebug.model import user_code
 from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
-from distdebug.rank.core import channel
+from distdebug.rank.core import channel, import_hook
 from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
 from distdebug.rank.debugger.backends import exception_details, idle_tracing
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
-from distdebug.rank.debugger.backends.pydevd_core import Pydevd, frames_of, part
+from distdebug.rank.debugger.backends.pydevd_core import (
+    Pydevd,
+    frames_of,
+    part,
+    start_threads_without_signals,
+)
 
 if TYPE_CHECKING:
     from distdebug.rank.evaluate.hooks import Hooks
@@ -30,6 +35,7 @@ class Debugpy(Pydevd):
 
     def __init__(self, order: StartDebugger, link: socket.socket | None) -> None:
         self._debugpy = load(order.debugpy)
+        start_threads_without_signals()
         if link is not None:
             _use(link)
         self._idle: idle_tracing.IdleTracing | None = None
@@ -226,4 +232,5 @@ def _import_by_path(init_file: str) -> Any:
         assert spec and spec.loader
         sys.modules["debugpy"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["debugpy"])
+        import_hook.note_loaded("debugpy")
     return sys.modules["debugpy"]

@@ -2,20 +2,36 @@
 
 Tracing is needed for a breakpoint, a step or a pause. A thread can set only its own trace function,
 so other threads use pydevd's native helper to make the main thread decide at its next call.
+
+A thread has only one trace function. If another tool, such as coverage, has set its own, it is left
+in place, and the user is told that breakpoints cannot hit.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
+import weakref
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from distdebug.rank.core import frames
+from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import Around, PatchedCall, observe
 
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.pydevd_core import Pydevd
+
+
+_ADVICE = "breakpoint() calls still stop, and Python 3.12 and later have no such limit"
+_TAKEN = (
+    "warning: breakpoints cannot hit and steps cannot stop while {} holds Python's trace function. "
+    + _ADVICE
+)
+_REMOVED = (
+    "warning: breakpoints may have been missed. Tracing was turned off for a while, by a "
+    "RecursionError or by another tool, such as coverage. " + _ADVICE
+)
 
 
 def is_possible(backend: Pydevd) -> bool:
@@ -33,6 +49,8 @@ class IdleTracing:
         self._main = frames.main_thread()
         self._is_idle = False
         self._is_held_off = False
+        # Only Python holds the trace function that was set last, so this dies if that is removed.
+        self._installed: weakref.ref[Any] | None = None
 
         def then_reconsider(_: PatchedCall) -> Around:
             try:
@@ -49,10 +67,18 @@ class IdleTracing:
 
         def note_tracing(_: PatchedCall) -> Around:
             """Note that pydevd has turned tracing on, as it does where a breakpoint once was."""
+            if self.is_here():
+                self._installed = None
             yield
-            self._is_idle &= not self.is_here()
+            if self.is_here() and (trace := sys.gettrace()) is not None:
+                self._install(trace)
+
+        def note_no_tracing(_: PatchedCall) -> None:
+            if self.is_here():
+                self._installed = None
 
         observe(backend.pydb, "enable_tracing", note_tracing)
+        observe(backend.pydb, "disable_tracing", note_no_tracing)
         observe(backend.pydb, "on_breakpoints_changed", then_reconsider)
         observe(backend.pydb, "set_suspend", then_reconsider)
         observe(backend.pydb, "do_wait_suspend", then_settle)
@@ -66,26 +92,63 @@ class IdleTracing:
         self._settle()
 
     def reconsider(self) -> None:
-        if not self.is_here() and self._is_idle == (self._is_needed() and not self._is_held_off):
-            self._tracing.set_trace_to_threads(self._decide, [self._main.ident], False)
+        if self.is_here():
+            return
+        was_lost = self._is_lost()
+        if was_lost or self._is_idle == (self._is_needed() and not self._is_held_off):
+            stack = frames.outward(frames.other_threads().get(self._main.ident or 0))
+            tool = _other_tool([threading.gettrace(), *(frame.f_trace for frame in stack)])
+            if not tool:
+                self._tracing.set_trace_to_threads(self._decide, [self._main.ident], False)
+                if self._is_lost():  # `_decide` has taken its place
+                    self._installed = None
+            self._warn(tool, was_lost)
 
     def _decide(self, frame: FrameType, event: str, argument: object) -> Any:
+        self._installed = None
         trace = self._settle()
         return trace(frame, event, argument) if trace else None
 
     def _settle(self) -> Any:
+        tool = _other_tool([sys.gettrace()])
+        self._warn(tool, self._is_lost())
+        if tool:
+            return None
         # Turn tracing off before checking, so that `reconsider` handles a need that arises later.
+        self._installed = None
         self._set_trace(None)
         self._is_idle = True
         if self._is_held_off or not self._is_needed():
             return None
-        self._is_idle = False
         trace = self._backend.pydb.get_thread_local_trace_func()
-        self._set_trace(trace)
+        self._install(trace)
         return trace
+
+    def _install(self, trace: Any) -> None:
+        watched = functools.partial(trace)
+        self._is_idle, self._installed = False, weakref.ref(watched)
+        self._set_trace(watched)
+
+    def _is_lost(self) -> bool:
+        installed = self._installed
+        is_gone = installed is not None and installed() is None and installed is self._installed
+        return is_gone and self._main.is_alive()  # at exit, pydevd itself removes the function
+
+    def _warn(self, tool: str, was_lost: bool) -> None:
+        if (tool or was_lost) and self._is_needed():
+            channel.notice(_TAKEN.format(tool) if tool else _REMOVED, topic="tracing")
 
     def _is_needed(self) -> bool:
         backend = self._backend
         info = backend.thread_info(self._main)
         is_moving = info.pydev_step_cmd != -1 or info.pydev_state != backend.constants.STATE_RUN
         return is_moving or bool(backend.breakpoint_files()) or backend.can_break_anywhere()
+
+
+def _other_tool(traces: list[Any]) -> str:
+    """The package of the first trace function that is neither pydevd's nor ours, or empty."""
+    for trace in (getattr(each, "func", each) for each in traces if each is not None):
+        module = getattr(trace, "__module__", None) or type(trace).__module__
+        if "pydev" not in module and not module.startswith("distdebug."):
+            return module.partition(".")[0].replace("__main__", "the script")
+    return ""

@@ -14,7 +14,12 @@ from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.rank.core import frames
 from distdebug.rank.core.patching import Function, replace
-from distdebug.rank.debugger.backends.pydevd_core import Pydevd, frames_of, part
+from distdebug.rank.debugger.backends.pydevd_core import (
+    Pydevd,
+    frames_of,
+    part,
+    start_threads_without_signals,
+)
 
 if TYPE_CHECKING:
     from distdebug.rank.evaluate.hooks import Hooks
@@ -27,7 +32,9 @@ class PyCharm(Pydevd):
         sys.path.append(str(order.pydevd))
         hook = sys.excepthook
         # No patch_multiprocessing, or each DataLoader worker would join the session.
-        importlib.import_module("pydevd").settrace(order.host, port=order.port, suspend=False)
+        pydevd = importlib.import_module("pydevd")
+        start_threads_without_signals()
+        pydevd.settrace(order.host, port=order.port, suspend=False)
         sys.excepthook = hook
         super().__init__()
         self._files: Any = sys.modules["pydevd_file_utils"]

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dis
 import importlib
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from distdebug.model import user_code
-from distdebug.rank.core import frames
-from distdebug.rank.core.patching import Function, replace
+from distdebug.rank.core import channel, frames, unobtrusive
+from distdebug.rank.core.patching import (
+    Around,
+    Function,
+    PatchedCall,
+    hidden_from_compiler,
+    observe,
+    replace,
+)
 
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
@@ -155,6 +163,27 @@ class Pydevd(abc.ABC):
         self.pydevd.stoptrace()
         # Clear the thread's step state and id, which would be stale if the child becomes a rank.
         vars(threading.current_thread()).update(additional_info=None, __pydevd_id__=None)
+
+
+def start_threads_without_signals() -> None:
+    """Make each thread that pydevd starts block signals. Call this before pydevd connects."""
+
+    def start(_: PatchedCall) -> Around:
+        with unobtrusive.signals_blocked():
+            yield
+
+    with channel.degrading("keep signals away from the debugger's threads"):
+        observe(sys.modules["pydevd"].PyDBDaemonThread, "start", start)
+
+
+def hide_from_compiler() -> None:
+    """Keep torch.compile from compiling the debugger's trace function, and whatever that calls."""
+    owners: list[Any] = [m for name, m in list(sys.modules.items()) if m and "pydev" in name]
+    owners += [v for module in owners for v in vars(module).values() if issubclass(type(v), type)]
+    for function in {v for each in owners for v in vars(each).values() if type(v) is FunctionType}:
+        if frames.is_debugger(function.__code__.co_filename):
+            hidden_from_compiler(function)
+    hidden_from_compiler(dis.findlinestarts)  # pydevd's native part calls this directly
 
 
 def frames_of(error: BaseException) -> list[FrameType]:

@@ -1,0 +1,124 @@
+"""With another tool in the process, a breakpoint hits, or the user is told why it cannot."""
+
+import signal
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.full
+
+# pydevd-pycharm's module offers pydevd's functions under its own name.
+PYDEVD_PYCHARM = "def settrace(host, port, suspend=True):\n    print('connected to', port)"
+
+
+def test_leftover_calls_of_other_debuggers_are_skipped_on_every_rank(plain, write, at_prompt):
+    write(PYDEVD_PYCHARM, name="pydevd_pycharm.py")
+    script = plain("""
+        import debugpy, pydevd_pycharm
+        print(debugpy.listen(("127.0.0.1", 0)))  # @listen
+        debugpy.wait_for_client()
+        pydevd_pycharm.settrace("127.0.0.1", port=1, suspend=False)
+        if rank == 0:
+            pydevd_pycharm.settrace("127.0.0.1", port=1)  # @settrace
+            done = True  # @done
+    """)
+    job = at_prompt([f"b {script.line('done')}", "c", "c", "c"], "-n", 2, "--debug-rank", 0, script)
+    assert all(f"stopped at {script.place(name)}" in job.out for name in ("settrace", "done"))
+    assert job.out.count("('127.0.0.1', 0)") == 2 and "connected" not in job.out
+    assert job.err.count("connects to nothing") == 1
+    assert f"debugpy.listen() at {script.place('listen')}" in job.err
+
+
+def test_a_job_that_is_not_debugged_keeps_its_own_debugger(plain, write, run):
+    write(PYDEVD_PYCHARM, name="pydevd_pycharm.py")
+    script = plain("import pydevd_pycharm\npydevd_pycharm.settrace('', port=7, suspend=False)")
+    assert run("-n", 1, script).out == "[rank 0] connected to 7\n"
+
+
+def test_pytests_pdb_and_subclasses_of_pdb_stop_at_our_prompt(write, at_prompt):
+    script = write(
+        """
+        import pdb, pytest
+        def test_it():
+            pdb.set_trace()  # @pdb
+            pytest.set_trace()  # @pytest
+            type("Mine", (pdb.Pdb,), {})().set_trace()  # @subclass
+            breakpoint()  # @builtin
+        """,
+        name="test_it.py",
+    )
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": None}
+    job = at_prompt(["c"] * 5, "-n", 1, "-m", "pytest", script, env=env)
+    for name in ("pdb", "pytest", "subclass", "builtin"):
+        assert f"stopped at {script.place(name)}" in job.out
+    assert "1 passed" in job.out
+
+
+LOSING = {
+    "RecursionError": "def f(): f()\ntry: f()\nexcept RecursionError: pass",
+    "removed": "sys.settrace(None)",
+}
+
+
+@pytest.mark.parametrize("cause", LOSING)
+def test_lost_tracing_is_reported_and_then_restored(plain, debug, tmp_path, cause):
+    script = plain(f"{LOSING[cause]}\nwait_for('go')\ndef later():\n    pass  # @later\nlater()")
+    job, editor = debug(script, "later", n=1)
+    job.loses_tracing = True
+    if sys.version_info < (3, 12):  # later versions use sys.monitoring, which neither affects
+        job.expect("breakpoints may have been missed")
+    (tmp_path / "go").touch()
+    editor.stop(0)
+    assert editor.line(0) == script.line("later")
+    editor.resume()
+    assert job.wait() == 0
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="both tools can trace at once")
+def test_another_tools_trace_function_is_left_in_place(plain, write, debug):
+    tracer = """
+        import sys, threading
+        calls = []
+        def trace(frame, event, argument):
+            calls.append(frame.f_code.co_name)
+        threading.settrace(trace)
+        sys.settrace(trace)
+    """
+    write(tracer, name="tracer.py")
+    script = plain("""
+        import tracer
+        import colorsys  # distdebug switches tracing off and on around a library's import
+        def measured():
+            pass  # @inside
+        measured()
+        print("measured" in tracer.calls)
+    """)
+    job, _ = debug(script, "inside", n=1)
+    job.loses_tracing = True
+    assert job.wait() == 0 and job.out == "[rank 0] True\n"
+    assert job.err.count("breakpoints cannot hit and steps cannot stop while tracer holds") == 1
+
+
+def test_alarms_and_handlers_wait_while_the_rank_is_stopped(plain, debug):
+    script = plain("""
+        import signal
+        def handle(number, frame):
+            handled.append(number)
+        handled = []
+        signal.signal(signal.SIGUSR1, handle)
+        signal.setitimer(signal.ITIMER_REAL, 1000)
+        first = True  # @first
+        while not handled:
+            time.sleep(0.01)
+        print(handled, signal.getitimer(signal.ITIMER_REAL)[0] > 900)  # @second
+    """)
+    job, editor = debug(script, "first", "second", n=1)
+    editor.stop(0)
+    job.rank_process(0).send_signal(signal.SIGUSR1)
+    assert editor.evaluate(0, "signal.raise_signal(signal.SIGUSR1) or len(handled)") == "0"
+    assert editor.evaluate(0, "signal.getitimer(signal.ITIMER_REAL)[0]") == "0.0"
+    editor.resume()
+    editor.stop(0)
+    assert editor.line(0) == script.line("second")
+    editor.resume()
+    assert job.wait() == 0 and job.out == f"[rank 0] [{int(signal.SIGUSR1)}] True\n"
