@@ -236,6 +236,9 @@ def test_flex_attention_and_capturable_optimizers_train(write, run):
         torch.cond(x.sum() > 0, *branches, [x]).sum().backward()
         assert x.grad.tolist() == [3, 3]
 
+        with torch.autocast("cuda", torch.float32):
+            assert (q.bfloat16() @ q.bfloat16().mT).dtype == torch.float32
+
         def trained(kind, **options):
             weight = torch.ones(3, device="cuda", requires_grad=True)
             optimizer = getattr(torch.optim, kind)([weight], **options)
@@ -251,6 +254,32 @@ def test_flex_attention_and_capturable_optimizers_train(write, run):
         assert_close(trained("AdamW", capturable=True, fused=True, lr=rate), trained("AdamW"))
     """)
     run("-n", 1, "--cpu", script)
+
+
+@pytest.mark.full
+@needs_torch(2, 9, reason="its compiler cannot trace the emulation")
+def test_compiled_code_names_gpus_and_leaves_out_flex_attention(write, run):
+    script = write("""
+        import torch
+        from torch.nn.attention.flex_attention import flex_attention
+        from torch._inductor.codecache import CacheBase
+
+        def without_flex(graph, inputs):  # inductor has no such kernel to train on the CPU
+            assert "flex_attention" not in graph.code
+            return graph
+
+        CacheBase.get_system()
+        q = torch.ones(1, 1, 128, 16, device="cuda", requires_grad=True)
+        shift = lambda x: (x + torch.ones(1, device="cuda")).cuda().to("cuda", torch.float64)
+        assert torch.compile(shift, backend="eager", fullgraph=True)(q).is_cuda
+        torch.compile(flex_attention, backend=without_flex)(q, q, q).sum().backward()
+        torch.compiler.reset()
+        try:
+            torch.compile(flex_attention, fullgraph=True)(q, q, q)
+        except Exception as error:
+            print(error)
+    """)
+    assert "--cpu cannot emulate" in run("-n", 1, "--cpu", "--keep-compile", script).out
 
 
 @pytest.mark.full

@@ -92,7 +92,8 @@ def _gather_list(
         sent[:header].view(torch.int64)[0] = own.numel()
     else:
         sent = sent.view(parts[0].shape)
-    received = [torch.empty_like(sent) for _ in parts]
+    with torch.inference_mode(False):  # older versions of gloo cannot write to inference tensors
+        received = [torch.empty_like(sent) for _ in parts]
 
     def unpack() -> None:
         for rank, (part, padded) in enumerate(zip(parts, received, strict=True)):

@@ -142,6 +142,7 @@ def _properties(memory: int) -> types.SimpleNamespace:
     major, minor = _CAPABILITY
     return types.SimpleNamespace(
         name=NAME,
+        gcnArchName=NAME,  # inductor reads this if torch is not built for CUDA
         major=major,
         minor=minor,
         total_memory=memory,
@@ -171,7 +172,13 @@ def _autocast_on_cpu(torch: Any) -> None:
         if is_gpu(device_type):
             is_on = torch.is_autocast_enabled("cpu")
             dtype = dtype or (torch.get_autocast_dtype("cpu") if is_on else torch.float16)
-        original(self, _on_cpu(device_type), dtype, *args, **named)
+        # The CPU's kernels can autocast to float32, as routers do, but its constructor refuses to.
+        is_widening = is_gpu(device_type) and dtype == torch.float32
+        original(
+            self, _on_cpu(device_type), torch.bfloat16 if is_widening else dtype, *args, **named
+        )
+        if is_widening:
+            self.fast_dtype = dtype
 
     def ask(original: Function, device_type: str = "cuda") -> Any:
         return original(_on_cpu(device_type))

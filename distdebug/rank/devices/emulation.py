@@ -45,10 +45,13 @@ def _trace_on_cpu(graphs: Any) -> None:
         *rest: Any,
         **named: Any,
     ) -> Any:
-        if kind == "call_method" and target == "cuda":
-            target, args, kwargs = "cpu", args[:1], {}
-        elif kind == "call_method" and target == "to" and len(args) > 1 and is_gpu(args[1]):
-            args = (args[0], "cpu", *args[2:])
+        # A move to the GPU becomes no move, since one to the CPU would drop the tensor's tag.
+        is_move = kind == "call_method" and target in ("to", "cuda")
+        if is_move and target == "cuda":
+            target, args, kwargs = "to", args[:1], {}
+        elif is_move and is_gpu(args[1] if len(args) > 1 else kwargs.get("device")):
+            args = (args[0], *args[2:])
+            kwargs = {name: value for name, value in kwargs.items() if name != "device"}
         elif is_gpu(kwargs.get("device")):
             kwargs = {**kwargs, "device": "cpu"}
         return original(tracer, kind, target, args, kwargs, *rest, **named)

@@ -36,13 +36,21 @@ def _with_cpu(original: Function, *args: Any, **kwargs: Any) -> list[str]:
 def _train_flex_attention(module: Any) -> None:
     """Only the compiled kernel is limited on the CPU, but torch's checks stop the eager one too."""
 
+    def validate(query: Any, key: Any, value: Any) -> None:
+        is_training = query.requires_grad or key.requires_grad or value.requires_grad
+        if is_training and loaded_torch().compiler.is_dynamo_compiling():
+            # Unless it needs a full graph, the compiler now leaves this call to run eagerly.
+            raise NotImplementedError(
+                "distdebug --cpu cannot emulate FlexAttention's backward under --keep-compile"
+            )
+
     def options(original: Function, query: Any, key: Any, value: Any, *rest: Any) -> Any:
         if loaded_torch().compiler.is_dynamo_compiling():
             return original(query, key, value, *rest)
         return original(*(part.to("meta") for part in (query, key, value)), *rest)
 
     with channel.degrading("emulate FlexAttention's backward"):
-        assign(module, _validate_device=lambda query, key, value: None)
+        assign(module, _validate_device=validate)
         replace(module, "_apply_kernel_options", options)
 
 
