@@ -22,13 +22,15 @@ class Sighting(NamedTuple):
     before: Snapshot | None  # its first answer, normally from just before the signal
     now: Snapshot | None  # None if it does not answer: the GIL is held, or Python is shutting down
     has_ended: bool = False  # the script is over, and exit handlers or threads remain
+    has_progressed: bool = False  # it has communicated since the last sighting
 
 
 def cleaning_up(ranks: Mapping[int, Sighting], world_size: int) -> set[int]:
     """The ranks that are working on their clean-up, or waiting in it for ranks that are."""
     snapshots = {rank: each.now for rank, each in ranks.items() if each.now is not None}
     willing = {rank for rank, each in ranks.items() if is_leaving(each)}
-    found = {rank for rank in willing if rank not in snapshots or not snapshots[rank].blocked_in}
+    blocked = {r for r, now in snapshots.items() if now.blocked_in and not ranks[r].has_progressed}
+    found = willing - blocked
     needs = {rank: waits.awaited(rank, snapshots, world_size) for rank in willing - found}
     while more := {
         rank
@@ -91,7 +93,9 @@ def _is_being_transferred(
     other = snapshots.get(min(needed), Snapshot()).blocked_in
     if own is None or other is None or len(needed) > 1 or not needed <= willing:
         return False
-    return {own.name, other.name} == {"send", "recv"} and rank in (other.peers or (rank,))
+    orders = ((own.name, other.name), (other.name, own.name))
+    is_pair = any("send" in first and "recv" in second for first, second in orders)
+    return is_pair and rank in (other.peers or (rank,))
 
 
 def _only_joins_children(snapshot: Snapshot) -> bool:

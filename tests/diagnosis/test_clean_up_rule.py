@@ -44,7 +44,7 @@ def test_one_rank(seen, is_cleaning):
 
 
 def waits_in(name, *peers, is_in_finally=True):
-    group = "" if name in ("send", "recv") or not peers else str(peers)
+    group = "" if name.endswith(("send", "recv")) or not peers else str(peers)
     now = (UNWINDING if is_in_finally else TRAINING)._replace(
         blocked_in=Operation(name, group, peers)
     )
@@ -65,6 +65,10 @@ GONE = None
         pytest.param([SAVES, BARRIER], {0, 1}, id="waits for a peer that saves"),
         pytest.param([BARRIER, BARRIER], {0, 1}, id="a collective under way"),
         pytest.param([waits_in("send", 1), waits_in("recv", 0)], {0, 1}, id="a transfer under way"),
+        pytest.param([waits_in("irecv", 1), waits_in("isend", 0)], {0, 1}, id="the same, awaited"),
+        pytest.param(
+            [BARRIER._replace(has_progressed=True), GONE], {0}, id="one call after another"
+        ),
         pytest.param([SAVES, FLAGGED_REDUCE], {0, 1}, id="its handler runs after the step"),
         pytest.param([SAVES, OLD_REDUCE], {0}, id="never got out of its collective"),
         pytest.param([BARRIER, OLD_REDUCE], set(), id="waits for such a rank"),

@@ -21,6 +21,8 @@ from distdebug.supervisor.processes import Processes
 
 _EXIT_POLL_SECONDS = 0.01
 _LOOKS_PER_SHORT_WAIT = 6
+# Of the short wait. The ranks go first, so that they do not see their workers die and report it.
+_RANKS_SHARE = 2 / 3
 
 
 @dataclass
@@ -37,6 +39,12 @@ class _Told:
     is_cleaning: bool = False
     is_killed: bool = False
 
+    def see(self, now: Snapshot | None, has_ended: bool) -> clean_up.Sighting:
+        earlier, self.latest = self.latest, now
+        before = _answer(self.before) if self.can_answer else Snapshot()
+        has_progressed = bool(earlier and now and earlier.progress != now.progress)
+        return clean_up.Sighting(self.number, before, now, has_ended, has_progressed)
+
 
 class Stopping:
     """Owns the end of one ProcessSet's ranks, and of the ranks that they have started."""
@@ -49,7 +57,7 @@ class Stopping:
         find: Callable[[], tuple[ProcessTable, Process | None]],
         say: Callable[[str], None],
     ) -> None:
-        """`short_wait` is the time that a process gets if it is not cleaning up.
+        """`short_wait` is the time in which everything ends if no rank cleans up.
 
         `find` gives the ranks, and their parent if they are the script's children.
         """
@@ -131,7 +139,7 @@ class Stopping:
             self._guardian.tell(frozen, signal.SIGKILL)
         finally:
             left = began + self._short_wait - time.monotonic()
-            self._guardian.end(max(left, self._short_wait / 3))
+            self._guardian.end(max(left, self._short_wait * (1 - _RANKS_SHARE)))
 
     def _kill(self, processes: list[Process]) -> None:
         self._guardian.tell(_pids(processes), signal.SIGKILL)
@@ -162,16 +170,13 @@ class Stopping:
             now = time.monotonic()
             self._announce(now)
             self._end_overdue(now)
-            # Once the job is ending, the guardian kills the hopeless, with their descendants.
-            if all(self._ending and self._is_hopeless(p, now) for p in self._living()):
-                return
 
     async def _wait(self, work: Awaitable[None]) -> bool:
         """Wait for `work`, or until there is nobody to wait for. Returns whether there still is."""
 
         def goes_on() -> bool:
             is_over = self._is_hurried or self._guardian.gone.is_set()
-            return not is_over and any(map(_is_alive, self._told))
+            return not is_over and self.is_waiting
 
         async def until_over() -> None:
             while goes_on():
@@ -199,11 +204,8 @@ class Stopping:
         )
         seen = {}
         for process, answer in answers.items():
-            told = self._told[process]
-            told.latest = snapshots.get(process.rank) if process.is_rank else answer
-            before = _answer(told.before) if told.can_answer else Snapshot()
-            has_ended = process.state is State.EXITING
-            seen[process] = clean_up.Sighting(told.number, before, told.latest, has_ended)
+            latest = snapshots.get(process.rank) if process.is_rank else answer
+            seen[process] = self._told[process].see(latest, process.state is State.EXITING)
         ranks = clean_up.cleaning_up({p.rank: seen[p] for p in seen if p.is_rank}, table.world_size)
         for process in seen:
             told = self._told[process]
@@ -215,13 +217,11 @@ class Stopping:
                 told.cleaned_at = time.monotonic()
 
     def _living(self) -> list[Process]:
-        return [p for p, told in self._told.items() if _is_alive(p) and not told.is_killed]
-
-    def _is_hopeless(self, process: Process, now: float) -> bool:
-        """Whether a process shows no sign of cleaning up, and its short wait is nearly over."""
-        told = self._told[process]
-        is_late = now >= told.cleaned_at + self._short_wait * 2 / 3
-        return is_late and not _stuck_in(told)
+        return [
+            p
+            for p, told in self._told.items()
+            if p.state is not State.EXITED and not told.is_killed
+        ]
 
     def _announce(self, now: float) -> None:
         cleaning = [process for process in self._living() if self._told[process].is_cleaning]
@@ -243,7 +243,7 @@ class Stopping:
         reasons: dict[str, list[Process]] = {}
         for process in self._living():
             told = self._told[process]
-            if now >= min(told.at + self._grace, told.cleaned_at + self._short_wait):
+            if now >= min(told.at + self._grace, told.cleaned_at + self._short_wait * _RANKS_SHARE):
                 reasons.setdefault(self._why_cut_off(told), []).append(process)
         for reason, processes in reasons.items():
             self._kill(processes)
@@ -266,10 +266,6 @@ async def _reply_once_gone(child: Process, reply: Reply) -> None:
 
 def _answer(asked: asyncio.Future[Snapshot | None]) -> Snapshot | None:
     return asked.result() if asked.done() else None
-
-
-def _is_alive(process: Process) -> bool:
-    return process.state is not State.EXITED
 
 
 def _runs_script(process: Process) -> bool:
