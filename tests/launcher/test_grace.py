@@ -195,6 +195,23 @@ def test_stop_waits_for_a_running_rank_and_not_for_a_paused_one(plain, debug, le
     assert "[rank 1] saved 1" in job.out and "cut off" not in job.err
 
 
+def test_a_clean_up_that_reaches_a_breakpoint_is_cut_off(plain, debug, let_save):
+    script = plain("""
+        try:
+            print("up")
+            wait_for("never")
+        except KeyboardInterrupt:
+            wait_for("go")
+            print("saved")  # @save
+    """)
+    job, _ = debug(script, "save", n=1, options=FOR_EVER)
+    job.expect(r"\] up")
+    job.process.send_signal(signal.SIGINT)
+    let_save(job, "rank 0")
+    assert job.wait() == 130
+    assert f"cut off while cleaning up: it had stopped at {script.place('save')}" in job.err
+
+
 def test_quit_lets_the_handler_of_a_paused_rank_finish(plain, launch, let_save):
     script = plain(COUNTS_SIGNALS + "breakpoint()\nwait_for('never')\n")
     job = launch("-n", 1, "--terminal", *FOR_EVER, script, stdin=subprocess.PIPE)

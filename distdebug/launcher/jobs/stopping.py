@@ -244,18 +244,24 @@ class Stopping:
         for process in self._living():
             told = self._told[process]
             if now >= min(told.at + self._grace, told.cleaned_at + self._short_wait * _RANKS_SHARE):
-                reasons.setdefault(self._why_cut_off(told), []).append(process)
+                reasons.setdefault(self._why_cut_off(process), []).append(process)
         for reason, processes in reasons.items():
             self._kill(processes)
             if reason:
                 self._say(f"{_names(processes, 'was', 'were')} cut off {reason}")
 
-    def _why_cut_off(self, told: _Told) -> str:
+    def _why_cut_off(self, process: Process) -> str:
         """Empty for a process that is not in its clean-up."""
+        told = self._told[process]
         if told.is_cleaning:
             return clean_up.out_of_time(self._grace)
-        if wait := _stuck_in(told):
+        now = told.latest or Snapshot()
+        was_awaited = told.cleaned_at >= told.at + self._short_wait
+        if now.blocked_in and (now.is_unwinding or was_awaited):
+            wait = f"{now.blocked_in.name} at {now.where}"
             return f"while cleaning up: {wait} cannot finish without the other ranks"
+        if now.is_held and was_awaited and process.is_rank:
+            return f"while cleaning up: it had stopped at {now.where}"
         return ""
 
 
@@ -277,13 +283,6 @@ def _would_die(parent: Process, number: int, before: Snapshot | None) -> bool:
     """Whether a signal would end a parent that has no rank at once, with no clean-up."""
     survived = (*before.handled_signals, *before.ignored_signals) if before else ()
     return not parent.is_rank and number == signal.SIGTERM and number not in survived
-
-
-def _stuck_in(told: _Told) -> str:
-    """The call that a process waits in, if its clean-up has made that call."""
-    if told.latest is None or told.latest.blocked_in is None or not told.latest.is_unwinding:
-        return ""
-    return f"{told.latest.blocked_in.name} at {told.latest.where}"
 
 
 def _pids(processes: Iterable[Process]) -> list[int]:
