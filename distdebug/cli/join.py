@@ -8,11 +8,12 @@ import sys
 import click
 
 from distdebug.cli import options
+from distdebug.cli.script_command import ScriptCommand
 
 
 @click.command(
     short_help="Run one rank of a job that `serve` debugs.",
-    context_settings={"allow_interspersed_args": False},
+    cls=ScriptCommand,
     params=[options.JOB_FILE, options.MODULE, options.command_argument()],
 )
 def join(command: tuple[str, ...], job_file: str, is_module: bool) -> None:
@@ -25,10 +26,12 @@ def join(command: tuple[str, ...], job_file: str, is_module: bool) -> None:
     from distdebug.cli.spec import check_script
     from distdebug.model.errors import UsageError
     from distdebug.model.paths import BOOT_FILE
+    from distdebug.model.printable import shell_word
     from distdebug.model.rank_setup import JOIN_VARIABLE
 
     if not command:
-        raise UsageError(f"name the script to run: distdebug join --job-file {job_file} train.py")
+        example = f"distdebug join --job-file {shell_word(job_file)} train.py"
+        raise UsageError(f"name the script to run: {example}")
     if not is_module:
         check_script(command[0])
     flags = vars(subprocess)["_args_from_interpreter_flags"]()

@@ -86,7 +86,7 @@ def make_prompt(channel: Channel, screen: Screen, keyboard: Keyboard) -> Prompt:
 
 
 def describe_plan(spec: JobSpec, as_json: bool) -> str:
-    from distdebug.cli.spec import say
+    from distdebug.display.direct import say
     from distdebug.host import gpus, jobs, ports
     from distdebug.supervisor.plan import plan_ranks
 

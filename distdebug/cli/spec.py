@@ -14,9 +14,9 @@ from typing import Any
 
 from distdebug.cli import other_launchers
 from distdebug.cli.torchrun_variables import TorchrunVariables
+from distdebug.display.direct import say
 from distdebug.host import gpus
 from distdebug.model.errors import UsageError
-from distdebug.model.printable import printable
 from distdebug.model.ranks import MAX_RANKS, as_count, parse_ranks
 from distdebug.model.spec import DEFAULT_GRACE, JobSpec
 
@@ -39,11 +39,6 @@ if sys.version_info < (3, 10): print("old")
 elif sys.argv[1] and not importlib.util.find_spec(sys.argv[1]): print("missing")
 else: print("fine")
 """
-
-
-def say(text: str) -> None:
-    """Print a message on stderr, before the job has a Screen to print it on."""
-    print(f"distdebug: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:

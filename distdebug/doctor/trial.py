@@ -63,7 +63,9 @@ def run_trial(python: str, found: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _run(python: str, gpus: int) -> tuple[int | None, str, str]:
-    environment = {k: v for k, v in os.environ.items() if not is_option_variable(k)}
+    environment = {
+        k: v for k, v in os.environ.items() if not (is_option_variable(k) or k.startswith("PET_"))
+    }
     with tempfile.TemporaryDirectory() as folder:
         with open(script := os.path.join(folder, "trial.py"), "w") as file:
             file.write(_SCRIPT.format(**(_ON_GPU if gpus else _ON_CPU)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from distdebug.model.decoding import decode
 from distdebug.model.errors import UsageError
+from distdebug.model.printable import shell_word
 
 SCHEMA = 1
 _MAX_BYTES = 64 * 1024
@@ -38,8 +39,9 @@ def read(path: str) -> JobFile:
             info = os.fstat(file.fileno())
             text = file.read(_MAX_BYTES) if stat.S_ISREG(info.st_mode) else b""
     except FileNotFoundError:
+        command = f"distdebug serve --job-file {shell_word(path)}"
         raise NoJobFile(
-            f"there is no job file {path}; start `distdebug serve --job-file {path}` first, "
+            f"there is no job file {path}; start `{command}` first, "
             "in a folder that this machine shares"
         ) from None
     except (OSError, ValueError) as error:

@@ -12,7 +12,7 @@ from harness.backends import ON_A_GPU, STAND_IN_ONLY
 @pytest.mark.full
 def test_a_sound_machine_passes_and_no_value_is_shown(start, tmp_path):
     env = {"MASTER_ADDR": "private-name", "DISTDEBUG_DEBUG_RANK": "77", "CUDA_VISIBLE_DEVICES": "0"}
-    job = start("doctor", env={**env, "DISTDEBUG_LOG": "debug.log"})
+    job = start("doctor", env={**env, "DISTDEBUG_LOG": "debug.log", "PET_NNODES": "2"})
     assert job.wait() == 0
     assert "DISTDEBUG_LOG" not in job.out
     assert "to rank 1" in (tmp_path / "debug.log").read_text()  # the trial's job is logged

@@ -46,9 +46,10 @@ def test_only_these_kinds_reach_no_handler():
 @pytest.mark.parametrize(
     ("kind", "situation", "expected"),
     [
-        (m.Collective, {}, "run.collectives.handle_collective"),
+        (m.Collective, {}, "run.handle_collective"),
         (m.Collective, {"process": PARENT}, EMPTY_ANSWER),
-        (m.Collective, {"is_ending": True}, NO_ANSWER),
+        (m.Collective, {"is_ending": True}, "run.handle_collective"),
+        (m.MismatchSeen, {"is_ending": True}, NO_ANSWER),
         (m.RendezvousBegun, {"is_ending": True}, NO_ANSWER),
         (m.Hold, {"process": PARENT}, "run.handle_hold"),
         (m.Hold, {"is_ending": True}, EMPTY_ANSWER),

@@ -296,3 +296,19 @@ def test_spawned_ranks_are_told_once(plain, launch, let_save, tmp_path, cause, c
     got = "SIGINT" if cause == "SIGINT" else "SIGTERM"
     assert signals_in(job) == [f"[rank {rank}] got {got}" for rank in range(ranks)]
     assert job.out.count("saved") == ranks
+
+
+def test_a_clean_up_can_run_collectives_while_they_are_checked(gloo, launch):
+    script = gloo("""
+        try:
+            print("up")
+            time.sleep(600)
+        except KeyboardInterrupt:
+            dist.all_reduce(total := torch.ones(1))
+            print("saved", total.item())
+    """)
+    job = launch(*FOR_EVER, "--check-collectives", script)
+    job.expect("up", 2)
+    job.process.send_signal(signal.SIGINT)
+    assert job.wait() == 130
+    assert job.out.count("saved 2.0") == 2

@@ -168,8 +168,8 @@ def test_the_console_adds_a_rank_which_gets_the_breakpoints(plain, debug, tmp_pa
 
 
 def test_post_mortem_holds_the_frame_that_raised_and_its_peers(gloo, launch, connect):
-    script = gloo(CRASH + "    time.sleep(7 * (rank == 1))  # longer than clean-up usually gets")
-    job = launch("-n", 3, "--post-mortem", "--port", 0, script)
+    script = gloo(CRASH + "    time.sleep(7 * (rank == 1))  # longer than the grace")
+    job = launch("-n", 3, "--grace", 5, "--post-mortem", "--port", 0, script)
     job.expect(
         f"rank 1 raised ValueError: boom at {script.place('raise')}\n.*waiting for a debugger"
     )

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from distdebug.doctor.findings import WARNING, Finding, path_for_shell
+from distdebug.model import job_file
 from distdebug.model.printable import shell_word
 
 WORDS = ["a", "", "a b", "it's", '"$HOME" `id` !', "~", "é", "*", "\x1b[31m7", "'\\\n", "\t\r\x7f"]
@@ -32,6 +33,17 @@ def test_a_dry_runs_commands(write, start):
     assert all(map(str.isprintable, lines))
     assert pasted(lines[-1])[2:] == [name, *WORDS]
     assert [pasted(line) for line in lines if "ROLE_NAME" in line] == [["ROLE_NAME=a\nb"]]
+
+
+def test_the_job_file_in_hints(start):
+    name = "it's \x1b[31m;job"
+    with pytest.raises(job_file.NoJobFile) as missing:
+        job_file.read(name)
+    assert pasted(str(missing.value).split("`")[1])[-1] == name
+    join = start("join", "--job-file", name)
+    assert join.wait() == 2 and pasted(join.last_line)[-2] == name
+    serve = start("serve", "--world-size", 1, "--job-file", name)
+    assert pasted(serve.expect("start each with: (.*)\n")[1])[-2] == name
 
 
 @pytest.mark.parametrize("path", ["/home/a b/my env/python", "/opt/it's/python"])

@@ -10,6 +10,8 @@ import pytest
 from distdebug.rank.core import channel, patching
 from distdebug.rank.core.patching import Refusal, call_in, change_argument, observe, replace
 
+from harness.versions import NEEDS_RECORDER
+
 
 @pytest.fixture
 def library():
@@ -202,6 +204,7 @@ def test_the_registry_lists_all_of_our_code_in_torch_each_wrapped_once(write, ru
 
 
 @pytest.mark.full
+@NEEDS_RECORDER
 def test_a_rank_answers_while_torch_is_missing_from_sys_modules(gloo, launch, status, tmp_path):
     """importlib takes a module out for a moment, as its import ends."""
     script = gloo("""

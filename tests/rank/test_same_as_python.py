@@ -79,6 +79,8 @@ def ranks_own(text):
 @pytest.mark.full
 @pytest.mark.parametrize("name", FAILING)
 def test_a_failure_is_as_under_python(write, python, run, at_prompt, name):
+    if sys.version_info < (3, 11) and name in ("frozen", "false", "no text"):
+        pytest.skip("Python 3.10's traceback module words these differently from its interpreter")
     write(FROZEN + "raise BadBatch(3)", name="site-packages/frozen_library.py")
     script, env = write("import sys\n" + FAILING[name]), {"PYTHONPATH": "site-packages"}
     expected, code = python(script, env=env)

@@ -155,3 +155,20 @@ def test_patched_functions_keep_their_signatures_and_can_be_pickled(write, run, 
         print(checked > 50)
     """)
     assert run("-n", 1, *options, script).out == "[rank 0] True\n"
+
+
+def test_eager_mode_leaves_a_compiled_flex_attention_alone(write, at_prompt):
+    script = write("""
+        import torch
+        from torch.nn.attention.flex_attention import flex_attention
+        def backend(graph, inputs):
+            print("compiled")
+            return graph.forward
+        q = torch.ones(1, 1, 4, 16)
+        torch.compile(lambda x: x + 1, backend=backend)(q)
+        print("then")
+        torch.compile(flex_attention, backend=backend)(q, q, q)
+    """)
+    assert at_prompt(["c"], "-n", 1, script).out.endswith(
+        "torch\n[rank 0] then\n[rank 0] compiled\n"
+    )

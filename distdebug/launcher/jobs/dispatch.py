@@ -59,6 +59,7 @@ ROUTES: dict[type, Route] = {
     m.Hold: Route(lambda r: r.run.handle_hold, from_parent=True),
     m.DebuggerStarted: Route(lambda r: r.run.debugging.handle_started),
     m.DebuggerFailed: Route(lambda r: r.run.debugging.handle_failed),
+    m.LostTracing: Route(lambda r: r.run.handle_lost_tracing),
     m.OwnDebugger: Route(lambda r: r.run.handle_own_debugger, _ALWAYS, from_parent=True),
     m.Replaced: Route(lambda r: r.run.handle_replaced, _ALWAYS),
     m.FrameCallTurn: Route(lambda r: r.run.handle_for_session),
@@ -76,7 +77,7 @@ ROUTES: dict[type, Route] = {
     m.RendezvousEnded: Route(lambda r: r.run.exits.handle_rendezvous_end),
     m.UsesTorch: Route(lambda r: r.run.hangs.handle_uses_torch, _ALWAYS),
     m.FormedGroup: Route(lambda r: r.run.hangs.handle_formed_group, _ALWAYS),
-    m.Collective: Route(lambda r: r.run.collectives.handle_collective, _IGNORE),
+    m.Collective: Route(lambda r: r.run.handle_collective, _ALWAYS),
     m.MismatchSeen: Route(lambda r: r.run.collectives.handle_mismatch_seen, _IGNORE),
     m.ParkedAtMismatch: Route(lambda r: _never_answer, _IGNORE),
     # Ray

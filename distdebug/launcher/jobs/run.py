@@ -128,6 +128,11 @@ class Run:
             self._reporter.say_once(text)
         reply()
 
+    def handle_lost_tracing(
+        self, process: Process, message: from_rank.LostTracing, reply: Reply
+    ) -> None:
+        self._reporter.say_once(message.text, "lost tracing")
+
     def handle_own_debugger(self, process: Process, message: object, reply: Reply) -> None:
         is_debugged = self.spec.debug_ranks or self.debugging.has_client
         reply(Proceed() if is_debugged or process.debugger.is_ordered else None)
@@ -138,6 +143,14 @@ class Run:
         process.debugger, process.has_begun = Debugger(), False
         if self.debugging.session is not None:
             self.debugging.session.note_arrival(process.rank)
+
+    def handle_collective(
+        self, process: Process, message: from_rank.Collective, reply: Reply
+    ) -> None:
+        if not self.is_ending:
+            self.collectives.handle_collective(process, message, reply)
+        elif self.collectives.failure is None:  # after a mismatch, no collective may run
+            reply()  # a clean-up's collectives run unchecked
 
     def handle_input(self, process: Process, message: from_rank.ReadInput, reply: Reply) -> None:
         if self.debugging.prompt_host is None:

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import os
 import secrets
-import shlex
 import socket
 from collections.abc import Callable
 
@@ -28,6 +27,7 @@ from distdebug.model.handshake import RankInfo
 from distdebug.model.job_file import JobFile
 from distdebug.model.limits import ABSENT_RANK_SECONDS
 from distdebug.model.messages.to_rank import Farewell
+from distdebug.model.printable import shell_word
 from distdebug.model.rank_setup import JOINED
 from distdebug.model.ranks import name_ranks
 from distdebug.model.spec import JobSpec, Serving
@@ -112,7 +112,7 @@ class ServedJob(Job):
         self._screen.say(
             f"waiting for {name_ranks(range(self._spec.world_size))} to join on "
             f"{ports.format_address(host, port)}; start each with: "
-            f"python -m distdebug join --job-file {shlex.quote(self._serving.job_file)} SCRIPT"
+            f"python -m distdebug join --job-file {shell_word(self._serving.job_file)} SCRIPT"
         )
         if ports.is_loopback(host):
             self._screen.say("only this machine can join; for others, give --address")

@@ -128,6 +128,8 @@ class ExitMonitor:
             if abort is not None:
                 calls = last_calls.read(process).awaited
                 ending.last_calls = tuple(call.as_operation() for call in calls)
+        elif code >= 0:  # the script's excepthook or exit handler can exit with another code
+            ending.code = code
         ending.exited, ending.held, process.destroying = True, False, None
         self._record(process, ending, is_new=ending is not process.ending)
         if process.is_rank:

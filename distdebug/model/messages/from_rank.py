@@ -43,6 +43,12 @@ class DebuggerFailed(NamedTuple):
     reason: str
 
 
+class LostTracing(NamedTuple):
+    """A warning that breakpoints may not hit. It is dropped once the job is being stopped."""
+
+    text: str
+
+
 class OwnDebugger(NamedTuple):
     """A question: the script calls debugpy or pydevd. Proceed means that it is to skip the call."""
 

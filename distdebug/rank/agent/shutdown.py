@@ -23,6 +23,7 @@ from distdebug.rank.status import crashes
 _GLOO_SETTLES_SECONDS = 1.0
 
 _reported: list[BaseException] = []
+_launchers_pipe: tuple[int, int] | None = None
 _ended_in: int | None = None  # the pid that has reported its end, since a fork inherits this
 
 
@@ -31,19 +32,21 @@ def silence_reported_errors() -> None:
 
     A script's own hook still runs, and a standard error that it has redirected gets the traceback.
     """
-    previous, pipe = sys.excepthook, _standard_error()
+    global _launchers_pipe
+    previous, _launchers_pipe = sys.excepthook, _standard_error()
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not any(error is reported for reported in _reported) or _standard_error() != pipe:
+        # torch's own hook calls this one with a StringIO as sys.stderr, which is no redirection.
+        is_in_file = _standard_error() not in (_launchers_pipe, None)
+        if is_in_file or not any(error is reported for reported in _reported):
             previous(kind, error, trace)
 
     assign(sys, excepthook=hook)
 
 
-def _standard_error() -> object:
-    """A value that changes when the script redirects sys.stderr, or the descriptor under it."""
+def _standard_error() -> tuple[int, int] | None:
+    """The identity of the file that sys.stderr writes to. None for a wrapper, such as a tee."""
     with contextlib.suppress(Exception):
-        # A wrapper may also write to a log. A text layer on the same pipe changes nothing.
         if type(sys.stderr) is io.TextIOWrapper:
             found = os.fstat(sys.stderr.fileno())
             return found.st_dev, found.st_ino
@@ -204,9 +207,9 @@ def _send_error(error: BaseException, code: int) -> None:
     if isinstance(error, SystemExit):
         # Hydra and many scripts catch an error, print it and exit.
         cause = next((e for e in crashes.chain(error) if isinstance(e, Exception)), None)
-    crash = None if cause is None else crashes.describe(cause)
+    crash = None if cause is None else crashes.with_suggestion(crashes.describe(cause), cause)
     _send_end(Ended(code, crash, raised=cause is error, held=True))
-    if channel.is_open():
+    if channel.is_open() and _standard_error() == _launchers_pipe:
         _reported.append(error)
     try:
         stops.after_failure(error if cause is None else cause, crash)

@@ -15,12 +15,16 @@ from distdebug.rank.core.patching import Around, PatchedCall, observe
 
 # The modules whose functions call torch.compile on their caller's behalf.
 _ALIASES = ("torch", "torch.compiler", "torch.nn.modules.module")
+# This module's functions have no line of the user's to stop on. Eagerly, they need far more memory.
+_FLEX_ATTENTION = "torch.nn.attention.flex_attention"
 
 
 def force(torch: Any) -> None:
     def compile_(call: PatchedCall) -> Around:
         model = call["model"]
         if model is None or ("backend" in call.kwargs and _is_called_by_torch()):
+            return
+        if getattr(model, "__module__", "") == _FLEX_ATTENTION and not _emulates_gpus():
             return
         yield  # torch.compile has checked its arguments
         if call.result is not model or isinstance(model, type):  # else compilation is disabled
@@ -39,9 +43,13 @@ def _is_called_by_torch() -> bool:
     return False
 
 
+def _emulates_gpus() -> bool:
+    return channel.setup is not None and channel.setup.emulates_gpus
+
+
 @functools.cache
 def _tell_user() -> None:
-    also = " and --cpu sees every call" if channel.setup and channel.setup.emulates_gpus else ""
+    also = " and --cpu sees every call" if _emulates_gpus() else ""
     channel.notice(
         f"torch.compile runs eagerly on all ranks, so that breakpoints hit{also}; "
         "--keep-compile turns that off"

@@ -91,19 +91,20 @@ def _traceback(error: BaseException) -> str:
         nested = [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or [])]
         parts += [other for other in nested if other is not None]
     text = "".join(report.format())
-    if sys.version_info < (3, 12) and (suggestion := _suggestion(error)):
-        text = f"{text.rstrip()}{suggestion}"
     if len(text) > _MAX_TRACEBACK:
         half = _MAX_TRACEBACK // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
     return text
 
 
-def _suggestion(error: BaseException) -> str:
-    """Python's "Did you mean", which before 3.12 only its native printer adds."""
-    if not isinstance(error, (NameError, AttributeError)):
-        return ""
+def with_suggestion(crash: Crash, error: BaseException) -> Crash:
+    """Add Python's "Did you mean", which before 3.12 only its native printer gives.
+
+    This takes over sys.stderr for a moment, so call it only once the script has ended.
+    """
+    if sys.version_info >= (3, 12) or not isinstance(error, (NameError, AttributeError)):
+        return crash
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         sys.__excepthook__(type(error), error, error.__traceback__)
     found = re.search(r"\. Did you mean: '\w+'\?\n\Z", printed.getvalue())
-    return found[0] if found else ""
+    return crash._replace(traceback=crash.traceback.rstrip() + found[0]) if found else crash

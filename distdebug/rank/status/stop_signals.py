@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # Every handler seen so far, since a handler often begins by uninstalling itself.
-_handler_codes: set[CodeType] = set()
+_handler_codes: dict[int, CodeType] = {}  # by id: code that torch.compile writes may have no hash
 
 
 def ignored() -> tuple[int, ...]:
@@ -24,8 +24,9 @@ def handled() -> tuple[int, ...]:
 
 def running_handler(stack: Sequence[FrameType]) -> FrameType | None:
     """The innermost frame of `stack` that belongs to such a handler."""
-    _handler_codes.update(filter(None, (_code_of(signal.getsignal(n)) for n in _SIGNALS)))
-    return next((frame for frame in stack if frame.f_code in _handler_codes), None)
+    codes = filter(None, (_code_of(signal.getsignal(n)) for n in _SIGNALS))
+    _handler_codes.update((id(code), code) for code in codes)
+    return next((frame for frame in stack if id(frame.f_code) in _handler_codes), None)
 
 
 def _code_of(handler: object) -> CodeType | None:

@@ -16,6 +16,7 @@ import weakref
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from distdebug.model.messages.from_rank import LostTracing
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import Around, PatchedCall, observe
 
@@ -30,7 +31,7 @@ _TAKEN = (
 )
 _REMOVED = (
     "warning: breakpoints may have been missed. Tracing was turned off for a while, by a "
-    "RecursionError or by another tool, such as coverage. " + _ADVICE
+    "RecursionError, a signal handler's exception, or a tool such as coverage. " + _ADVICE
 )
 
 
@@ -136,7 +137,7 @@ class IdleTracing:
 
     def _warn(self, tool: str, was_lost: bool) -> None:
         if (tool or was_lost) and self._is_needed():
-            channel.notice(_TAKEN.format(tool) if tool else _REMOVED, topic="tracing")
+            channel.send(LostTracing(_TAKEN.format(tool) if tool else _REMOVED))
 
     def _is_needed(self) -> bool:
         backend = self._backend
