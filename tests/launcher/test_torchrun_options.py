@@ -69,9 +69,9 @@ def spec_of(monkeypatch, tmp_path, write):
         ("PET_RDZV_ID=7 PET_STANDALONE=1", "rdzv_id", None),
     ],
 )
-def test_flags_come_first_then_our_variables_then_torchruns(spec_of, capsys, line, field, value):
+def test_flags_come_first_then_our_variables_then_torchruns(spec_of, capfd, line, field, value):
     assert getattr(spec_of(line), field) == value
-    assert capsys.readouterr().err == ""
+    assert capfd.readouterr().err == ""
 
 
 def test_torchruns_variable_can_make_the_target_a_module(spec_of):
@@ -96,19 +96,19 @@ def test_torchruns_variable_can_make_the_target_a_module(spec_of):
         "PET_MODULE=1",
     ],
 )
-def test_a_variable_that_cannot_be_honoured_only_warns(spec_of, capsys, setting):
+def test_a_variable_that_cannot_be_honoured_only_warns(spec_of, capfd, setting):
     without = vars(spec_of(""))
     assert {**vars(spec_of(setting)), "run_id": without["run_id"]} == without
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith(f"distdebug: warning: {setting} is ignored: ")
 
 
 @pytest.mark.parametrize("setting", ["PET_MASTER_PORT=", "PET_RDZV_ENDPOINT=localhost:"])
-def test_torchruns_port_is_taken_only_if_it_is_free(spec_of, capsys, setting):
+def test_torchruns_port_is_taken_only_if_it_is_free(spec_of, capfd, setting):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert spec_of(f"{setting}{port}").master_port is None
-    assert "is ignored: cannot use port" in capsys.readouterr().err
+    assert "is ignored: cannot use port" in capfd.readouterr().err
     assert spec_of(f"{setting}{port}").master_port == port
 
 
