@@ -18,6 +18,14 @@ __version__ = "0.1.0"
 __all__ = ["breakpoint", "get_local_rank", "get_rank", "get_world_size", "join", "layout"]
 
 
+def _put_standard_library_first() -> None:
+    """Reorder sys.path, so that a `queue.py` on the user's PYTHONPATH cannot break our imports."""
+    import os
+
+    standard = os.path.dirname(os.__file__)
+    sys.path.sort(key=lambda folder: not folder.startswith(standard) or "-packages" in folder)
+
+
 def breakpoint(ranks: int | str | Iterable[int] | None = None) -> None:
     """Stop here in the debugger, and wait for an editor if none is attached.
 

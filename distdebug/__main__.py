@@ -3,8 +3,11 @@
 import os
 import sys
 
+from distdebug import _put_standard_library_first
+
 
 def main() -> None:
+    _put_standard_library_first()
     try:
         if "pydevd" in sys.modules and sys.argv[1:2] == ["run"]:
             from distdebug.frontends import outer_debugger

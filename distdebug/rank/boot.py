@@ -23,6 +23,9 @@ if __name__ == "__main__":
     spec.loader.exec_module(sys.modules["distdebug"])
     vars(sys.modules["distdebug"])["_modules_before"] = modules_before
 
+    scripts_path = sys.path[:]
+    sys.modules["distdebug"]._put_standard_library_first()
     from distdebug.rank.main import main
 
+    sys.path[:] = scripts_path
     main(sys.argv[1:], installed)

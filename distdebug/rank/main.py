@@ -12,7 +12,7 @@ import time
 
 from distdebug.model.rank_setup import CHANNEL_VARIABLE, EXEC_VARIABLE, FORK_VARIABLE, JOIN_VARIABLE
 from distdebug.rank.agent import children, shutdown, startup
-from distdebug.rank.core import channel, unobtrusive
+from distdebug.rank.core import channel, shadowing, unobtrusive
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import preloading, program
 
@@ -28,7 +28,8 @@ def main(argv: list[str], installed: bool) -> None:
         stops_on_entry = _follow_launcher(int(descriptor), installed)
     try:
         if job_file := os.environ.pop(JOIN_VARIABLE, None):
-            from distdebug.rank.agent import served
+            with shadowing.standard_first():
+                from distdebug.rank.agent import served
 
             stops_on_entry = served.join_as_command(job_file)
         preloading.check_as_script_imports()

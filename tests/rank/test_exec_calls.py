@@ -21,11 +21,19 @@ from distdebug.rank.agent import exec_calls
         ("python -", None),
         ("python -m", None),
         ("python --version", None),
+        (
+            "env A=/bin/python3 nice -n 5 python a.py",
+            "env A=/bin/python3 nice -n 5 python BOOT a.py",
+        ),
+        ("env -i python a.py", None),
         ("bash go.sh", None),
+        ("echo --lang python a.txt", None),
+        ("env echo python a.txt", None),
+        ("conda run python a.py", None),
     ],
 )
 def test_boot_goes_between_pythons_options_and_the_script(command, expected):
-    booted = exec_calls.with_boot(command.split(), command.startswith("python"))
+    booted = exec_calls.with_boot(command.split())
     assert (booted and " ".join(booted).replace(exec_calls._BOOT, "BOOT")) == expected
 
 

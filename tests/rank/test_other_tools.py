@@ -1,6 +1,5 @@
 """With another tool in the process, a breakpoint hits, or the user is told why it cannot."""
 
-import signal
 import sys
 
 import pytest
@@ -99,26 +98,63 @@ def test_another_tools_trace_function_is_left_in_place(plain, write, debug):
     assert job.err.count("breakpoints cannot hit and steps cannot stop while tracer holds") == 1
 
 
-def test_alarms_and_handlers_wait_while_the_rank_is_stopped(plain, debug):
+def test_alarms_and_handlers_wait_while_the_rank_is_stopped(plain, debug, tmp_path):
     script = plain("""
-        import signal
-        def handle(number, frame):
-            handled.append(number)
-        handled = []
-        signal.signal(signal.SIGUSR1, handle)
+        import faulthandler, signal
+        handled, woken = [], os.pipe2(os.O_NONBLOCK)
+        signal.signal(signal.SIGUSR1, lambda number, frame: handled.append(number))
+        signal.set_wakeup_fd(woken[1])  # asyncio runs its handlers once for each byte here
+        faulthandler.register(signal.SIGUSR1, open('stacks', 'w'), all_threads=False, chain=True)
         signal.setitimer(signal.ITIMER_REAL, 1000)
         first = True  # @first
-        while not handled:
-            time.sleep(0.01)
-        print(handled, signal.getitimer(signal.ITIMER_REAL)[0] > 900)  # @second
+        print(len(handled), len(os.read(woken[0], 9)), signal.alarm(0) > 900)
+        signal.raise_signal(signal.SIGUSR1)
     """)
-    job, editor = debug(script, "first", "second", n=1)
+    job, editor = debug(script, "first", n=1)
     editor.stop(0)
-    job.rank_process(0).send_signal(signal.SIGUSR1)
     assert editor.evaluate(0, "signal.raise_signal(signal.SIGUSR1) or len(handled)") == "0"
     assert editor.evaluate(0, "signal.getitimer(signal.ITIMER_REAL)[0]") == "0.0"
     editor.resume()
+    assert job.wait() == 0 and job.out == "[rank 0] 1 1 True\n"
+    assert (tmp_path / "stacks").read_text().count("Stack (most recent call first)") == 2
+
+
+def test_a_handlers_exception_reaches_the_script_after_the_stop(plain, debug):
+    script = plain("""
+        import signal
+        def time_out(number, frame):
+            raise TimeoutError
+        signal.signal(signal.SIGUSR1, time_out)
+        try:
+            time.sleep(600)  # @sleep
+        except TimeoutError:
+            print("timed out", signal.getsignal(signal.SIGUSR1) is time_out)
+    """)
+    job, editor = debug(script, "sleep", n=1)
+    job.loses_tracing = True  # on a slow machine, the exception can land in the trace function
     editor.stop(0)
-    assert editor.line(0) == script.line("second")
+    assert editor.evaluate(0, "signal.raise_signal(signal.SIGUSR1)") == ""
     editor.resume()
-    assert job.wait() == 0 and job.out == f"[rank 0] [{int(signal.SIGUSR1)}] True\n"
+    assert job.wait() == 0 and job.out == "[rank 0] timed out True\n"
+
+
+def test_pytests_post_mortem_stops_at_our_prompt(write, at_prompt):
+    script = write("def test_it():\n    z = 3\n    assert z == 4  # @assert", name="test_it.py")
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": None}
+    job = at_prompt(
+        ["c", "p z * 11", "c"], "-n", 1, "-m", "pytest", "--pdb", script, env=env, code=1
+    )
+    assert f"stopped at {script.place('assert')}" in job.out and "rank 0: 33" in job.out
+    assert "(Pdb)" not in job.out and "1 failed" in job.out
+
+
+def test_a_breakpoint_in_what_torch_compiles_is_explained(write, at_prompt):
+    script = write("""
+        import torch
+        def branch(x):
+            return x * 2  # @branch
+        print(torch.cond(torch.tensor(True), branch, branch, (torch.ones(1),)).item())
+    """)
+    job = at_prompt([f"b {script.line('branch')}", "c"], "-n", 1, script)
+    assert f"the breakpoint at {script.place('branch')} cannot hit here" in job.err
+    assert job.out.endswith("[rank 0] 2.0\n")

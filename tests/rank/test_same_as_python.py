@@ -128,6 +128,16 @@ def test_the_users_packages_win_over_standard_modules(shadowing, python, run, at
 
 
 @pytest.mark.full
+def test_standard_names_on_pythonpath_break_neither_the_launcher_nor_a_rank(write, at_prompt):
+    names = ["queue", "select", "signal", "resource", "json"]
+    for name in names:
+        write("NAME = __name__", name=f"library/{name}.py")
+    script = write("\n".join(f"import {name}; print({name}.NAME)" for name in names))
+    job = at_prompt(["n", "c"], "-n", 1, script, env={"PYTHONPATH": "library"})
+    assert ranks_own(job.out).split() == names
+
+
+@pytest.mark.full
 def test_a_debugger_that_starts_late_gets_the_standard_modules(shadowing, launch, connect):
     script = shadowing("breakpoint()  # @stop\nimport code, queue; print(code.NAME, queue.NAME)")
     job = launch("-n", 1, "--port", 0, script)
@@ -140,14 +150,16 @@ def test_a_debugger_that_starts_late_gets_the_standard_modules(shadowing, launch
 
 @pytest.mark.full
 def test_a_folder_added_later_wins_only_where_python_would_let_it(write, python, at_prompt):
-    write("", name="src/code/__init__.py")
-    write("WIDTH = 8", name="src/code/model.py")
+    for package in ("code", "token"):
+        write("", name=f"src/{package}/__init__.py")
+        write("WIDTH = 4", name=f"src/{package}/model.py")
     write("raise SystemExit('the script has the standard json already')", name="src/json.py")
     script = write("""
         import json, sys
         sys.path.insert(0, "src")
-        from code.model import WIDTH
-        import json.tool
-        print(json.dumps(WIDTH))
+        from code import model
+        from token.model import WIDTH
+        import json.scanner, json.decoder
+        print(json.dumps(WIDTH + model.WIDTH))
     """)
     assert ranks_own(at_prompt(["c"], "-n", 1, script).out) == python(script)[0].out == "8\n"

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.full, needs_torch(2, 13, reason="lacks or cannot train
 CASES = 12
 
 COMPILING = """
-import datetime
+import datetime, importlib
 from torch._dynamo.utils import counters
 store = dist.HashStore()
 store.set("key", "value")
@@ -32,6 +32,7 @@ calls = {  # @start
     "grad": lambda x: torch.autograd.grad((weight * x).sum(), weight),
     "compile": lambda x: torch.compile(torch.sin, backend="eager")(x),
     "options": set_timeout,
+    "import": lambda x: importlib.import_module("colorsys"),
 }
 def step(x):
     x = x + 1
@@ -128,7 +129,7 @@ def test_the_compiler_sees_none_of_our_code(gloo, under_torchrun, run, at_prompt
     script = gloo(COMPILING)
     expected = under_torchrun(script)
     run("-n", 2, script)
-    assert results() == expected and len(expected) == 20
+    assert results() == expected and len(expected) == 22
     options = ["--debug-rank", "all", "--keep-compile", "--check-collectives"]
     at_prompt([f"b {script.line('start')}", "c"] + ["c"] * 20, "-n", 2, *options, script)
     assert results() == expected
@@ -157,7 +158,7 @@ def test_patched_functions_keep_their_signatures_and_can_be_pickled(write, run, 
     assert run("-n", 1, *options, script).out == "[rank 0] True\n"
 
 
-def test_eager_mode_leaves_a_compiled_flex_attention_alone(write, at_prompt):
+def test_eager_mode_leaves_flex_attention_and_aot_compile_alone(write, at_prompt):
     script = write("""
         import torch
         from torch.nn.attention.flex_attention import flex_attention
@@ -168,6 +169,10 @@ def test_eager_mode_leaves_a_compiled_flex_attention_alone(write, at_prompt):
         torch.compile(lambda x: x + 1, backend=backend)(q)
         print("then")
         torch.compile(flex_attention, backend=backend)(q, q, q)
+        def double(x):
+            return x * 2
+        ahead = torch.compile(double, fullgraph=True, backend="aot_eager").aot_compile(((q,), {}))
+        assert ahead(q).sum() == 128
     """)
     assert at_prompt(["c"], "-n", 1, script).out.endswith(
         "torch\n[rank 0] then\n[rank 0] compiled\n"

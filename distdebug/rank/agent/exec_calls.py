@@ -21,26 +21,32 @@ _BOOT = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 # One word of Python's own options: flags without a value, then perhaps one that has a value.
 _OPTIONS = re.compile(r"-(?P<flags>[bBdEhiIOPqRsSuvVx]*)(?:(?P<last>[cmWX])(?P<value>.*))?", re.S)
+# Programs that run the rest of their command line, and leave it its descriptors and environment.
+_PREFIXES = ("env", "numactl", "taskset", "nice", "ionice", "chrt", "stdbuf", "timeout", "nohup")
+_SETTING = re.compile(r"-.*|\w+=.*|\d[\w.,:-]*|all", re.S)  # their options and values
+_CLEARS_ENVIRONMENT = ("-", "-i", "--ignore-environment")
 _MAX_SHEBANG_BYTES = 256
 
 
 def follow() -> None:
     """Every os.exec* function ends in one of these two."""
-    execve = os.execve
+    real_execve = os.execve
 
-    def with_own_environment(_: Function, path: Any, argv: Any, /) -> None:
-        with_environment(execve, path, argv, None)
-
-    execv = os.execv
-
-    def with_environment(_: Function, /, path: Any, argv: Any, env: Any) -> None:
+    def try_as_rank(path: Any, argv: Any, env: Any) -> None:
         with channel.degrading("follow os.exec"):
             if command := _as_rank(path, argv):
-                _exec_as_rank(execve, *command, os.environ if env is None else env)
-        execv(path, argv) if env is None else execve(path, argv, env)
+                _exec_as_rank(real_execve, *command, env)
 
-    replace(os, "execv", with_own_environment)
-    replace(os, "execve", with_environment)
+    def execv(original: Function, path: Any, argv: Any, /) -> None:
+        try_as_rank(path, argv, os.environ)
+        original(path, argv)
+
+    def execve(original: Function, /, path: Any, argv: Any, env: Any) -> None:
+        try_as_rank(path, argv, env)
+        original(path, argv, env)
+
+    replace(os, "execv", execv)
+    replace(os, "execve", execve)
 
 
 def _as_rank(path: Any, argv: Any) -> tuple[str, list[str]] | None:
@@ -54,9 +60,10 @@ def _as_rank(path: Any, argv: Any) -> tuple[str, list[str]] | None:
     name = os.path.basename(program)
     if interpreter := _shebang(program):
         program, words = interpreter[0], [*interpreter, program, *words[1:]]
-    is_python = program == sys.executable or _is_python(program)
-    if channel.setup.origin == LAUNCHED and (booted := with_boot(words, is_python)):
-        return program, booted
+    # The first word is only a name that the program is given, and need not be its own.
+    first = "python" if program == sys.executable else program
+    if channel.setup.origin == LAUNCHED and (booted := with_boot([first, *words[1:]])):
+        return program, [*words[:1], *booted[1:]]
     channel.notice(
         f"warning: a rank replaces itself with {name} through os.exec, which distdebug cannot "
         "follow. There, breakpoints do not hit, timeouts are not lifted, and torch's store "
@@ -65,10 +72,10 @@ def _as_rank(path: Any, argv: Any) -> tuple[str, list[str]] | None:
     return None
 
 
-def with_boot(words: Sequence[str], starts_with_python: bool) -> list[str] | None:
+def with_boot(words: Sequence[str]) -> list[str] | None:
     """Put boot.py before the script of a Python command, which may follow `env` or `numactl`."""
-    pythons = (n for n, word in enumerate(words) if n and _is_python(word))
-    if (at := 0 if starts_with_python else next(pythons, None)) is None:
+    at = next((n for n, word in enumerate(words) if not _is_prefix(word, is_first=n == 0)), None)
+    if at is None or not _PYTHON.fullmatch(os.path.basename(words[at])):
         return None
     start, rest = list(words[: at + 1]), list(words[at + 1 :])
     while rest and rest[0].startswith("-") and rest[0] != "--":
@@ -85,8 +92,11 @@ def with_boot(words: Sequence[str], starts_with_python: bool) -> list[str] | Non
     return [*start, _BOOT, *rest] if rest else None
 
 
-def _is_python(word: str) -> bool:
-    return _PYTHON.fullmatch(os.path.basename(word)) is not None
+def _is_prefix(word: str, is_first: bool) -> bool:
+    """Whether a word can come before the command that `env`, `numactl` or the like will run."""
+    if word in _CLEARS_ENVIRONMENT:
+        return False
+    return os.path.basename(word) in _PREFIXES or (not is_first and bool(_SETTING.fullmatch(word)))
 
 
 def _shebang(program: str) -> list[str]:

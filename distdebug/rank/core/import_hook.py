@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from distdebug.rank.core.patching import hidden_from_compiler
+
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
@@ -32,6 +34,7 @@ class _Finder:
         self._action = action
         self._passing = False
 
+    @hidden_from_compiler
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._passing:
             return None
@@ -46,6 +49,7 @@ class _Finder:
             spec.loader = loader
         return spec
 
+    @hidden_from_compiler
     def _loaded(self, module: ModuleType) -> None:
         if not self._passing:
             self._passing = True
@@ -58,6 +62,7 @@ class _Loader:
         self._real: Any = spec.loader
         self._loaded = loaded
 
+    @hidden_from_compiler
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
@@ -65,3 +70,6 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._real
         self._real.exec_module(module)
         self._loaded(module)
+
+
+hidden_from_compiler(_Loader.exec_module, with_callees=False)

@@ -132,8 +132,8 @@ class Bracket:
     script's exception, which a frozen dataclass refuses.
     """
 
-    def __init__(self, around: Around) -> None:
-        self._around = around
+    def __init__(self, around: Around | None = None) -> None:
+        self._around = around or (step for step in (None,))  # by default, do nothing
 
     def __enter__(self) -> None:
         next(self._around)
@@ -302,4 +302,10 @@ def c10d(torch: Any) -> Any:
     return torch._C._distributed_c10d
 
 
-_to_hide += [(each.__code__, True) for each in (PatchedCall.__init__, _run_before, _run_after)]
+_to_hide += [
+    (each.__code__, True)
+    for each in (
+        *(PatchedCall.__init__, _run_before, _run_after),
+        *(Bracket.__init__, Bracket.__enter__, Bracket.__exit__),
+    )
+]

@@ -17,6 +17,8 @@ from types import ModuleType
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 # Python finds these before it looks at sys.path, or has imported them before distdebug.
 _FIXED = {*sys.builtin_module_names, *sys.modules["distdebug"]._modules_before}
+# Modules that debugpy imports and torch does not. They have no state, so can be imported twice.
+_ONLY_FOR_DEBUGGER = {"code", "html", "xml"}
 _set_aside: dict[str, ModuleType] = {}  # the standard modules whose names the user's have taken
 
 
@@ -56,6 +58,15 @@ def standard_first() -> Iterator[None]:
         sys.meta_path.remove(finder)
         _set_aside.update(_take_out(names))
         sys.modules.update(users)
+
+
+@contextlib.contextmanager
+def loading_debugger() -> Iterator[None]:
+    """As `standard_first`. Then free the names that only the debugger uses, for any later path."""
+    unused = _ONLY_FOR_DEBUGGER - sys.modules.keys()
+    with standard_first():
+        yield
+    _set_aside.update(_take_out(set(filter(_is_standard, unused))))
 
 
 class _StandardFinder:

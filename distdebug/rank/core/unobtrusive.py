@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import resource
 import signal
 from collections.abc import Iterator
 
@@ -33,7 +32,7 @@ def renumbered(descriptor: int) -> int:
     A script may close descriptors that it did not open. Its next files then get the lowest free
     numbers, and distdebug must not write into those files.
     """
-    limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)
+    limit = min(os.sysconf("SC_OPEN_MAX"), 1024)
     try:
         moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, max(limit - 64, 3))
     except OSError:  # the high numbers are all in use

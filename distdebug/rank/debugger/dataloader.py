@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from distdebug.model.snapshot import short_place
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import PatchedCall, observe
 from distdebug.rank.debugger import lifecycle as debugger
-from distdebug.rank.status.reachable import reachable_code
 
 
 def warn_of_missed_breakpoints(torch: Any) -> None:
@@ -21,14 +19,9 @@ def warn_of_missed_breakpoints(torch: Any) -> None:
 
 
 def _warn(roots: list[Any]) -> None:
-    for code in reachable_code(roots):
-        if marked := debugger.breakpoint_lines(code.co_filename):
-            hit = marked & {line for _, _, line in code.co_lines()}
-            if hit:
-                channel.notice(
-                    f"the breakpoint at {short_place(code.co_filename, min(hit))} is in code "
-                    "that DataLoader workers run, and they do not stop; "
-                    "num_workers=0 makes it stop",
-                    topic="worker breakpoints",
-                )
-                return
+    if place := debugger.breakpoint_in(roots):
+        channel.notice(
+            f"the breakpoint at {place} is in code that DataLoader workers run, and they do not "
+            "stop; num_workers=0 makes it stop",
+            topic="worker breakpoints",
+        )

@@ -7,11 +7,14 @@ would also reach export, and operators such as torch.cond, which are wrong unles
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
+from types import FrameType
 from typing import Any
 
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import Around, PatchedCall, observe
+from distdebug.rank.debugger import lifecycle as debugger
 
 # The modules whose functions call torch.compile on their caller's behalf.
 _ALIASES = ("torch", "torch.compiler", "torch.nn.modules.module")
@@ -22,25 +25,49 @@ _FLEX_ATTENTION = "torch.nn.attention.flex_attention"
 def force(torch: Any) -> None:
     def compile_(call: PatchedCall) -> Around:
         model = call["model"]
-        if model is None or ("backend" in call.kwargs and _is_called_by_torch()):
+        if model is None:  # this is the decorator form, which calls torch.compile again
+            return
+        # torch names a backend where it needs a graph. Without one, it only wants speed.
+        if "backend" in call.kwargs and (callers := _torchs_frames()):
+            _warn_of_breakpoints(callers)
             return
         if getattr(model, "__module__", "") == _FLEX_ATTENTION and not _emulates_gpus():
             return
         yield  # torch.compile has checked its arguments
-        if call.result is not model or isinstance(model, type):  # else compilation is disabled
+        compiled = call.result
+        # torch.compile returns its argument if it is disabled, and changes a class in place.
+        if compiled is not model or isinstance(model, type):
             # run() compiles nothing, and gives a module the same wrapper and `_orig_mod` keys.
             call.result = torch._dynamo.run(model)
+            if inspect.isfunction(compiled) and hasattr(compiled, "aot_compile"):
+                call.result.aot_compile = compiled.aot_compile
             _tell_user()
 
     observe(torch, "compile", compile_)
 
 
-def _is_called_by_torch() -> bool:
+def _torchs_frames() -> list[FrameType]:
+    """The frames of the torch function that calls torch.compile. Empty if other code calls it."""
+    found: list[FrameType] = []
     for frame in frames.outward(sys._getframe(1)):
         module = str(frame.f_globals.get("__name__"))
-        if module not in _ALIASES and not frames.is_ours(frame.f_code.co_filename):
-            return module.startswith("torch.")
-    return False
+        if frames.is_ours(frame.f_code.co_filename) or (module in _ALIASES and not found):
+            continue
+        if not module.startswith("torch.") or module in _ALIASES:
+            break
+        found.append(frame)
+    return found
+
+
+def _warn_of_breakpoints(callers: list[FrameType]) -> None:
+    """Warn of a breakpoint in a function that was passed to torch, such as a branch of cond."""
+    if debugger.has_line_breakpoints():
+        passed = [v for f in callers for v in f.f_locals.values() if inspect.isfunction(v)]
+        if place := debugger.breakpoint_in(passed):
+            channel.notice(
+                f"the breakpoint at {place} cannot hit here: torch compiles what is passed to "
+                f"{callers[-1].f_code.co_name}()"
+            )
 
 
 def _emulates_gpus() -> bool:

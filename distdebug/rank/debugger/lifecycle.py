@@ -14,13 +14,15 @@ import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import FrameType
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from distdebug.model.messages.from_rank import DebuggerFailed, DebuggerStarted
 from distdebug.model.messages.to_rank import StartDebugger
+from distdebug.model.snapshot import short_place
 from distdebug.rank.core import backward, channel, frames, import_hook, shadowing, unobtrusive
 from distdebug.rank.core.patching import Around, Bracket, hidden_from_compiler, observe
 from distdebug.rank.debugger import paused_signals
+from distdebug.rank.status.reachable import reachable_code
 
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.debugpy_backend import Debugpy
@@ -42,7 +44,7 @@ def is_running() -> bool:
 def start(order: StartDebugger) -> None:
     """Start the debugger, at most once. Returns after its handshake with the other side."""
     global _started, _backend, _is_prepared
-    with _starting, shadowing.standard_first():
+    with _starting, shadowing.loading_debugger():
         if _started:
             channel.send(DebuggerFailed("its debugger has been closed"))
             return
@@ -184,15 +186,16 @@ def is_busy_here() -> bool:
     return _backend is not None and frames.is_suspended(sys._getframe())
 
 
-def importing(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
+@hidden_from_compiler
+def importing(spec: ModuleSpec) -> Bracket:
     """Turn tracing off for an import that cannot stop, since it doubles torch's import time."""
     if _backend is None:
-        return contextlib.nullcontext()
+        return Bracket()
     is_off = getattr(_importing, "is_untraced", False)
     package = spec.name.partition(".")[0]
     is_needless = not frames.is_users_file(str(spec.origin)) and not _backend.may_stop_in(package)
     if is_needless == is_off or not (is_off or _backend.is_tracing()) or is_busy_here():
-        return contextlib.nullcontext()
+        return Bracket()
     return Bracket(_switched(_backend, is_needless))
 
 
@@ -211,7 +214,8 @@ def _switched(backend: Pydevd, is_off: bool) -> Around:
 
 def preload(debugpy_file: str) -> None:
     """In a spare, do the part of `start` that needs no connection."""
-    with contextlib.suppress(Exception):  # `start` reports the error later
+    # `start` reports any error later.
+    with contextlib.suppress(Exception), shadowing.loading_debugger():
         from distdebug.rank.debugger.backends import debugpy_backend
 
         debugpy_backend.load(debugpy_file)
@@ -255,8 +259,17 @@ def script_has_ended() -> None:
         _backend.start_tracing()
 
 
-def breakpoint_lines(file: str) -> set[int]:
-    return _backend.breakpoint_lines(file) if _backend is not None else set()
+def has_line_breakpoints() -> bool:
+    return _backend is not None and bool(_backend.breakpoint_files())
+
+
+def breakpoint_in(roots: list[Any]) -> str:
+    """The place of a breakpoint in code that these objects could run, or empty."""
+    for code in reachable_code(roots):
+        marked = _backend.breakpoint_lines(code.co_filename) if _backend else set()
+        if hit := marked and marked & {line for _, _, line in code.co_lines()}:
+            return short_place(code.co_filename, min(hit))
+    return ""
 
 
 def of_session() -> Debugpy:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -22,7 +23,6 @@ _CONNECTING = {
     "pydevd": ("settrace", "stoptrace"),
     "pydevd_pycharm": ("settrace", "stoptrace"),
 }
-_CALLER = 2  # how far a patched function's caller is from a replacement, past the wrapper
 
 
 def take_over_when_imported() -> None:
@@ -40,16 +40,38 @@ def _take_over_pdb(pdb: Any) -> None:
     """Replace pdb, which would read EOF on all ranks but one and raise BdbQuit."""
 
     def set_trace(original: Function, debugger: Any, frame: Any = None, **kwargs: Any) -> None:
-        frame = frame or sys._getframe(_CALLER)
+        frame = frame or sys._getframe(2)  # the wrapper's caller
         if debugger.stdin is sys.stdin:  # a debugger with a socket or a file of its own can work
             stops.user_breakpoint(frame, None)
         else:
             original(debugger, frame, **kwargs)
 
+    def interaction(original: Function, debugger: Any, frame: Any, failure: Any) -> None:
+        """pdb opens its prompt, as for post_mortem, runcall, and pytest's --pdb and --trace."""
+        if debugger.stdin is not sys.stdin:
+            original(debugger, frame, failure)
+        elif frame is not None:
+            debugger.set_continue()  # this ends pdb's tracing
+            stops.user_breakpoint(frame, None)
+        elif (error := _error_of(failure)) is not None:
+            stops.post_mortem(error)
+
     if _takes_breakpoints():
         with channel.degrading("take over pdb"):
             assign(pdb, set_trace=stops.breakpoint_hook)
             replace(pdb.Pdb, "set_trace", set_trace)
+            replace(pdb.Pdb, "interaction", interaction)
+
+
+def _error_of(failure: Any) -> BaseException | None:
+    """The exception that pdb is to show. Before Python 3.13, pdb is given only its traceback."""
+    if failure is None or isinstance(failure, BaseException):
+        return failure
+    frames = [frame for frame, _ in traceback.walk_tb(failure)]
+    for error in (sys.exc_info()[1], getattr(sys, "last_value", None)):
+        if error is not None and frames[-1] in dict(traceback.walk_tb(error.__traceback__)):
+            return error
+    return Exception("post-mortem").with_traceback(failure)
 
 
 def _take_over_pytest(debugging: Any) -> None:
@@ -68,7 +90,8 @@ def _skip_if_debugged(module: Any) -> None:
 
 def _call_or_skip(module: str, name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """In a debugged job, skip the call on every rank: one that waited would block the others."""
-    caller = sys._getframe(_CALLER - 1).f_back  # an exit handler has none
+    wrapper = sys._getframe(1)
+    caller = wrapper.f_back  # None if atexit is the caller
     if caller is None or not _is_from_script(caller):
         return original(*args, **kwargs)
     stops_here = name == "settrace" and kwargs.get("suspend", True)

@@ -67,6 +67,14 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
         debugger.stop_at_error(error, always=True)
 
 
+def post_mortem(error: BaseException) -> None:
+    """Stop where an error was raised, because the script has asked pdb to."""
+    if channel.setup is not None and not debugger.is_busy_here():
+        with channel.degrading("stop for pdb's post-mortem"):
+            if _wait_for_editor(f"has asked for a post-mortem at {crashes.raised_at(error)}"):
+                debugger.stop_at_error(error, always=True)
+
+
 def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
     if not (is_culprit or debugger.is_running()):
         channel.ask(ParkedAtMismatch())  # never answered: the job ends once a rank resumes

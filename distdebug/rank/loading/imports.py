@@ -16,7 +16,7 @@ from distdebug.model.messages.from_rank import LibraryImported, SourceLoaded
 from distdebug.model.preloads import Preload, file_version
 from distdebug.model.user_code import is_installed
 from distdebug.rank.core import channel, frames, identity, shadowing
-from distdebug.rank.core.patching import Around, Bracket, Function, assign
+from distdebug.rank.core.patching import Around, Bracket, Function, assign, hidden_from_compiler
 from distdebug.rank.debugger import lifecycle as debugger
 
 machinery: Any = vars(importlib)["_bootstrap"]
@@ -59,11 +59,17 @@ def follow(records: bool) -> None:
     _record = _ImportLog() if records else None
     original, find_and_load = machinery._load_unlocked, machinery._find_and_load
 
+    give_way_for = hidden_from_compiler(shadowing.give_way_for)
+
+    @hidden_from_compiler
+    def find_ours(name: str, import_: Any) -> Any:
+        with shadowing.standard_first():
+            return find_and_load(name, import_)
+
     def find(name: str, import_: Any) -> Any:
         if name.startswith("distdebug.") and name not in sys.modules:
-            with shadowing.standard_first():
-                return find_and_load(name, import_)
-        shadowing.give_way_for(name)
+            return find_ours(name, import_)
+        give_way_for(name)
         return find_and_load(name, import_)
 
     def load(spec: ModuleSpec) -> Any:
@@ -139,7 +145,8 @@ def _has_begun_work() -> bool:
     return has_touched_cuda() or identity.distributed_if_joined() is not None
 
 
-def _noting(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
+@hidden_from_compiler
+def _noting(spec: ModuleSpec) -> Bracket:
     if _record is not None and channel.setup is not None:
         if frames.is_users_file(str(spec.origin)):
             note_source(str(spec.origin))
@@ -147,7 +154,7 @@ def _noting(spec: ModuleSpec) -> contextlib.AbstractContextManager[None]:
             _record.is_open &= not _record.is_inside
         elif not _record.is_inside and is_script_running():
             return Bracket(_recording(_record, spec))
-    return contextlib.nullcontext()
+    return Bracket()
 
 
 def _recording(record: _ImportLog, spec: ModuleSpec) -> Around:

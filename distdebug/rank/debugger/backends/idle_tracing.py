@@ -52,6 +52,8 @@ class IdleTracing:
         self._is_held_off = False
         # Only Python holds the trace function that was set last, so this dies if that is removed.
         self._installed: weakref.ref[Any] | None = None
+        self._reusable: weakref.ref[Any] | None = None
+        self._tracing.TracingFunctionHolder._warn = False  # `_warn` below says it better
 
         def then_reconsider(_: PatchedCall) -> Around:
             try:
@@ -126,7 +128,11 @@ class IdleTracing:
         return trace
 
     def _install(self, trace: Any) -> None:
-        watched = functools.partial(trace)
+        # Reuse one that is still alive: doctest saves the trace function, and puts it back later.
+        watched = self._reusable() if self._reusable else None
+        if watched is None or watched.func is not getattr(trace, "func", trace):
+            watched = functools.partial(trace)
+        self._reusable = weakref.ref(watched)
         self._is_idle, self._installed = False, weakref.ref(watched)
         self._set_trace(watched)
 

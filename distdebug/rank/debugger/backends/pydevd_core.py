@@ -83,6 +83,7 @@ class Pydevd(abc.ABC):
             return hooks.stopped(lambda: original(*args, **kwargs))
 
         replace(self.pydb, "do_wait_suspend", stop)
+        hidden_from_compiler(stop)  # with all that it calls: a stop can be inside compiled code
         if not self.is_first_in_process:
             return
         types = part("pydevd_xml")._TYPE_RESOLVE_HANDLER
