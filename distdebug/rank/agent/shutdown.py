@@ -126,6 +126,8 @@ def report_success() -> None:
 
 def report(error: BaseException) -> SystemExit:
     """Report what ended the script. Returns a SystemExit with the code that Python would give."""
+    if not isinstance(error, SystemExit):
+        sys.last_value = error
     report_error(error)
     if isinstance(error, SystemExit):
         return error

@@ -270,7 +270,7 @@ def _tell_compiler(torch: Any) -> None:
     """Use only the compiler's native part: importing torch._dynamo takes seconds."""
     frames = torch._C._dynamo.eval_frame
     while _to_hide:
-        code, with_callees = _to_hide.pop()
+        code, with_callees = _to_hide.pop(0)  # in order, so that a later mark wins
         if hasattr(frames, "skip_code"):
             frames.skip_code(code)
         else:

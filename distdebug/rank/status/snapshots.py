@@ -70,18 +70,19 @@ def take(is_urgent: bool = True) -> Snapshot:
         last_calls=tuple(record.as_operation() for record in blocked.last_calls),
         ignored_signals=stop_signals.ignored(),
         handled_signals=stop_signals.handled(),
-        is_unwinding=handler is not None or _in_flight() is not None,
+        is_unwinding=handler is not None or in_flight() is not None,
         is_held=_is_held(stack, handler),
     )
 
 
 def unwinding() -> Exception | None:
     """The exception whose `except` or `finally` block the main thread is in."""
-    error = _in_flight()
+    error = in_flight()
     return error if isinstance(error, Exception) else None
 
 
-def _in_flight() -> object:
+def in_flight() -> object:
+    """The exception that the main thread is handling, of any kind, or None."""
     found: object = sys._current_exceptions().get(frames.main_thread().ident or 0)
     return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
 

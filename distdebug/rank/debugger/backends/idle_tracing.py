@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from distdebug.model.messages.from_rank import LostTracing
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import Around, PatchedCall, observe
+from distdebug.rank.status import snapshots
 
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.pydevd_core import Pydevd
@@ -142,7 +143,12 @@ class IdleTracing:
         return is_gone and self._main.is_alive()  # at exit, pydevd itself removes the function
 
     def _warn(self, tool: str, was_lost: bool) -> None:
-        if (tool or was_lost) and self._is_needed():
+        if not (tool or was_lost):
+            return
+        # Ctrl-C turns tracing off too if it lands in the trace function, but the job is ending.
+        errors = (snapshots.in_flight(), getattr(sys, "last_value", None))
+        is_interrupted = any(isinstance(error, KeyboardInterrupt) for error in errors)
+        if not is_interrupted and self._is_needed():
             channel.send(LostTracing(_TAKEN.format(tool) if tool else _REMOVED))
 
     def _is_needed(self) -> bool:
