@@ -220,3 +220,28 @@ def test_a_rank_answers_while_torch_is_missing_from_sys_modules(gloo, launch, st
     (tmp_path / "go").touch()
     assert job.wait() == 0 and "warning" not in job.err
     assert job.out == "[rank 0] ['barrier'] False\n"
+
+
+@pytest.mark.full
+def test_a_snapshot_taken_while_a_tensor_is_printed_changes_no_later_operator(plain, run):
+    """A snapshot holds the script's frames for a moment, and so keeps their locals alive."""
+    script = plain("""
+        import torch
+        from torch import _tensor_str
+
+        class Sampled(_tensor_str._Formatter):
+            def __init__(self, tensor):
+                held.append(sys._getframe(1))
+                while (frame := held[-1].f_back) is not None:
+                    held.append(frame)
+                super().__init__(tensor)
+
+        held, _tensor_str._Formatter = [], Sampled
+        x = torch.ones(2, 2)
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            repr(x)
+        print(torch.vmap(torch.sum)(x).tolist())
+        held.clear()
+        print((x @ x).dtype)
+    """)
+    assert run("-n", 1, script).out == "[rank 0] [2.0, 2.0]\n[rank 0] torch.float32\n"

@@ -30,7 +30,15 @@ from distdebug.rank.agent import (
     stdin,
 )
 from distdebug.rank.c10d import last_calls, rendezvous, timeouts, waits
-from distdebug.rank.core import backward, channel, frames, import_hook, patching, unobtrusive
+from distdebug.rank.core import (
+    backward,
+    channel,
+    frames,
+    import_hook,
+    patching,
+    printing,
+    unobtrusive,
+)
 from distdebug.rank.cuda import graph_capture
 from distdebug.rank.debugger import dataloader, eager, native_threads, other_debuggers, stops
 from distdebug.rank.debugger import lifecycle as debugger
@@ -131,6 +139,7 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
         (True, "check the ranks that init_process_group is given", rendezvous.report_arguments),
         (True, "follow communication", waits.follow),
         (True, "follow destroy_process_group", destroy_group.follow),
+        (True, "keep snapshots from changing torch's modes", printing.release_guard_on_time),
         (True, "follow backward", backward.follow),
         (True, "follow CUDA graphs", graph_capture.follow),
         (True, "take over torch.distributed.breakpoint", stops.replace_torch_breakpoint),
