@@ -9,7 +9,7 @@ from distdebug import _put_standard_library_first
 def main() -> None:
     _put_standard_library_first()
     try:
-        if "pydevd" in sys.modules and sys.argv[1:2] == ["run"]:
+        if "pydevd" in sys.modules and sys.argv[1:2] in (["run"], ["exec"]):
             from distdebug.frontends import outer_debugger
 
             outer_debugger.keep_away()

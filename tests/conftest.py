@@ -123,6 +123,17 @@ def run(launch):
 
 
 @pytest.fixture
+def typed(tmp_path, cleanup):
+    """A standard input that holds these commands, for --terminal."""
+
+    def typed(*commands):
+        (tmp_path / "commands").write_text("".join(f"{command}\n" for command in commands))
+        return cleanup.enter_context((tmp_path / "commands").open())
+
+    return typed
+
+
+@pytest.fixture
 def status(start):
     """Ask `distdebug status --json` until its answer passes a test."""
 
@@ -187,13 +198,15 @@ def without_takeover(write):
 def pycharm(start, cleanup, without_takeover):
     """Press PyCharm's Debug button. `prepare` gets the IDE before that."""
 
-    def pycharm(script, *markers, options=(), follow=True, prepare=bool, module="distdebug"):
+    def pycharm(
+        script, *markers, options=(), follow=True, prepare=bool, module="distdebug", command="run"
+    ):
         ide = PyCharm(script, *markers)
         cleanup.callback(ide.close)
         prepare(ide)
         program = ide.debug_button(follow, module)
         env = {"PYCHARM_HOSTED": "1", "USE_LOW_IMPACT_MONITORING": "True"}
-        return ide, start("run", *options, script, program=program, env=env)
+        return ide, start(command, *options, script, program=program, env=env)
 
     return pycharm
 

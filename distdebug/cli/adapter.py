@@ -1,4 +1,4 @@
-"""`distdebug adapter`: turns an editor's launch request into a `run` command line."""
+"""`distdebug adapter`: turns an editor's launch request into a `run` or `exec` command line."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from distdebug.cli import targets
+from distdebug.cli.exec import exec_command
 from distdebug.cli.run import describe_plan, run
 from distdebug.model.errors import UsageError
 
 if TYPE_CHECKING:
     from distdebug.model.spec import JobSpec
-
-_PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
 
 
 @click.command(short_help="Speak DAP on stdio, and launch what an editor asks for.")
@@ -38,26 +38,32 @@ def _prepare(launch: dict[str, Any]) -> JobSpec | str:
     """Return the job that a launch request asks for, or for a dry run the text of its plan."""
     import dataclasses
 
-    from distdebug.cli.spec import build_spec
+    from distdebug.cli.spec import build_command_spec, build_spec
 
     _enter(_setting(launch, "cwd", str), _setting(launch, "env", dict) or {})
+    command, words = _command_line(launch)
     try:
-        values = run.make_context("run", _command_line(launch)).params
+        values = command.make_context(command.name, words).params
     except click.ClickException as error:
         problem = error.format_message().rstrip(".")
         raise UsageError(f'{problem}; correct its DISTDEBUG_ variable in "env"') from None
-    values["python"] = values["python"] or _interpreter(launch)
+    python = _interpreter(launch)
+    if command is run:
+        values["python"] = values["python"] or python
+    else:  # the editor may not have activated the environment that has `torchrun`
+        folder = os.path.dirname(targets.find_interpreter(python))
+        os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
     values["terminal"] = False  # DISTDEBUG_TERMINAL may be set for the user's shell
     values["debug_rank"] = values["debug_rank"] or "all"
     if launch.get("noDebug"):
         values.update(debug_rank=None, post_mortem=False)
         os.environ["PYTHONBREAKPOINT"] = "0"
     spec = dataclasses.replace(
-        build_spec(values["command"], values),
+        (build_spec if command is run else build_command_spec)(values["command"], values),
         stop_on_entry=launch.get("stopOnEntry") is True,
         is_from_adapter=True,
     )
-    return describe_plan(spec, values["as_json"]) if values["dry_run"] else spec
+    return describe_plan(spec, values["as_json"]) if values.get("dry_run") else spec
 
 
 def _setting(launch: dict[str, Any], name: str, *kinds: type) -> Any:
@@ -85,14 +91,15 @@ def _enter(folder: str | None, env: dict[str, Any]) -> None:
             raise UsageError(f'{name!r} cannot be set; correct "env" in launch.json') from None
 
 
-def _command_line(launch: dict[str, Any]) -> list[str]:
+def _command_line(launch: dict[str, Any]) -> tuple[click.Command, list[str]]:
     program, module = _setting(launch, "program", str), _setting(launch, "module", str)
     if bool(program) == bool(module):
         raise UsageError('give either "program" or "module" in launch.json')
-    if program and os.path.isfile(program) and not _is_python(program):
+    if program and os.path.isfile(program) and not targets.is_python_file(program):
         raise UsageError(
             f"{os.path.basename(program)} is not a Python file; open your script and press F5 "
-            'again, or name it as "program" in launch.json'
+            'again, or name it as "program" in launch.json. For a launch command, run '
+            "`distdebug init vscode -- COMMAND`"
         )
     if launch.get("pythonArgs"):
         raise UsageError(
@@ -105,18 +112,9 @@ def _command_line(launch: dict[str, Any]) -> list[str]:
         raise UsageError(
             f'"args" in launch.json cannot be split ({error}); make it a list'
         ) from None
-    return [*(["-m", "--", module] if module else ["--", program]), *words]
-
-
-def _is_python(path: str) -> bool:
-    if path.endswith(_PYTHON_SUFFIXES):
-        return True
-    try:
-        with open(path, "rb") as file:
-            first_line = file.readline(256)
-    except OSError:
-        return True  # a later check says that it cannot be read
-    return first_line.startswith(b"#!") and b"python" in first_line
+    if module == "distdebug" and words[:1] == ["exec"]:
+        return exec_command, words[1:]
+    return run, [*(["-m", "--", module] if module else ["--", program]), *words]
 
 
 def _interpreter(launch: dict[str, Any]) -> str | None:

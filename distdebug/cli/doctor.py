@@ -16,7 +16,7 @@ def doctor(python: str | None) -> int:
 
     The output holds no secret, so it can go into a bug report.
     """
-    from distdebug.cli.spec import find_interpreter
+    from distdebug.cli.targets import find_interpreter
     from distdebug.display import direct
     from distdebug.doctor import machine, software, trial
     from distdebug.doctor.findings import FAILED, Finding

@@ -1,4 +1,4 @@
-"""`distdebug init`: saves a `run` command line as an editor's configuration."""
+"""`distdebug init`: saves a `run` or `exec` command line as an editor's configuration."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import click
 from distdebug.cli import options, other_launchers
 from distdebug.cli.script_command import ScriptCommand
 from distdebug.display import direct
+from distdebug.model.errors import UsageError
 
 if TYPE_CHECKING:
     from distdebug.editors.setup import RunSetup
@@ -37,7 +38,7 @@ def _editor_command(summary: str) -> Callable[[Callable[..., int]], click.Comman
                 ["--force"], is_flag=True, help="Overwrite generated files that were changed."
             ),
             *_STORED,
-            options.command_argument("[SCRIPT [ARGS]...]"),
+            options.command_argument("[SCRIPT [ARGS]... | -- COMMAND...]"),
         ],
     )
 
@@ -47,6 +48,7 @@ def vscode(force: bool, command: tuple[str, ...], **values: Any) -> int:
     """Add a launch entry and an attach entry to .vscode/launch.json.
 
     With no script, F5 debugs the open file. With no --debug-rank, it debugs all ranks.
+    A command after --, such as `bash train.sh`, is run as `distdebug exec` runs it.
     """
     from distdebug.editors import vscode
 
@@ -58,6 +60,7 @@ def pycharm(force: bool, command: tuple[str, ...], **values: Any) -> int:
     """Write a Python configuration and an Attach to DAP one in .run/.
 
     With no script, the configuration runs the open file. With no --debug-rank, it debugs all ranks.
+    A command after --, such as `bash train.sh`, is run as `distdebug exec` runs it.
     """
     from distdebug.editors import pycharm
 
@@ -66,26 +69,40 @@ def pycharm(force: bool, command: tuple[str, ...], **values: Any) -> int:
 
 def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
     """Collect the options to store: only typed ones, not this shell's DISTDEBUG_ variables."""
+    from distdebug.cli import targets
     from distdebug.cli.spec import check_for_later
     from distdebug.editors.setup import RunSetup, StoredOption
 
     values["nproc"] = values["short_nproc"] or values["nproc"]
-    check_for_later(command, values)
-    source_of = click.get_current_context().get_parameter_source
+    check_for_later(values)
+    context, is_module = click.get_current_context(), values["is_module"]
+    has_separator = context.meta[ScriptCommand.HAS_SEPARATOR]
+    is_command = has_separator and command and not is_module and targets.is_for_exec(command[0])
+    if is_module and not command:
+        raise UsageError("name the module after -m")
+    if is_command:
+        targets.check_command(command)
+    elif command and not is_module:
+        targets.check_script(command, "init " + str(context.info_name))
+    source_of = context.get_parameter_source
     typed = {name for name in values if source_of(name) is click.core.ParameterSource.COMMANDLINE}
     typed |= {"nproc"} if "short_nproc" in typed else set()
     stored = []
     for option in _STORED:
+        if is_command and option.name in typed and option not in options.EXEC_OPTIONS:
+            raise UsageError(f"{option.opts[0]} is for a script, not for a command; leave it out")
         # A flag without a variable belongs to another launcher, and has no effect here.
         if option.name in typed and isinstance(option.envvar, str):
             value = None if option.is_flag else str(values[option.name])
             if value and option.name in _PATHS:
                 value = _relative(value)
             stored.append(StoredOption(option.opts[0], option.envvar, value))
+    if is_command:
+        return RunSetup(None, False, (), tuple(stored), command)
     target = command[0] if command else None
-    if target and not values["is_module"]:
+    if target and not is_module:
         target = os.path.relpath(target)
-    return RunSetup(target, values["is_module"], command[1:], tuple(stored))
+    return RunSetup(target, is_module, command[1:], tuple(stored))
 
 
 def _relative(path: str) -> str:

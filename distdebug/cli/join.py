@@ -23,7 +23,7 @@ def join(command: tuple[str, ...], job_file: str, is_module: bool) -> None:
     """
     import subprocess
 
-    from distdebug.cli.spec import check_script
+    from distdebug.cli.targets import check_script
     from distdebug.model.errors import UsageError
     from distdebug.model.paths import BOOT_FILE
     from distdebug.model.printable import shell_word
@@ -33,7 +33,7 @@ def join(command: tuple[str, ...], job_file: str, is_module: bool) -> None:
         example = f"distdebug join --job-file {shell_word(job_file)} train.py"
         raise UsageError(f"name the script to run: {example}")
     if not is_module:
-        check_script(command[0])
+        check_script(command)
     flags = vars(subprocess)["_args_from_interpreter_flags"]()
     if getattr(sys.stdout, "write_through", False):
         flags.append("-u")

@@ -11,6 +11,7 @@ import distdebug
 from distdebug.cli.adapter import adapter
 from distdebug.cli.attach import attach
 from distdebug.cli.doctor import doctor
+from distdebug.cli.exec import exec_command
 from distdebug.cli.init import init
 from distdebug.cli.join import join
 from distdebug.cli.run import run
@@ -29,7 +30,7 @@ def commands() -> None:
     """Debug a multi-GPU PyTorch job like one program."""
 
 
-for command in (run, attach, status, init, serve, join, doctor, adapter):
+for command in (run, exec_command, attach, status, init, serve, join, doctor, adapter):
     commands.add_command(command)
 
 

@@ -1,4 +1,4 @@
-"""The options of `run`, `serve` and `join`. Each also reads DISTDEBUG_<NAME>."""
+"""The options of `run`, `exec`, `serve` and `join`. Each also reads DISTDEBUG_<NAME>."""
 
 from __future__ import annotations
 
@@ -77,6 +77,22 @@ _DEBUGGING_OPTIONS = [
     _flag("--keep-timeouts", "Leave the script's timeouts as they are."),
     _flag("--keep-compile", "Leave torch.compile on while debugging."),
 ]
+EXEC_OPTIONS = [
+    *_DEBUGGING_OPTIONS,
+    _flag("--skip-workers", "Do not debug DataLoader workers."),
+    _option(
+        "--grace",
+        "--shutdown-timeout",
+        "--shutdown_timeout",
+        metavar="S",
+        help=f"How many seconds a rank may clean up after it is told to stop: {DEFAULT_GRACE:g}.",
+    ),
+    _flag("--share-gpus", "Run more ranks than there are GPUs: device numbers wrap round."),
+    _flag("--cpu", "Emulate CUDA and NCCL on the CPU and gloo."),
+    _flag("--watch", "Run again whenever a source file that the job imported is saved."),
+    _flag("--keep-children", "Leave children that outlive a normal exit."),
+    _flag("--keep-network", "Let torch's store, gloo and NCCL listen beyond loopback."),
+]
 RUN_OPTIONS = [
     _option(
         "-n",
@@ -87,27 +103,15 @@ RUN_OPTIONS = [
         help=f"How many ranks, up to {MAX_RANKS}. The default, auto, is the visible GPUs, else 2.",
     ),
     MODULE,
-    *_DEBUGGING_OPTIONS,
-    _option(
-        "--grace",
-        "--shutdown-timeout",
-        "--shutdown_timeout",
-        metavar="S",
-        help=f"How many seconds a rank may clean up after it is told to stop: {DEFAULT_GRACE:g}.",
-    ),
+    *EXEC_OPTIONS,
     _option("--gpus", metavar="LIST", help="Use only these of the visible GPUs, such as 5,7."),
-    _flag("--share-gpus", "Run more ranks than there are GPUs: device numbers wrap round."),
-    _flag("--cpu", "Emulate CUDA and NCCL on the CPU and gloo."),
     _flag("--share-ray", "Give the job one Ray cluster, and not one per rank."),
-    _flag("--watch", "Run again whenever a source file that the job imported is saved."),
     _flag("--cold", "Keep no spare interpreters: reruns are slower, and take no extra memory."),
     _flag(
         "--fork",
         "Import torch once and fork the ranks, to fit many. They then share one hash seed, "
         "which hides bugs that depend on the order of a set.",
     ),
-    _flag("--keep-children", "Leave children that outlive a normal exit."),
-    _flag("--keep-network", "Let torch's store, gloo and NCCL listen beyond loopback."),
     PYTHON,
     _path("--log-dir", "DIR", "Keep all output, in one file per rank.", "--log_dir"),
     _option("--show-ranks", metavar="SET", help="Show only these ranks' output."),

@@ -14,11 +14,7 @@ from distdebug.display import direct
 from distdebug.model.printable import printable, shell_word
 
 if TYPE_CHECKING:
-    from distdebug.dap.channel import Channel
-    from distdebug.display.screen import Screen
-    from distdebug.host.keyboard import Keyboard
     from distdebug.model.spec import JobSpec
-    from distdebug.terminal.prompt import Prompt
 
 
 @click.command(
@@ -37,52 +33,19 @@ def run(command: tuple[str, ...], dry_run: bool, as_json: bool, **values: Any) -
     A rank set is 2, 0,3-5 or all. Each option also reads DISTDEBUG_<NAME>, such as
     DISTDEBUG_DEBUG_RANK. The one-machine flags of torchrun and `colossalai run` work too.
     """
-    import asyncio
-
+    from distdebug.cli import launching
     from distdebug.cli.spec import build_spec
-    from distdebug.frontends import outer_debugger
-    from distdebug.launcher.debug import external
     from distdebug.launcher.jobs.launched import LaunchedJob
     from distdebug.model.errors import UsageError
-    from distdebug.model.spec import EDITOR_RANKS_VARIABLE
 
     if as_json and not dry_run:
         raise UsageError("--json goes with --dry-run; add that, or leave --json out")
-    fallback = front_end = None
-    if (outer := outer_debugger.find()) is not None:
-        from distdebug.frontends import takeover
-
-        outer_debugger.keep_away()
-        try:
-            front_end = takeover.take_connection(outer)
-        except takeover.CannotTakeOver as error:
-            fallback = external.for_ranks(str(error))
-        if values["terminal"]:
-            raise UsageError("this run is already under an editor's debugger; leave --terminal out")
-        values["debug_rank"] = values["debug_rank"] or os.environ.get(EDITOR_RANKS_VARIABLE) or "0"
+    editor = launching.take_over_editor(values)
     spec = build_spec(command, values)
     if dry_run:
         direct.answer(describe_plan(spec, as_json))
         return 0
-
-    prompts: list[Prompt] = []
-
-    def open_prompt(channel: Channel, screen: Screen, keyboard: Keyboard) -> Prompt:
-        prompts.append(make_prompt(channel, screen, keyboard))
-        return prompts[-1]
-
-    async def launch() -> int:
-        opener = None if outer else open_prompt
-        exit_code = await LaunchedJob(spec, fallback, make_prompt=opener, front_end=front_end).run()
-        return 2 if any(prompt.has_refused_input for prompt in prompts) else exit_code
-
-    return asyncio.run(launch())
-
-
-def make_prompt(channel: Channel, screen: Screen, keyboard: Keyboard) -> Prompt:
-    from distdebug.terminal.prompt import Prompt
-
-    return Prompt(channel, screen, keyboard, owns_job=True)
+    return launching.run_job(LaunchedJob, spec, editor)
 
 
 def describe_plan(spec: JobSpec, as_json: bool) -> str:

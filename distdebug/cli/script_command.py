@@ -11,8 +11,11 @@ class ScriptCommand(click.Command):
     """Reads `-t.py` as the script if that file exists, and not as the option -t with a value."""
 
     allow_interspersed_args = False
+    HAS_SEPARATOR = "has separator"  # in the context's `meta`: whether `--` has ended the options
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        before = args[: args.index("--")] if "--" in args else None
+        ctx.meta[self.HAS_SEPARATOR] = before is not None and self._expects_script_after(before)
         for place, word in enumerate(args):
             is_script = word.startswith("-") and word.endswith(".py") and os.path.isfile(word)
             if is_script and self._expects_script_after(args[:place]):

@@ -8,7 +8,6 @@ import click
 
 import distdebug
 from distdebug.cli import options
-from distdebug.cli.run import make_prompt
 
 
 @click.command(
@@ -27,6 +26,7 @@ def serve(job_file: str, address: str | None, **values: Any) -> int:
     """
     import asyncio
 
+    from distdebug.cli.launching import make_prompt
     from distdebug.cli.spec import build_served_spec
     from distdebug.launcher.jobs.served import ServedJob
     from distdebug.model.spec import Serving

@@ -1,27 +1,24 @@
-"""Checks the options of `run` or `serve`, and turns them into a JobSpec."""
+"""Checks the options of `run`, `exec` or `serve`, and turns them into a JobSpec."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
-import shutil
-import subprocess
 import sys
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from distdebug.cli import other_launchers
+from distdebug.cli import other_launchers, targets
 from distdebug.cli.torchrun_variables import TorchrunVariables
 from distdebug.display.direct import say
 from distdebug.host import gpus
 from distdebug.model.errors import UsageError
+from distdebug.model.python_command import is_launcher
 from distdebug.model.ranks import MAX_RANKS, as_count, parse_ranks
-from distdebug.model.spec import DEFAULT_GRACE, JobSpec
+from distdebug.model.spec import DEFAULT_GRACE, DEFAULT_WITHOUT_GPUS, JobSpec
 
-_DEFAULT_WITHOUT_GPUS = 2
-_CHECK_SECONDS = 20.0
 _TAKEN_AS_GIVEN = (
     "check_collectives",
     "debug_host",
@@ -32,13 +29,6 @@ _TAKEN_AS_GIVEN = (
     "post_mortem",
     "terminal",
 )
-# This looks up only the top package, since finding a submodule would run the user's __init__.py.
-_CHECK_INTERPRETER = """
-import importlib.util, sys
-if sys.version_info < (3, 10): print("old")
-elif sys.argv[1] and not importlib.util.find_spec(sys.argv[1]): print("missing")
-else: print("fine")
-"""
 
 
 def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
@@ -62,11 +52,14 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
         parse_filter = functools.partial(_rank_set, "--local-ranks-filter", world_size=world_size)
         defaults.take("local_ranks_filter", "PET_LOCAL_RANKS_FILTER", parse_filter)
         show_ranks = parse_filter(values.get("local_ranks_filter") or None)
-    python = find_interpreter(values["python"])
+    python = targets.find_interpreter(values["python"])
     if not values["is_module"]:
-        check_script(command[0])
+        targets.check_script(command)
     if values["is_module"] or values["python"]:
-        _check_interpreter(python, command[0] if values["is_module"] else "")
+        targets.check_interpreter(python, command[0] if values["is_module"] else "")
+    if is_launcher(command[0]):
+        line = targets.exec_line(["python", "-m", *command] if values["is_module"] else command)
+        say(f"{command[0]} starts ranks that `run` does not follow; to debug them use `{line}`")
     return JobSpec(
         python=python,
         target=command[0],
@@ -74,17 +67,11 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
         args=tuple(command[1:]),
         world_size=world_size,
         run_id=str(uuid.uuid4()),
-        grace=_grace(values["grace"]),
         gpus=None if visible is None else tuple(visible),
         picks_gpus=values["gpus"] is not None,
-        share_gpus=values["share_gpus"],
-        cpu=values["cpu"],
         share_ray=values["share_ray"],
-        watch=values["watch"],
         fork=values["fork"],
         cold=values["cold"],
-        keep_children=values["keep_children"],
-        keep_network=values["keep_network"],
         pass_local_rank=values["pass_local_rank"],
         show_ranks=show_ranks,
         log_dir=values["log_dir"],
@@ -92,7 +79,32 @@ def build_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
         rdzv_id=values.get("rdzv_id"),
         role=values.get("role") or "default",
         **debugging,
+        **_local(values),
     )
+
+
+def build_command_spec(command: Sequence[str], values: dict[str, Any]) -> JobSpec:
+    """The world size is 1 until the command's ranks say otherwise."""
+    targets.check_command(command)
+    visible = _gpus({**values, "gpus": None}, are_counted=False)
+    return JobSpec(
+        python="",
+        target="",
+        is_module=False,
+        args=(),
+        world_size=1,
+        run_id=str(uuid.uuid4()),
+        command=tuple(command),
+        gpus=None if visible is None else tuple(visible),
+        **_debugging(values, MAX_RANKS),
+        **_local(values),
+    )
+
+
+def _local(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the JobSpec fields for the options that `run` and `exec` have, and `serve` lacks."""
+    names = ("cpu", "keep_children", "keep_network", "share_gpus", "skip_workers", "watch")
+    return {"grace": _grace(values["grace"]), **{name: values[name] for name in names}}
 
 
 def build_served_spec(values: dict[str, Any]) -> JobSpec:
@@ -110,7 +122,7 @@ def build_served_spec(values: dict[str, Any]) -> JobSpec:
 
 
 def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
-    """Return the JobSpec fields for the debugging options that `run` and `serve` share."""
+    """Return the JobSpec fields for the debugging options that every command has."""
     if values["terminal"] and values["no_wait"]:
         raise UsageError("--terminal stops before the first line, so leave --no-wait out")
     chosen = values["debug_rank"] or ("all" if values["terminal"] else values["debug_rank"])
@@ -127,7 +139,7 @@ def _possible_ranks(world_size: int) -> int:
     return MAX_RANKS if world_size == 1 else world_size
 
 
-def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
+def check_for_later(values: dict[str, Any]) -> None:
     """Check the options that `init` stores. There may be more GPUs by the time they are used."""
     other_launchers.check(values)
     if values["terminal"]:
@@ -140,10 +152,6 @@ def check_for_later(command: Sequence[str], values: dict[str, Any]) -> None:
     _check_placement(values)
     _rank_set("--debug-rank", values["debug_rank"], world_size)
     _rank_set("--show-ranks", values["show_ranks"], world_size)
-    if values["is_module"] and not command:
-        raise UsageError("name the module after -m")
-    if command and not values["is_module"]:
-        check_script(command[0])
 
 
 def _hang_after(seconds: float) -> float:
@@ -192,7 +200,7 @@ def _world_size(text: str | None, visible: Sequence[str]) -> int:
         count = len(visible)
         if count == 0 and text == "gpu":
             raise UsageError("-n gpu found no GPU; give a number, such as -n 2")
-        count = count or _DEFAULT_WITHOUT_GPUS
+        count = count or DEFAULT_WITHOUT_GPUS
     else:
         count = as_count(text) or 0
     if not 1 <= count <= MAX_RANKS:
@@ -207,49 +215,3 @@ def _rank_set(flag: str, text: str | None, world_size: int) -> frozenset[int] | 
         return None if text is None else parse_ranks(text, world_size)
     except UsageError as error:
         raise UsageError(f"{flag}: {error}") from None
-
-
-def find_interpreter(path: str | None) -> str:
-    if not path:
-        return sys.executable
-    path = os.path.expanduser(path)
-    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
-    if found is None:
-        raise UsageError(f"--python {path} is not a program; give the path of a Python interpreter")
-    return os.path.abspath(found)  # not resolved: a virtual environment's python is a link
-
-
-def check_script(path: str) -> None:
-    if not os.path.exists(path):
-        hint = (
-            "leave `python` out"
-            if path.startswith("python")
-            else "check the path, or use -m for a module"
-        )
-        raise UsageError(f"there is no script {path}; {hint}")
-    if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
-        raise UsageError(f"{path} is a folder with no __main__.py; name the script inside it")
-    if not os.access(path, os.R_OK):
-        raise UsageError(f"cannot read {path}; check its permissions")
-
-
-def _check_interpreter(python: str, module: str) -> None:
-    if module.endswith(".py") and os.path.exists(module):
-        raise UsageError(f"{module} is a file, not a module name; leave -m out")
-    try:
-        answer = subprocess.run(
-            [python, "-c", _CHECK_INTERPRETER, module.partition(".")[0]],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_CHECK_SECONDS,
-        ).stdout.split()[-1:]
-    except subprocess.TimeoutExpired:
-        return  # a slow file system is no error
-    except OSError:
-        answer = []
-    if answer == [b"missing"]:
-        raise UsageError(
-            f"{python} finds no module {module}; check the name and the working folder"
-        )
-    if answer != [b"fine"]:
-        raise UsageError(f"{python} is not Python 3.10 or later; choose another --python")

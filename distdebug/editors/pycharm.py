@@ -42,17 +42,21 @@ def quote(word: str) -> str:
     return '"' + body.replace('"', '\\"') + '"' + word[len(body) :]
 
 
-def _run_configuration(setup: RunSetup) -> str:
-    words = ["run"]
+def _parameters(setup: RunSetup) -> str:
+    words = ["exec" if setup.command else "run"]
     for option in setup.options:
         words += [option.flag] if option.value is None else [option.flag, option.value]
+    if setup.command:
+        return " ".join(map(quote, [*words, "--", *setup.command]))
     words += ["-m"] if setup.is_module else []
     target = setup.target
     if target and target.startswith("-"):  # `run` would take it for an option
         words, target = ([*words, "--"], target) if setup.is_module else (words, f"./{target}")
     target = quote(target) if target else '"$FilePath$"'
-    parameters = " ".join([*map(quote, words), target, *map(quote, setup.args)])
+    return " ".join([*map(quote, words), target, *map(quote, setup.args)])
 
+
+def _run_configuration(setup: RunSetup) -> str:
     configuration = _configuration(
         "distdebug", type="PythonConfigurationType", factoryName="Python"
     )
@@ -70,7 +74,7 @@ def _run_configuration(setup: RunSetup) -> str:
         ADD_CONTENT_ROOTS="true",
         ADD_SOURCE_ROOTS="true",
         SCRIPT_NAME="distdebug",
-        PARAMETERS=parameters,
+        PARAMETERS=_parameters(setup),
         SHOW_COMMAND_LINE="false",
         EMULATE_TERMINAL="false",
         MODULE_MODE="true",

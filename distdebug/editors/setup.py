@@ -24,6 +24,7 @@ class RunSetup:
     is_module: bool
     args: tuple[str, ...]
     options: tuple[StoredOption, ...]
+    command: tuple[str, ...] = ()  # for `exec`, in place of the script and its arguments
 
     @property
     def port(self) -> int:

@@ -48,11 +48,11 @@ def write(setup: RunSetup, force: bool) -> list[str]:
 def entries(setup: RunSetup) -> list[Entry]:
     launch: Entry = {"name": LAUNCH_NAME, "type": "debugpy", "request": "launch"}
     launch["debugAdapterPath"] = f"${{workspaceFolder}}/{SHIM_FILE}"
-    if setup.is_module:
-        launch["module"] = setup.target
+    if setup.is_module or setup.command:
+        launch["module"] = "distdebug" if setup.command else setup.target
     else:
         launch["program"] = f"${{workspaceFolder}}/{setup.target}" if setup.target else "${file}"
-    launch["args"] = list(setup.args)
+    launch["args"] = ["exec", "--", *setup.command] if setup.command else list(setup.args)
     launch["cwd"] = "${workspaceFolder}"
     launch["console"] = "internalConsole"  # else VS Code shows an empty terminal
     launch["env"] = {"DISTDEBUG_DEBUG_RANK": "all"} | {

@@ -7,6 +7,9 @@ import sys
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_VARIABLES = {
+    f"{name}_SOCKET_IFNAME": LOOPBACK_INTERFACE for name in ("GLOO", "NCCL", "TP")
+}
 
 
 def is_this_machine(host: str) -> bool:

@@ -9,7 +9,8 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 BOOT_FILE = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
 INVENTORY_FILE = os.path.join(PACKAGE_FOLDER, "rank", "inventory.py")
 TERMINAL_SHIM_FILE = os.path.join(PACKAGE_FOLDER, "editors", "terminal_shim.py")
-CONTROL_SOCKET, CHILDREN_SOCKET = "control", "children"  # in a job's folder
+HOOK_FILE = os.path.join(PACKAGE_FOLDER, "rank", "sitecustomize.py")
+CONTROL_SOCKET, CHILDREN_SOCKET, HOOK_FOLDER = "control", "children", "hook"  # in a job's folder
 
 
 @contextlib.contextmanager

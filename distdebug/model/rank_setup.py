@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 CHANNEL_VARIABLE = "_DISTDEBUG_CHANNEL"
 EXEC_VARIABLE = "_DISTDEBUG_EXEC"  # the setup, as JSON, for the program that os.exec starts
+FOUND_VARIABLE = "_DISTDEBUG_FOUND"  # tells boot.py to join `exec`; rank/sitecustomize.py sets it
 FORK_VARIABLE = "_DISTDEBUG_FORK"
 JOIN_VARIABLE = "_DISTDEBUG_JOIN"
 # Makes a rank dump its stack. SIGURG is ignored by default, so it cannot kill an exiting rank.
 STACK_SIGNAL = "SIGURG"
 BREAKPOINT_HOOK = "distdebug.rank.debugger.stops.breakpoint_hook"
-# A rank's origin is who has started it: distdebug, the script, or another launcher.
-LAUNCHED, SPAWNED, JOINED = "launched", "spawned", "joined"
+# A rank's origin is who has started it: `distdebug run`, the script under `run`, the command under
+# `exec`, or another launcher beside `serve`.
+LAUNCHED, SPAWNED, FOUND, JOINED = "launched", "spawned", "found", "joined"
 
 
 class RankSetup(NamedTuple):
@@ -31,4 +33,5 @@ class RankSetup(NamedTuple):
     shares_ray: bool
     is_spare: bool
     watches_sources: bool
+    follows_workers: bool
     origin: str = LAUNCHED

@@ -10,6 +10,7 @@ EDITOR_RANKS_VARIABLE = "DISTDEBUG_EDITOR_RANKS"
 DEFAULT_PORT = 5678
 DEFAULT_HANG_AFTER = 30.0
 DEFAULT_GRACE = 10.0
+DEFAULT_WITHOUT_GPUS = 2  # ranks
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class JobSpec:
     port: int | None = None
     terminal: bool = False
     post_mortem: bool = False
+    skip_workers: bool = False
     stop_on_entry: bool = False
     is_from_adapter: bool = False  # an editor has started the job, through `distdebug adapter`
     hang_after: float = DEFAULT_HANG_AFTER
@@ -52,6 +54,7 @@ class JobSpec:
     master_port: int | None = None
     rdzv_id: str | None = None
     role: str = "default"
+    command: tuple[str, ...] = ()  # under `exec`, in place of the script and its arguments
 
 
 @dataclass(frozen=True)

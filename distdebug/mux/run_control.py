@@ -13,8 +13,7 @@ from distdebug.aio import Tasks
 from distdebug.dap.channel import Channel
 from distdebug.dap.framing import Json
 from distdebug.model.failure import is_lost_peer
-from distdebug.model.process_id import ProcessId
-from distdebug.model.ranks import name_ranks
+from distdebug.model.process_id import ProcessId, name_processes
 from distdebug.model.snapshot import Snapshot, short_place
 from distdebug.mux.moves import Mover
 from distdebug.mux.stepping.effects import (
@@ -138,15 +137,22 @@ class RunControl:
                 if key not in self._stepping.stops and key not in self._locating:
                     self.handle_event(link, "stopped", {**body, "hitBreakpointIds": []})
 
-    def rank_added(self, rank: int) -> None:
-        self._apply(self._stepping.rank_added(rank))
-        self.rename(rank)
+    def process_added(self, link: RankLink) -> None:
+        if link.process.is_worker:
+            self._send(self._events.thread_changed(self._threads.id_of(link.main_key), "started"))
+        else:
+            self._apply(self._stepping.rank_added(link.rank))
+            self.rename(link.rank)
 
-    def rank_left(self, rank: int, passes_focus: bool) -> None:
-        self._apply(self._stepping.ended(rank, None, time.monotonic(), passes_focus))
-        for key in self._threads.of_rank(rank):
+    def process_left(self, process: ProcessId, passes_focus: bool) -> None:
+        self._apply(self._stepping.ended(process, None, time.monotonic(), passes_focus))
+        for key in self._threads.of_process(process):
             self._forget(key)
-        self.rename(rank)
+        if not process.is_worker:
+            self.rename(ThreadKey(process).rank)
+
+    def worker_is_idle(self, key: ThreadKey) -> None:
+        self._apply(self._stepping.stepped_past_batch(key, time.monotonic()))
 
     def rename(self, rank: int) -> None:
         # DAP has no rename event, but editors fetch the names again when a thread starts.
@@ -164,10 +170,12 @@ class RunControl:
             self._locating.pop(key, None)
             self._mover.running(key)
             self._apply(self._stepping.ran_on(key))
-        elif key.id != MAIN and body["reason"] == "started":
+        elif key == link.main_key:
+            return  # a main thread begins and ends with its process
+        elif body["reason"] == "started":
             self._send(self._events.thread_changed(self._threads.id_of(key), "started"))
-        elif key.id != MAIN:
-            self._apply(self._stepping.ended(key.rank, key.id, time.monotonic()))
+        else:
+            self._apply(self._stepping.ended(key.process, key.id, time.monotonic()))
             self._forget(key)
 
     async def watch(self) -> None:
@@ -287,13 +295,13 @@ class RunControl:
 
     def _report_stops(self, shown: list[ShowStopped]) -> None:
         """Print the stops in the launcher's terminal, to explain why its output has paused."""
-        groups: dict[str, list[int]] = {}
+        groups: dict[str, list[ProcessId]] = {}
         for effect in shown:
             if effect.stop.place and effect.stop.reason not in ("step", "goto"):
                 where = f"{short_place(*effect.stop.place)} ({effect.stop.reason})"
-                groups.setdefault(where, []).append(effect.thread.rank)
-        for where, ranks in groups.items():
-            text = f"{name_ranks(ranks)} stopped at {where}"
+                groups.setdefault(where, []).append(effect.thread.process)
+        for where, processes in groups.items():
+            text = f"{name_processes(processes)} stopped at {where}"
             self._job.report_stop(text)
             if self._events.is_all_or_nothing:  # the client itself shows only one of the stops
                 self._say(text)

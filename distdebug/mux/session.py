@@ -16,7 +16,9 @@ from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.decoding import Malformed
 from distdebug.model.messages.answers import FrameContents
+from distdebug.model.messages.from_rank import WorkerIdle
 from distdebug.model.messages.to_rank import ReadFrame
+from distdebug.model.messages.to_worker import BreakpointPlaces
 from distdebug.model.process_id import ProcessId
 from distdebug.model.wire import Message, Reply
 from distdebug.mux import run_control
@@ -51,6 +53,8 @@ class DebuggedJob(run_control.Watched, Protocol):
     def client_configured(self) -> None: ...
 
     def debug(self, ranks: Set[int]) -> None: ...
+
+    def breakpoints_changed(self) -> None: ...
 
     def host_of(self, rank: int) -> str | None: ...
 
@@ -93,6 +97,7 @@ class Session:
             self._paths,
             lambda point: editor.event("breakpoint", reason="changed", breakpoint=point),
             self.output.say,
+            job.breakpoints_changed,
         )
         self._closed = asyncio.Event()
         self.ends_job = False
@@ -105,6 +110,7 @@ class Session:
         """Build the objects that last for one run."""
         editor, job = self._editor, self._job
         self.prepared: set[int] = set()  # ranks that hold the editor's breakpoints
+        self.prepared_workers: set[ProcessId] = set()
         self._stepping = SteppingRules(world_size)
         self._threads = Threads(self._links, world_size, job.host_of, job.will_debug)
         self._inspection: inspection.Inspection = inspection.Inspection(
@@ -201,6 +207,13 @@ class Session:
     def stopped_ranks(self) -> set[int]:
         return {key.rank for key in self._stepping.stops}
 
+    @property
+    def breakpoint_places(self) -> BreakpointPlaces:
+        return self._breakpoints.places
+
+    def is_in_use(self, process: ProcessId) -> bool:
+        return self._stepping.is_using(process)
+
     async def serve(self, first: Json | None = None, ends_job: bool = False) -> None:
         """Serve an editor whose `initialize` has been answered, until it leaves."""
         self.ends_job = ends_job
@@ -246,7 +259,7 @@ class Session:
         await self._editor.close_after_sending(_FAREWELL_SECONDS)
 
     async def add(self, link: RankLink) -> None:
-        """Bring a rank into the session. Returns once it holds every breakpoint."""
+        """Bring a rank or a worker into the session. Returns once it holds every breakpoint."""
         if link.process in self._links or self._closed.is_set():
             return
         self._links[link.process] = link
@@ -254,17 +267,22 @@ class Session:
             link.begin(self._inspection.settings, self._handle_event),
             *self._breakpoints.place_all(link),
         ]
-        self._control.rank_added(link.rank)
+        self._control.process_added(link)
         await asyncio.wait(replies, timeout=DEADLINE_SECONDS)
-        if self._links.get(link.process) is link:
+        if self._links.get(link.process) is not link:
+            return
+        if link.process.is_worker:
+            self.prepared_workers.add(link.process)
+        else:
             self.prepared.add(link.rank)
 
     def remove(self, process: ProcessId, how: str) -> None:
         self._links.pop(process, None)
-        rank = ThreadKey(process).rank
-        self._threads.rank_ended(rank, how)
+        self.prepared_workers.discard(process)
+        if not process.is_worker:
+            self._threads.rank_ended(ThreadKey(process).rank, how)
         if self.attached:
-            self._control.rank_left(rank, passes_focus=not self._job.is_ending())
+            self._control.process_left(process, passes_focus=not self._job.is_ending())
 
     def note_arrival(self, rank: int) -> None:
         self.prepared.discard(rank)
@@ -272,8 +290,11 @@ class Session:
         if self._watching is not None:
             self._control.rename(rank)
 
-    def handle_question(self, rank: int, question: Message, reply: Reply) -> None:
-        self._frame_calls.handle_question(rank, question, reply)
+    def handle_question(self, process: ProcessId, question: Message, reply: Reply) -> None:
+        if not isinstance(question, WorkerIdle):
+            self._frame_calls.handle_question(ThreadKey(process).rank, question, reply)
+        elif (link := self._links.get(process)) is not None:
+            self._control.worker_is_idle(link.main_key)
 
     def _handle_event(self, link: RankLink, event: str, body: Json) -> None:
         if event in ("stopped", "continued", "thread"):

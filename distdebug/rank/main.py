@@ -10,8 +10,14 @@ import socket
 import sys
 import time
 
-from distdebug.model.rank_setup import CHANNEL_VARIABLE, EXEC_VARIABLE, FORK_VARIABLE, JOIN_VARIABLE
-from distdebug.rank.agent import children, shutdown, startup
+from distdebug.model.rank_setup import (
+    CHANNEL_VARIABLE,
+    EXEC_VARIABLE,
+    FORK_VARIABLE,
+    FOUND_VARIABLE,
+    JOIN_VARIABLE,
+)
+from distdebug.rank.agent import children, joining, shutdown, startup
 from distdebug.rank.core import channel, shadowing, unobtrusive
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import preloading, program
@@ -26,6 +32,10 @@ def main(argv: list[str], installed: bool) -> None:
     stops_on_entry = False  # a command line from --dry-run that is started by hand has no launcher
     if descriptor := os.environ.pop(CHANNEL_VARIABLE, None):
         stops_on_entry = _follow_launcher(int(descriptor), installed)
+    elif os.environ.pop(FOUND_VARIABLE, None):
+        with channel.degrading("follow this process"):
+            children.follow_command()
+            stops_on_entry = joining.join_from_environment()
     try:
         if job_file := os.environ.pop(JOIN_VARIABLE, None):
             with shadowing.standard_first():
@@ -59,7 +69,7 @@ def _follow_launcher(descriptor: int, installed: bool) -> bool:
     if not installed and setup.job_folder:
         # So that children can import distdebug.
         sys.path.append(os.path.join(setup.job_folder, "path"))
-    children.expect_children(setup)
+    children.follow_script(setup)
     if setup.is_spare:
         preloading.wait_as_spare()
     stops_on_entry = startup.wait_to_begin()

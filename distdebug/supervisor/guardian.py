@@ -62,7 +62,8 @@ class Guardian:
         self._selector.register(self._wakeup, selectors.EVENT_READ)
         # Handlers rather than SIG_IGN, which the ranks would inherit.
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda *_: None)
 
     def run(self) -> None:
         try:
@@ -120,6 +121,8 @@ class Guardian:
                 self._start(message)
             case messages.Tell(pids, number):
                 self._tell(pids, number)
+            case messages.TellGroup(number):
+                self._tell(self._in_ranks_groups(), number)
             case messages.End(seconds):
                 self._end(seconds)
             case messages.PassOn(number):
@@ -147,6 +150,16 @@ class Guardian:
                 self._ranks[process.pid] = rank
         except (OSError, ValueError) as error:
             self._fail(f"cannot start {order.ranks[0].argv[0]}: {error}")
+        if order.shares_terminal:
+            os.setsid()  # so as to outlive a signal to the launcher's whole group
+
+    def _in_ranks_groups(self) -> list[int]:
+        """Find them one by one, since the launcher and its shell's pipeline may share a group."""
+        groups = {}
+        for process in process_tree.members(os.getpid(), None):
+            with contextlib.suppress(OSError):
+                groups[process.pid] = os.getpgid(process.pid)
+        return [pid for pid, group in groups.items() if group in map(groups.get, self._ranks)]
 
     def _tell(self, pids: Iterable[int], number: int | None) -> None:
         # PyCharm's Stop and a scheduler signal every process, the guardian included.

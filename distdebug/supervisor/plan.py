@@ -7,11 +7,13 @@ import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from distdebug.model.addresses import LOOPBACK, LOOPBACK_INTERFACE
+from distdebug.model.addresses import LOOPBACK, LOOPBACK_VARIABLES
+from distdebug.model.following import COMMAND_VARIABLE, Following, hook_variables
 from distdebug.model.limits import NCCL_WITHOUT_TIMEOUTS
 from distdebug.model.paths import BOOT_FILE
-from distdebug.model.rank_setup import BREAKPOINT_HOOK, RankSetup
-from distdebug.model.spec import JobSpec
+from distdebug.model.rank_setup import BREAKPOINT_HOOK, FOUND, RankSetup
+from distdebug.model.rank_variables import INHERITED_VARIABLE, as_inherited
+from distdebug.model.spec import DEFAULT_WITHOUT_GPUS, JobSpec
 from distdebug.supervisor.process_tree import MARKER
 
 # Variables left by an outer launcher. TORCHELASTIC_USE_AGENT_STORE would leave the store with no
@@ -74,7 +76,22 @@ def setup_for(
         shares_ray=spec.share_ray,
         is_spare=False,
         watches_sources=spec.watch,
+        follows_workers=job_folder is not None and not spec.skip_workers,
     )
+
+
+def command_variables(
+    spec: JobSpec, marker: str, job_folder: str, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """What `exec` adds to its command's environment."""
+    listed = [gpu for gpu in inherited.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    # A process that has no rank yet is shown this many GPUs, under --cpu and --share-gpus.
+    gpus = max(len(listed), DEFAULT_WITHOUT_GPUS)
+    setup = setup_for(spec, 0, -1, job_folder, False)._replace(origin=FOUND, world_size=gpus)
+    env = hook_variables(COMMAND_VARIABLE, Following(setup), inherited)
+    hidden = ("CUDA_VISIBLE_DEVICES", *{"HIP_VISIBLE_DEVICES"} & inherited.keys())
+    env |= dict.fromkeys(hidden if spec.cpu else (), "")
+    return {**env, MARKER: marker, INHERITED_VARIABLE: as_inherited(inherited)}
 
 
 def forked_modules(spec: JobSpec) -> list[str]:
@@ -129,8 +146,7 @@ def _shared_variables(spec: JobSpec, port: int, inherited: Mapping[str, str]) ->
         defaults["OMP_NUM_THREADS"] = "1"
     env.update({name: value for name, value in defaults.items() if not inherited.get(name)})
     if not spec.keep_network:
-        for library in ("GLOO", "NCCL", "TP"):
-            env[f"{library}_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+        env.update(LOOPBACK_VARIABLES)
     if not spec.keep_timeouts:
         env.update(NCCL_WITHOUT_TIMEOUTS)
     return env

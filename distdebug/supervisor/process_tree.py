@@ -35,6 +35,14 @@ def members(guardian: int | None, run_id: str | None) -> list[psutil.Process]:
     return [process for process in found if process.pid != os.getpid() and _is_alive(process)]
 
 
+def descends_from(pid: int, ancestor: int) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return any(parent.pid == ancestor for parent in psutil.Process(pid).parents())
+    return False
+
+
 def describe(process: psutil.Process) -> str:
     import psutil
 

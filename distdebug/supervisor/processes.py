@@ -61,35 +61,54 @@ class Processes:
         open_files: int,
     ) -> list[RankEnds]:
         """Start the ranks. If `fork` names modules, import them once and fork the ranks."""
-        ends, orders, passed = [], [], []
+        ends, orders = [], []
         for plan in plans:
             out, err, faults = os.pipe(), os.pipe(), os.pipe()
             probe, rank_socket = socket.socketpair()
             rank_probe = rank_socket.detach()
             descriptors = [out[1], err[1], faults[1], rank_probe]
-            passed += descriptors
             ends.append(RankEnds(out[0], err[0], faults[0], probe, faults[1]))
             env = {**plan.env, CHANNEL_VARIABLE: str(rank_probe)}
             orders.append(
                 messages.RankCommand(plan.argv, env, descriptors, plan.rank == stdin_rank)
             )
+        shared = without_stale(os.environ)
+        order = messages.Start(self._run_id, folder, shared, open_files, orders, fork)
+        self._start_guardian(order, reads_stdin=stdin_rank is not None)
+        return ends
+
+    def start_command(
+        self,
+        argv: list[str],
+        env: dict[str, str],
+        output: list[int],
+        reads_stdin: bool,
+        shares_terminal: bool,
+        folder: str,
+        open_files: int,
+    ) -> None:
+        """Start the command of `exec`, as the guardian's rank 0. Closes `output`."""
+        command = messages.RankCommand(argv, env, output, reads_stdin)
+        order = messages.Start(self._run_id, folder, dict(os.environ), open_files, [command], [])
+        self._start_guardian(order._replace(shares_terminal=shares_terminal), reads_stdin)
+
+    def _start_guardian(self, order: messages.Start, reads_stdin: bool) -> None:
+        passed = [descriptor for rank in order.ranks for descriptor in rank.descriptors]
         ours, theirs = socket.socketpair()
         path = [os.path.dirname(PACKAGE_FOLDER), *filter(os.path.isabs, sys.path)]
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _GUARDIAN_CODE, str(theirs.fileno()), *path],
-            stdin=None if stdin_rank is not None else subprocess.DEVNULL,
+            stdin=None if reads_stdin else subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno(), *passed],
-            start_new_session=True,
+            start_new_session=not order.shares_terminal,
         )
         theirs.close()
         for descriptor in passed:
             os.close(descriptor)
         self._guardian = Peer(ours, "the guardian", wire.kinds_in(messages))
         self._guardian.handle, self._guardian.on_close = self._handle, self.gone.set
-        shared = without_stale(os.environ)
-        self._guardian.send(messages.Start(self._run_id, folder, shared, open_files, orders, fork))
-        return ends
+        self._guardian.send(order)
 
     def leftovers(self) -> list[str]:
         return sorted(
@@ -99,6 +118,10 @@ class Processes:
     def tell(self, pids: list[int], number: int | None) -> None:
         """Signal these processes, or note that someone else does. Only SIGKILL can follow."""
         self._guardian.send(messages.Tell(pids, number))
+
+    def tell_command(self, number: int) -> None:
+        """Signal the process group of the command of `exec`, as a terminal would."""
+        self._guardian.send(messages.TellGroup(number))
 
     def end(self, seconds: float) -> None:
         """Send SIGTERM to the others, and kill all that is left after `seconds`."""

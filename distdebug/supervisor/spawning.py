@@ -24,7 +24,7 @@ def start_each(order: Start) -> Iterator[subprocess.Popen[bytes]]:
             stdout=stdout,
             stderr=stderr,
             pass_fds=passed,
-            start_new_session=True,
+            start_new_session=not order.shares_terminal,
             preexec_fn=lambda: resource.setrlimit(
                 resource.RLIMIT_NOFILE, (order.open_files, hard_limit)
             ),

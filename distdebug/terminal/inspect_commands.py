@@ -12,6 +12,7 @@ from distdebug.diagnosis import stacks, status_text
 from distdebug.display import source
 from distdebug.display.screen import Screen
 from distdebug.model.errors import UsageError
+from distdebug.model.process_id import ProcessId, name_processes
 from distdebug.model.python_text import is_python
 from distdebug.model.ranks import as_count, name_ranks, parse_ranks
 from distdebug.model.snapshot import Frame, short_place
@@ -43,7 +44,7 @@ class InspectCommands:
         threads = sorted(
             {t for t in threads if t in view.stops}, key=lambda t: (t != view.thread, t)
         )
-        groups: dict[str, list[int]] = {}
+        groups: dict[str, list[ProcessId]] = {}
         hit = []
         for thread, stack in zip(
             threads, await asyncio.gather(*map(view.stack, threads)), strict=True
@@ -60,15 +61,16 @@ class InspectCommands:
             elif stop.get("hitBreakpointIds") or reason == "step":
                 reason = ""
             is_main = thread in view.main_threads.values()
+            name = "" if is_main else view.names.get(thread, "").partition(": ")[2]
             where = f"at {_place(stack[0])}" if stack else "outside your code"
-            where += "" if is_main else f", on {view.names.get(thread, '').partition(': ')[2]}"
+            where += f", on {name}" if name else ""
             reason = reason.replace("Waiting in", "waiting in")
             where += f" ({reason})" if reason else ""
-            groups.setdefault(where, []).append(view.rank_of(thread))
+            groups.setdefault(where, []).append(view.process_of(thread))
         for point in hit:
             self._breakpoints.note_hit(point)
-        for number, (where, ranks) in enumerate(groups.items()):
-            self._show(f"{name_ranks(ranks)} stopped {where}")
+        for number, (where, processes) in enumerate(groups.items()):
+            self._show(f"{name_processes(processes)} stopped {where}")
             if with_source and number == 0 and view.thread in threads:
                 await self._show_line()
         if with_source:
@@ -132,7 +134,7 @@ class InspectCommands:
             lines.append(f"{name_ranks(absent, 'is', 'are')} not in your code")
         if stack := await view.stack(view.thread):
             frame = stack[min(view.depth, len(stack) - 1)]
-            lines.append(f"> rank {view.rank_of(view.thread)} is shown at {_place(frame)}")
+            lines.append(f"> {view.process_of(view.thread).label} is shown at {_place(frame)}")
         self._show("\n".join(lines))
 
     async def up(self, argument: str, direction: int = 1) -> None:

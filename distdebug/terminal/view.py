@@ -6,6 +6,7 @@ import re
 
 from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
+from distdebug.model.process_id import ProcessId, Role
 from distdebug.model.ranks import format_ranks, name_ranks
 
 
@@ -30,7 +31,7 @@ class View:
 
     @property
     def prompt(self) -> str:
-        return f"(rank {self.rank_of(self.thread)} | {name_ranks(self.addressed)}) "
+        return f"({self.process_of(self.thread).label} | {name_ranks(self.addressed)}) "
 
     async def read_threads(self) -> None:
         threads = (await self.connection.call("threads"))["threads"]
@@ -52,8 +53,13 @@ class View:
         self._is_stale = self.is_restarting = True
 
     def rank_of(self, thread: int) -> int:
-        found = re.match(r"rank (\d+)", self.names.get(thread, ""))
-        return int(found[1]) if found else 0
+        return self.process_of(thread).rank or 0
+
+    def process_of(self, thread: int) -> ProcessId:
+        found = re.match(r"rank (\d+)(?: worker (\d+))?", self.names.get(thread, ""))
+        if found and found[2]:
+            return ProcessId(Role.WORKER, int(found[1]), int(found[2]))
+        return ProcessId.of_rank(int(found[1]) if found else 0)
 
     def thread_of(self, rank: int) -> int:
         """Return a stopped thread of the rank, preferring the focused one, or else its main one."""

@@ -57,6 +57,27 @@ def start():
     }
 
 
+def no_rank():
+    """The start of a Python process that is no rank; the median of 100."""
+
+    def measure(*program):
+        with jobs.started(sys.executable, work("python_starts"), program=program) as running:
+            return {"start ms": 1000 * json.loads(running.expect(r"\{.*\}")[0])["start"]}
+
+    return {"python": measure, "exec": partial(measure, sys.executable, "-m", "distdebug", "exec")}
+
+
+def epoch():
+    """The time to the first batch from two new workers, with an editor but no breakpoint."""
+
+    def measure(*options):
+        with jobs.ours_debugged(1, work("epochs"), options=options) as (running, _):
+            found = json.loads(running.expect(r"\{.*\}")[0])
+            return {f"{method} ms": 1000 * seconds for method, seconds in found.items()}
+
+    return {"--skip-workers": partial(measure, "--skip-workers"), "distdebug": measure}
+
+
 def step():
     """A DDP step with three collectives, on two ranks that are not debugged."""
 
@@ -283,4 +304,18 @@ def _wait_until_idle(running):
 
 
 # `attached` comes last, since its job runs until the benchmarks end.
-ALL = [job, start, step, debugged, lockstep, pycharm, served, rerun, fork, output, attached]
+ALL = [
+    job,
+    start,
+    no_rank,
+    epoch,
+    step,
+    debugged,
+    lockstep,
+    pycharm,
+    served,
+    rerun,
+    fork,
+    output,
+    attached,
+]

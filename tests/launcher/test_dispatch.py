@@ -13,6 +13,7 @@ from distdebug.model.process_id import ProcessId, Role
 from harness.messages import example
 
 RANK, PARENT = Process(ProcessId.of_rank(0), None), Process(ProcessId(Role.PARENT), None)
+WORKER = Process(ProcessId(Role.WORKER, 0, 1), None)
 EMPTY_ANSWER, NO_ANSWER = "an empty answer", "no answer"
 
 
@@ -39,6 +40,7 @@ def test_only_these_kinds_reach_no_handler():
     assert {kind: how for kind, how in outcomes.items() if ".handle_" not in how} == {
         m.Leaving: EMPTY_ANSWER,
         m.SpareIdle: EMPTY_ANSWER,
+        m.WorkerStarted: EMPTY_ANSWER,
         m.ParkedAtMismatch: NO_ANSWER,
     }
 
@@ -52,6 +54,9 @@ def test_only_these_kinds_reach_no_handler():
         (m.MismatchSeen, {"is_ending": True}, NO_ANSWER),
         (m.RendezvousBegun, {"is_ending": True}, NO_ANSWER),
         (m.Hold, {"process": PARENT}, "run.handle_hold"),
+        (m.Hold, {"process": WORKER}, "run.handle_hold"),
+        (m.Ended, {"process": WORKER}, EMPTY_ANSWER),
+        (m.Collective, {"process": WORKER}, EMPTY_ANSWER),
         (m.Hold, {"is_ending": True}, EMPTY_ANSWER),
         (m.Ended, {"process": PARENT, "is_ending": True}, "run.handle_ended"),
         (m.Notice, {"is_ending": True}, "run.handle_notice"),

@@ -4,8 +4,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from distdebug.model.process_id import ProcessId
-from distdebug.model.snapshot import Operation, Snapshot
+from distdebug.model.process_id import ProcessId, Role
+from distdebug.model.snapshot import Frame, Operation, Snapshot
 from distdebug.mux.stepping import rules as stepping
 from distdebug.mux.stepping.effects import (
     RUN_TO_COMMUNICATION,
@@ -97,7 +97,7 @@ class AnyOrder(RuleBasedStateMachine):
             for t, at in self.paused.items()
             if t.rank != rank or thread_id not in (None, t.id)
         }
-        self.apply(self.rules_under_test.ended(rank, thread_id, self.now))
+        self.apply(self.rules_under_test.ended(ProcessId.of_rank(rank), thread_id, self.now))
 
     @rule(
         thread=threads, command=st.sampled_from(["next", "stepIn", "stepOut"]), alone=st.booleans()
@@ -255,3 +255,37 @@ def test_an_advanced_rank_that_was_not_needed_after_all_is_paused():
     rules.stopped(ThreadKey.main(1), at(3), 2)
     assert moves(rules.stopped(ThreadKey.main(0), at(3), 2)) == []
     assert moves(rules.tick(3)) == [(2, "pause")]
+
+
+def worker_stopped_on(line, rules, rank=0):
+    worker = ThreadKey(ProcessId(Role.WORKER, rank, 1, 100 + rank), 7)
+    rules.stopped(worker, at(line, "breakpoint"), 0)
+    return worker
+
+
+def moved_threads(effects):
+    return [effect.thread for effect in effects if isinstance(effect, Move)]
+
+
+def test_workers_and_ranks_on_one_line_do_not_step_together():
+    for leads in ("worker", "rank"):
+        rules = stopped_at(1, 1)
+        workers = [worker_stopped_on(1, rules, rank) for rank in (0, 1)]
+        expected = workers[:1] if leads == "worker" else [ThreadKey.main(0), ThreadKey.main(1)]
+        assert moved_threads(rules.step(expected[0], "next", False, 1)) == expected
+
+
+def test_a_step_that_waits_for_data_hands_the_focus_to_the_stopped_worker():
+    rules = stopped_at(1)
+    worker = worker_stopped_on(5, rules)
+    rules.step(ThreadKey.main(0), "next", False, 1)
+    loading = Snapshot(stack=(Frame("dataloader.py", 9, "_try_get_data", True),))
+    effects = rules.observe({0: loading}, 2)
+    assert [e.thread for e in effects if isinstance(e, ShowStopped) and e.focus] == [worker]
+    assert moved_threads(effects) == []
+
+
+def test_a_worker_that_exits_leaves_its_rank_debugged():
+    rules = stopped_at(1)
+    rules.ended(worker_stopped_on(5, rules).process, None, 1)
+    assert moves(rules.step(ThreadKey.main(0), "next", False, 2)) == [(0, "next")]

@@ -32,7 +32,7 @@ NAMES = sorted(
 
 def test_the_search_finds_both_forms():
     assert "distdebug.rank.debugger.stops.breakpoint_hook" in NAMES
-    assert "distdebug.rank.agent.children" in NAMES
+    assert "distdebug.supervisor.guardian.main" in NAMES
 
 
 @pytest.mark.parametrize("name", NAMES)

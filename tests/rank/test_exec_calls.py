@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from distdebug.rank.agent import exec_calls
+from distdebug.model import paths, python_command
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,8 @@ from distdebug.rank.agent import exec_calls
     ],
 )
 def test_boot_goes_between_pythons_options_and_the_script(command, expected):
-    booted = exec_calls.with_boot(command.split())
-    assert (booted and " ".join(booted).replace(exec_calls._BOOT, "BOOT")) == expected
+    booted = python_command.with_boot(command.split())
+    assert (booted and " ".join(booted).replace(paths.BOOT_FILE, "BOOT")) == expected
 
 
 AGAIN = f"""\

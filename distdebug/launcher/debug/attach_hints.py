@@ -10,7 +10,8 @@ from distdebug.launcher.debug.editor_port import EditorPort
 from distdebug.launcher.debug.prompt_host import PromptHost
 from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
-from distdebug.model.ranks import name_ranks
+from distdebug.model.process_id import ProcessId
+from distdebug.model.ranks import EVERY_RANK, name_ranks
 
 _OPEN_PORT = "the editor port"  # a `say_once` topic, so that the port is announced only once
 
@@ -24,15 +25,16 @@ class AttachHints:
         self._reporter = reporter
         self.has_said_waiting = False
 
-    def at_start(self, in_terminal: bool, ranks_wait: bool) -> None:
+    def at_start(self, in_terminal: bool, ranks_wait: bool, has_job: bool) -> None:
+        """Until the command of `exec` has started a job, the keyboard is the command's."""
         if in_terminal:
             self._open_prompt()
         elif self._port.reserved is not None and ranks_wait:
-            self.say_waiting()
+            self.say_waiting(offers_prompt=has_job)
         elif self._port.reserved is not None:
             self._reporter.say_once(f"a debugger can attach on {self._port.open()}", _OPEN_PORT)
 
-    def for_held_rank(self, rank: int) -> None:
+    def for_held(self, process: ProcessId) -> None:
         if self._prompt_host.is_open or self._prompt_host.has_user:
             self._open_prompt()
             return
@@ -40,20 +42,29 @@ class AttachHints:
             self.say_waiting()
         except UsageError as error:
             command = f"distdebug attach --listen --port PORT {os.getpid()}"
-            self._reporter.screen.say(f"{error}; rank {rank} waits for `{command}`")
+            self._reporter.screen.say(f"{error}; {process.label} waits for `{command}`")
 
-    def say_waiting(self) -> None:
+    def offer_prompt(self) -> None:
+        if not self._prompt_host.is_open and self._prompt_host.offer():
+            self._reporter.say_once("the ranks wait for the debugger; press Enter to debug here")
+
+    def say_waiting(self, offers_prompt: bool = True) -> None:
         if not self.has_said_waiting:
-            offer = " or press Enter to debug here" if self._prompt_host.offer() else ""
+            is_offered = offers_prompt and self._prompt_host.offer()
+            offer = " or press Enter to debug here" if is_offered else ""
             self._reporter.screen.say(f"waiting for a debugger on {self._port.open()} ...{offer}")
             self.has_said_waiting = True
 
-    def say_debugging(self, wanted: Set[int], world_size: int, has_own_prompt: bool) -> None:
-        chosen = {rank for rank in wanted if rank < world_size}
+    def say_debugging(self, wanted: Set[int], world_size: int | None, has_own_prompt: bool) -> None:
+        """`world_size` is None under `exec`, until the command has started a job."""
+        chosen = {rank for rank in wanted if rank < (world_size or 0)}
         text = f"debugging {name_ranks(chosen)} of {world_size}"
-        if not chosen:
+        if world_size is None:
+            names = "all ranks" if wanted == EVERY_RANK else name_ranks(wanted)
+            text = f"debugging {names} of the jobs that the command starts"
+        elif not chosen:
             text = f"debugging {name_ranks(wanted)}, once the script starts its ranks"
-        if has_own_prompt and len(chosen) < world_size:
+        if has_own_prompt and len(chosen) < (world_size or 0):
             text += "; `debug all` adds the rest"
         self._reporter.screen.say(f"{text}; `h` lists the commands" if has_own_prompt else text)
 

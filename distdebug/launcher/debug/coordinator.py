@@ -29,6 +29,7 @@ from distdebug.launcher.debug.interface import (
 )
 from distdebug.launcher.debug.links import Links
 from distdebug.launcher.debug.prompt_host import MakePrompt, PromptHost
+from distdebug.launcher.debug.workers import Workers
 from distdebug.launcher.ranks import probes
 from distdebug.launcher.ranks.ownership import Ownership
 from distdebug.launcher.ranks.table import Debugger, Process, ProcessTable
@@ -36,7 +37,13 @@ from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
 from distdebug.model.limits import ABSENT_RANK_SECONDS
 from distdebug.model.messages.answers import FrameContents, Proceed
-from distdebug.model.messages.from_rank import DebuggerFailed, DebuggerStarted, Hold, Ready
+from distdebug.model.messages.from_rank import (
+    DebuggerFailed,
+    DebuggerStarted,
+    EndingWorker,
+    Hold,
+    Ready,
+)
 from distdebug.model.messages.to_rank import ReadFrame
 from distdebug.model.ranks import EVERY_RANK, name_ranks
 from distdebug.model.snapshot import Snapshot
@@ -105,7 +112,8 @@ class DebugCoordinator(Debugging):
 
     @property
     def stopped_ranks(self) -> set[int]:
-        return self._holds.held | (self.session.stopped_ranks if self.session else set())
+        held = self._holds.held | {ThreadKey(worker).rank for worker in self._workers.held}
+        return held | (self.session.stopped_ranks if self.session else set())
 
     @property
     def held_ranks(self) -> dict[int, str]:
@@ -127,7 +135,7 @@ class DebugCoordinator(Debugging):
             self._tasks.start(self._clients.serve(self._owner[0], EDITOR, self._owner[1]))
         if self._front_end is not None:
             self._tasks.start(self._run_front_end(self._front_end))
-        self._hints.at_start(self._spec.terminal, ranks_wait=not self._holds.may_begin)
+        self._hints.at_start(self._spec.terminal, not self._holds.may_begin, self._has_job)
 
     def begin_run(self, table: ProcessTable) -> None:
         self._table = table
@@ -135,11 +143,14 @@ class DebugCoordinator(Debugging):
         self._absence_timer: asyncio.TimerHandle | None = None
         needs_port = self._ownership.needs_debugger_port
         self.links = Links(table, needs_port, self._add_link, self._remove_link, self._say_once)
+        self._workers = Workers(table, self.links, lambda: self._clients.attached)
         if self.session is not None:
             self.session.begin_run(table.world_size)
 
     def end_run(self) -> None:
         self.links.close()
+        for worker in self._table.workers:
+            worker.peer.close()
 
     async def close(self, exit_code: int) -> None:
         self._is_closed = True
@@ -157,6 +168,8 @@ class DebugCoordinator(Debugging):
             )
             if self.session is not None:
                 self.session.note_arrival(process.rank)
+            elif self._spec.command and not self._holds.may_begin:
+                self._hints.offer_prompt()
         elif (link := process.debugger.ready_link) is not None:
             link.process, link.local_rank = process.id, process.rank
             self.links.use_if_ready(process)
@@ -179,6 +192,9 @@ class DebugCoordinator(Debugging):
 
     def handle_hold(self, process: Process, message: Hold, reply: Reply) -> None:
         rank = process.rank
+        if process.id.is_worker:
+            self._hold_worker(process, message, reply)
+            return
         if message.is_failure:
             self._holds.note_failure(process)
         if not (process.debugger.is_ordered or (self._skips_holds and self.session is None)):
@@ -193,7 +209,7 @@ class DebugCoordinator(Debugging):
                 )
             elif not self.has_client:
                 self._screen.say(f"rank {rank} {message.reason}")
-                self._hints.for_held_rank(rank)
+                self._hints.for_held(process.id)
         self._release()
 
     def handle_started(self, process: Process, message: DebuggerStarted, reply: Reply) -> None:
@@ -202,8 +218,36 @@ class DebugCoordinator(Debugging):
         self._release()
 
     def handle_failed(self, process: Process, message: DebuggerFailed, reply: Reply) -> None:
-        self._screen.say(f"rank {process.rank} cannot be debugged, and runs on: {message.reason}")
+        self._screen.say(f"{process.id.label} cannot be debugged, and runs on: {message.reason}")
         self.links.make_unavailable(process, "cannot be debugged")
+
+    # DataLoader workers
+
+    def worker_added(self, worker: Process) -> None:
+        self._release()
+
+    def worker_ended(self, worker: Process) -> None:
+        if worker in self._table:
+            self._workers.forget(worker)
+            self._release()
+
+    def handle_worker_ready(self, worker: Process, message: Ready, reply: Reply) -> None:
+        self._workers.start_or_hold(worker, False, reply)
+        self._release()
+
+    def handle_ending_worker(self, process: Process, message: EndingWorker, reply: Reply) -> None:
+        self._workers.reply_once_left(message.pid, reply)
+
+    def _hold_worker(self, worker: Process, message: Hold, reply: Reply) -> None:
+        """Hold a worker at breakpoint() only if someone can come: a batch job must run on."""
+        can_open_prompt = self._prompt_host.is_open or self._prompt_host.has_user
+        is_wanted = not self._skips_holds and (message.is_failure or can_open_prompt)
+        if not (self.has_client or is_wanted):
+            reply()
+        elif self._workers.start_or_hold(worker, True, reply) and not self.has_client:
+            self._screen.say(f"{worker.id.label} {message.reason}")
+            self._hints.for_held(worker.id)
+        self._release()
 
     # Clients
 
@@ -260,13 +304,13 @@ class DebugCoordinator(Debugging):
         if not self._awaits_first_client:  # a rerun waits only for a client that is still there
             self._holds.may_begin = True
             self._release()
-        for process in self._table if had_taken_over else ():
+        for process in self._table.debuggable if had_taken_over else ():
             if (link := process.debugger.ready_link) is not None:
                 link.end()  # the client may have left before these links were added to its session
         if kind.is_own_prompt and self._prompt_host.is_scripted:
             self._skips_holds = True
             self._release()
-        elif self._holds.held or not self._holds.may_begin:
+        elif self._holds.held or self._workers.held or not self._holds.may_begin:
             self._hints.say_waiting()
         elif session.attached and not kind.shares_screen:
             self._hints.say_detached(kind.is_prompt)
@@ -314,6 +358,10 @@ class DebugCoordinator(Debugging):
             debugger = process.debugger
             if process.rank in ranks and not (debugger.is_ordered or debugger.unavailable):
                 self._holds.start_debugger(process, self.links.order)
+        self.breakpoints_changed()
+
+    def breakpoints_changed(self) -> None:
+        self._workers.update(self._wanted, self._skips_holds)
 
     async def client_attached(self, session: Session) -> None:
         kind = self._clients.kind
@@ -322,12 +370,13 @@ class DebugCoordinator(Debugging):
         self._stops_on_entry |= kind.is_prompt and not self._holds.may_begin
         if not self._wanted and not session.ends_job:
             self.debug(EVERY_RANK)
-        for process in self._table:
+        for process in self._table.debuggable:
             self.links.use_if_ready(process)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._until_prepared(session), _RANKS_START_SECONDS)
         if self._wanted:
-            self._hints.say_debugging(self._wanted, self._table.world_size, kind.is_own_prompt)
+            size = self._table.world_size if self._has_job else None
+            self._hints.say_debugging(self._wanted, size, kind.is_own_prompt)
             if not kind.is_prompt:
                 session.output.say("type `help distdebug` here for the console's commands")
 
@@ -340,6 +389,11 @@ class DebugCoordinator(Debugging):
     def _chosen(self) -> set[int]:
         """The ranks that are to be debugged, of those that this run has."""
         return {rank for rank in self._wanted if rank < self._table.world_size}
+
+    @property
+    def _has_job(self) -> bool:
+        """False under `exec` until the command has started a rank."""
+        return not self._spec.command or bool(self._table.ranks())
 
     def _add_link(self, process: Process) -> None:
         async def add(session: Session, table: ProcessTable) -> None:
@@ -385,3 +439,4 @@ class DebugCoordinator(Debugging):
             self._stops_on_entry = self._spec.stop_on_entry
         if self._skips_holds and prepared is None:
             holds.skip()
+        self._workers.update(self._wanted, self._skips_holds)

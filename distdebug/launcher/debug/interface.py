@@ -10,7 +10,13 @@ from distdebug.dap.channel import Channel
 from distdebug.dap.framing import Json
 from distdebug.launcher.debug.prompt_host import PromptHost
 from distdebug.launcher.ranks.table import Process, ProcessTable
-from distdebug.model.messages.from_rank import DebuggerFailed, DebuggerStarted, Hold, Ready
+from distdebug.model.messages.from_rank import (
+    DebuggerFailed,
+    DebuggerStarted,
+    EndingWorker,
+    Hold,
+    Ready,
+)
 from distdebug.model.wire import Reply
 
 if TYPE_CHECKING:
@@ -110,6 +116,21 @@ class Debugging(Protocol):
     def handle_started(self, process: Process, message: DebuggerStarted, reply: Reply) -> None: ...
 
     def handle_failed(self, process: Process, message: DebuggerFailed, reply: Reply) -> None: ...
+
+    # DataLoader workers
+
+    def worker_added(self, worker: Process) -> None:
+        return
+
+    def worker_ended(self, worker: Process) -> None:
+        return
+
+    def handle_worker_ready(self, worker: Process, message: Ready, reply: Reply) -> None:
+        """The worker has entered a function that has a breakpoint."""
+        reply()
+
+    def handle_ending_worker(self, process: Process, message: EndingWorker, reply: Reply) -> None:
+        reply()
 
     # Clients
 

@@ -54,7 +54,7 @@ class Links:
         link = RankLink(channel)
         with contextlib.closing(link), contextlib.suppress(Refusal):
             token = await link.ask_for_token()
-            for process in self._table:
+            for process in self._table.debuggable:
                 debugger = process.debugger
                 if debugger.token and handshake.is_same(token, debugger.token):
                     debugger.token = ""  # a token is good for one connection
@@ -62,7 +62,7 @@ class Links:
                     debugger.link = link
                     self.use_if_ready(process)
                     await asyncio.wait([link.reading])
-                    if self._table.of_rank(link.rank) is process and process.debugger is debugger:
+                    if process in self._table and process.debugger is debugger:
                         self.make_unavailable(process, ENDING)
                     return
 
@@ -81,7 +81,7 @@ class Links:
 
     def close(self) -> None:
         self._is_closed = True
-        for process in self._table:
+        for process in self._table.debuggable:
             if process.debugger.link is not None:
                 process.debugger.link.close()
         if self._port is not None:

@@ -1,4 +1,4 @@
-"""The base class of jobs: what `run` and `serve` share, whoever starts the ranks."""
+"""The base class of jobs: what `run`, `exec` and `serve` share, whoever starts the ranks."""
 
 from __future__ import annotations
 
@@ -178,7 +178,10 @@ class Job(abc.ABC):
             self._use_folder(folder, cleanup)
             self._folder = folder
         except OSError as error:
-            self._screen.say(f"warning: `distdebug attach` will not find this job: {error}")
+            self._cannot_open_folder(error)
+
+    def _cannot_open_folder(self, error: OSError) -> None:
+        self._screen.say(f"warning: `distdebug attach` will not find this job: {error}")
 
     async def _flush(self) -> None:
         """Wait for a slow reader of our output, unless the user has sent a signal."""
@@ -210,8 +213,7 @@ class Job(abc.ABC):
         if number == signal.SIGINT:
             if self._spec.is_from_adapter and not is_running:
                 return  # an editor may send it as the session ends, and ranks keep their grace
-            prompt_host = self._debugging.prompt_host
-            if is_running and prompt_host and prompt_host.takes_interrupt():
+            if is_running and self._prompt_takes_interrupt():
                 return
             if self._interrupted.is_set():
                 self._stop_ranks(signal.SIGKILL)
@@ -222,6 +224,10 @@ class Job(abc.ABC):
         # print a traceback.
         as_ctrl_c = number == signal.SIGINT and self._run.table.have_all_begun
         self._interrupt(128 + number, f"stopped by {cause}", number if as_ctrl_c else None)
+
+    def _prompt_takes_interrupt(self) -> bool:
+        prompt_host = self._debugging.prompt_host
+        return prompt_host is not None and prompt_host.takes_interrupt()
 
     def _hung(self, headline: str) -> None:
         if self._spec.exit_on_hang:

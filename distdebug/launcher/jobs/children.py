@@ -19,7 +19,7 @@ from distdebug.launcher.ranks.child_server import Child
 from distdebug.launcher.ranks.table import Process
 from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
-from distdebug.model.handshake import RankInfo
+from distdebug.model.following import Arrival
 from distdebug.model.limits import ABSENT_RANK_SECONDS
 from distdebug.model.messages.answers import NewRank
 from distdebug.model.messages.from_rank import ChildReaped, Ended, EndingChild, ParentBecomesRank
@@ -93,17 +93,18 @@ class Children:
 
     def admit(self, child: Child) -> None:
         """Make a child a rank, or refuse the child if the run has no room for its rank."""
+        rank = child.arrival.rank
         if self._spec.world_size > 1:
-            self._warn_of_copies(child)
-        if not self._make_room(child.rank, child.world_size):
+            self._warn_of_copies(child.arrival)
+        if not self._make_room(rank, child.arrival.world_size):
             child.refuse()
             return
-        rank, spec = child.rank, self.run.spec
-        info = RankInfo(rank, rank, spec.world_size, "", child.pid, "", 0, False)
-        setup = setup_for(spec, rank, -1, self._folder, relays_input=False)._replace(origin=SPAWNED)
-        process = Process.connect(child.connection, setup, info=info)
+        setup = setup_for(self.run.spec, rank, -1, self._folder, relays_input=False)
+        info = child.info._replace(is_worker=False)
+        process = Process.connect(child.connection, setup._replace(origin=SPAWNED), info=info)
         self._open_log(process.id)
-        self._reporter.output.add(process.id, *child.descriptors)
+        faults, stdout, stderr = child.pipes
+        self._reporter.output.add(process.id, stdout, stderr, faults)
         self.run.add(process)
 
     # The parent's messages
@@ -210,7 +211,7 @@ class Children:
                 "only children that multiprocessing starts on this machine can be followed"
             )
 
-    def _warn_of_copies(self, child: Child) -> None:
+    def _warn_of_copies(self, child: Arrival) -> None:
         if self._parent_of_rank.setdefault(child.rank, child.parent) != child.parent:
             count = self._spec.world_size
             self._reporter.say_once(

@@ -38,6 +38,7 @@ class Route(NamedTuple):
     find: Callable[[Receivers], Handler | None]
     when_ending: WhenEnding = WhenEnding.ANSWER_EMPTY
     from_parent: bool = False  # also handle the message from a process that has no rank
+    from_worker: bool = False  # also handle the message from a DataLoader worker
 
 
 def _answer_empty(process: Process, message: Message, reply: Reply) -> None:
@@ -51,19 +52,23 @@ def _never_answer(process: Process, message: Message, reply: Reply) -> None:
 _ALWAYS, _IGNORE = WhenEnding.HANDLE, WhenEnding.IGNORE
 
 ROUTES: dict[type, Route] = {
-    m.Notice: Route(lambda r: r.run.handle_notice, _ALWAYS, from_parent=True),
+    m.Notice: Route(lambda r: r.run.handle_notice, _ALWAYS, from_parent=True, from_worker=True),
     m.ReadInput: Route(lambda r: r.run.handle_input, from_parent=True),
     m.LastCallsFile: Route(lambda r: r.run.handle_last_calls, _ALWAYS),
     # The debugger
-    m.Ready: Route(lambda r: r.run.handle_ready, _ALWAYS),
-    m.Hold: Route(lambda r: r.run.handle_hold, from_parent=True),
-    m.DebuggerStarted: Route(lambda r: r.run.debugging.handle_started),
-    m.DebuggerFailed: Route(lambda r: r.run.debugging.handle_failed),
+    m.Ready: Route(lambda r: r.run.handle_ready, _ALWAYS, from_worker=True),
+    m.Hold: Route(lambda r: r.run.handle_hold, from_parent=True, from_worker=True),
+    m.DebuggerStarted: Route(lambda r: r.run.debugging.handle_started, from_worker=True),
+    m.DebuggerFailed: Route(lambda r: r.run.debugging.handle_failed, from_worker=True),
     m.LostTracing: Route(lambda r: r.run.handle_lost_tracing),
     m.OwnDebugger: Route(lambda r: r.run.handle_own_debugger, _ALWAYS, from_parent=True),
     m.Replaced: Route(lambda r: r.run.handle_replaced, _ALWAYS),
-    m.FrameCallTurn: Route(lambda r: r.run.handle_for_session),
+    m.FrameCallTurn: Route(lambda r: r.run.handle_for_session, from_worker=True),
     m.GuardedCollective: Route(lambda r: r.run.handle_for_session),
+    # DataLoader workers
+    m.WorkerStarted: Route(lambda r: _answer_empty),
+    m.WorkerIdle: Route(lambda r: r.run.handle_for_session, from_worker=True),
+    m.EndingWorker: Route(lambda r: r.run.debugging.handle_ending_worker),
     # How a rank ends
     m.Ended: Route(lambda r: r.run.handle_ended, _ALWAYS, from_parent=True),
     m.Released: Route(lambda r: r.run.exits.handle_released, from_parent=True),
@@ -85,9 +90,13 @@ ROUTES: dict[type, Route] = {
     m.RayWanted: Route(lambda r: r.run.ray.handle_wanted, from_parent=True),
     m.RayReady: Route(lambda r: r.run.ray.handle_ready, from_parent=True),
     # Reruns. ProcessSet answers the spares, so a process whose message comes here is a rank.
-    m.SourceLoaded: Route(lambda r: r.reruns and r.reruns.handle_source, _ALWAYS, True),
-    m.LibraryImported: Route(lambda r: r.reruns and r.reruns.handle_library, _ALWAYS, True),
-    m.NeedsColdStart: Route(lambda r: r.reruns and r.reruns.handle_cold_start, _ALWAYS, True),
+    m.SourceLoaded: Route(lambda r: r.reruns.handle_source if r.reruns else None, _ALWAYS, True),
+    m.LibraryImported: Route(
+        lambda r: r.reruns.handle_library if r.reruns else None, _ALWAYS, True
+    ),
+    m.NeedsColdStart: Route(
+        lambda r: r.reruns.handle_cold_start if r.reruns else None, _ALWAYS, True
+    ),
     m.SpareIdle: Route(lambda r: _answer_empty),
     # Ranks that the script starts
     m.ChildReaped: Route(lambda r: r.children and r.children.handle_reaped, _ALWAYS, True),
@@ -99,7 +108,8 @@ ROUTES: dict[type, Route] = {
 def dispatch(receivers: Receivers, process: Process, message: Message, reply: Reply) -> None:
     route = ROUTES[type(message)]
     handler = route.find(receivers) or _answer_empty
-    if not (process.is_rank or route.from_parent):
+    is_heard = route.from_worker if process.id.is_worker else process.is_rank or route.from_parent
+    if not is_heard:
         handler = _answer_empty
     elif receivers.run.is_ending and route.when_ending is not WhenEnding.HANDLE:
         handler = _never_answer if route.when_ending is WhenEnding.IGNORE else _answer_empty

@@ -37,8 +37,12 @@ def print_failure(
             if killed_for_memory
             else "distdebug did not send this SIGKILL; its usual sender is an out-of-memory killer"
         )
-    name = "the parent" if failure.rank is None else culprit.label
-    screen.say(f"{name} failed first: {failure.headline}")
+    screen.say(first_cause_line(failure))
+
+
+def first_cause_line(failure: Failure) -> str:
+    name = "the parent" if failure.rank is None else f"rank {failure.rank}"
+    return f"{name} failed first: {failure.headline}"
 
 
 def _messages(traceback: list[str]) -> list[str]:

@@ -12,6 +12,7 @@ from distdebug.host import gpus
 from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.spec import JobSpec
 
+EMULATING = "--cpu: CUDA and NCCL are emulated on the CPU and gloo; no GPU is used"
 _LAST_CHANCE_SECONDS = 1.0
 _TOO_FEW = re.compile(
     r"duplicate GPU|using the same GPU|invalid device (ordinal|id)|GPU device may be out of range"
@@ -89,7 +90,7 @@ def advice(spec: JobSpec, evidence: str) -> str | None:
 
 def _lines(spec: JobSpec, visible: list[str]) -> list[str]:
     if spec.cpu:
-        return ["--cpu: CUDA and NCCL are emulated on the CPU and gloo; no GPU is used"]
+        return [EMULATING]
     if not visible:
         return []
     ranks_gpus = {r: gpus.gpu_of(r, visible, spec.share_gpus) for r in range(spec.world_size)}

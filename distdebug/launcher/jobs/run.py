@@ -17,17 +17,22 @@ from distdebug.launcher.monitors.exits import ExitMonitor
 from distdebug.launcher.monitors.hangs import HangMonitor
 from distdebug.launcher.monitors.sampler import Sampler
 from distdebug.launcher.ranks import join_notices
+from distdebug.launcher.ranks.child_server import Child
 from distdebug.launcher.ranks.ownership import Ownership
 from distdebug.launcher.ranks.ray_cluster import RayCluster
 from distdebug.launcher.ranks.table import Debugger, Process, ProcessTable, State
 from distdebug.launcher.reporter import Reporter
-from distdebug.model import debug_log
+from distdebug.model import debug_log, wire
 from distdebug.model.messages import from_rank
 from distdebug.model.messages.answers import Proceed
+from distdebug.model.process_id import ProcessId, Role
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message, Reply
 from distdebug.supervisor import blame, faults
 from distdebug.supervisor.blame import Ending, Failure
+from distdebug.supervisor.peer import Peer
+
+_FROM_RANK = wire.kinds_in(from_rank)
 
 
 class Run:
@@ -87,6 +92,26 @@ class Run:
         if process.is_rank:
             self.debugging.process_added(process)
 
+    def add_worker(self, child: Child) -> None:
+        """Add a DataLoader worker, unless the process that has started it is no longer a rank."""
+        arrival, rank = child.arrival, self.table.of_rank(child.arrival.rank)
+        if rank is None or not rank.is_connected or arrival.worker is None or self.is_ending:
+            child.refuse()
+            return
+        own_id = ProcessId(Role.WORKER, rank.rank, arrival.worker, arrival.pid)
+        info = child.info._replace(local_rank=rank.info.local_rank if rank.info else rank.rank)
+        worker = Process(own_id, Peer(child.connection, own_id.label, _FROM_RANK), info)
+        self.table.add(worker)
+        worker.peer.handle = functools.partial(self._dispatch, self, worker)
+        worker.peer.on_close = functools.partial(self.debugging.worker_ended, worker)
+        self.debugging.worker_added(worker)
+
+    def dismiss(self, process: Process) -> None:
+        """Take a process's rank away, as if it had succeeded. The process runs on, unfollowed."""
+        if process.is_connected:
+            self.exits.script_ended(process, from_rank.Ended(0))
+            process.peer.close()
+
     async def wait(self) -> Failure | None:
         """Wait until the run is over. Return its first failure, or None if every rank succeeded."""
         watching = asyncio.create_task(self.hangs.run())
@@ -112,6 +137,9 @@ class Run:
         self._ownership.open_last_calls(process, message.path)
 
     def handle_ready(self, process: Process, message: from_rank.Ready, reply: Reply) -> None:
+        if process.id.is_worker:
+            self.debugging.handle_worker_ready(process, message, reply)
+            return
         process.pid = message.pid
         process.enter(State.RUNNING)
         if not self.is_ending:  # in an ending run, leave Ready unanswered so that no script begins
@@ -119,7 +147,7 @@ class Run:
             self.debugging.handle_ready(process, message, reply)
 
     def handle_hold(self, process: Process, message: from_rank.Hold, reply: Reply) -> None:
-        if process.is_rank:
+        if process.id.rank is not None:
             self._output.drain()
             self.debugging.handle_hold(process, message, reply)
             return
@@ -167,7 +195,7 @@ class Run:
         if self.debugging.session is None:
             reply()
         else:
-            self.debugging.session.handle_question(process.rank, message, reply)
+            self.debugging.session.handle_question(process.id, message, reply)
 
     def handle_ended(self, process: Process, message: from_rank.Ended, reply: Reply) -> None:
         if message.raised and message.crash:

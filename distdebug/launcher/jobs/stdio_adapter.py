@@ -11,6 +11,7 @@ from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.dap.stdio import take_stdio
 from distdebug.launcher.jobs import editor_terminal
+from distdebug.launcher.jobs.command import CommandJob
 from distdebug.launcher.jobs.launched import LaunchedJob
 from distdebug.model.errors import UsageError
 from distdebug.model.spec import JobSpec
@@ -57,7 +58,8 @@ async def serve(prepare: Callable[[Json], JobSpec | str]) -> int:
 
 async def _run(spec: JobSpec, editor: Channel, launch: Json) -> int:
     await editor_terminal.borrow(editor, launch["arguments"].get("console"))
-    exit_code = await LaunchedJob(spec, owner=(editor, launch)).run()
+    job = CommandJob if spec.command else LaunchedJob
+    exit_code = await job(spec, owner=(editor, launch)).run()
     _ignore_interrupts()
     # The `exited` event has given the job's code. Editors other than VS Code, such as nvim-dap,
     # report the adapter's own code as a crash unless it is 0.

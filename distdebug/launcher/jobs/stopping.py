@@ -47,7 +47,7 @@ class _Told:
 
 
 class Stopping:
-    """Owns the end of one ProcessSet's ranks, and of the ranks that they have started."""
+    """Owns the end of one guardian's ranks, and of the ranks that they have started."""
 
     def __init__(
         self,
@@ -89,6 +89,25 @@ class Stopping:
         self.begin(signal.SIGTERM)
         assert self._ending is not None
         await asyncio.wait([self._ending])
+
+    async def stop_ranks(self, number: int) -> None:
+        """End the ranks with this signal, and leave all other processes running."""
+        before = await self._look_before(process for process in self._find()[0] if process.pid)
+        self._guardian.tell(_pids(before), number)
+        self._watch(before, number)
+        await self.wait_for_clean_up()
+
+    async def wait_for_ranks(self, number: int, send: Callable[[], None] | None = None) -> None:
+        """End ranks that get this signal from their own launcher, once `send` has signalled that.
+
+        Without `send`, the terminal has sent the signal already.
+        """
+        before = await self._look_before(process for process in self._find()[0] if process.pid)
+        if send is not None:
+            send()
+        self._guardian.tell(_pids(before), None)
+        self._watch(before, number)
+        await self.wait_for_clean_up()
 
     def kill(self) -> None:
         """Wait for nobody."""

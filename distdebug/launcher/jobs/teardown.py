@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 
 from distdebug.display.screen import Screen
-from distdebug.launcher.jobs.stopping import Stopping
 from distdebug.model.spec import JobSpec
 from distdebug.supervisor.output import Output
 from distdebug.supervisor.processes import Processes
@@ -32,20 +31,21 @@ async def wait_for_children(
     output.drain()
     more = len(children) - _CHILDREN_NAMED
     names = ", ".join(children[:_CHILDREN_NAMED]) + (f" and {more} more" if more > 0 else "")
+    ended, its = ("the command has", "its") if spec.command else ("the ranks have", "their")
     if spec.keep_children:
-        screen.say(f"the ranks have finished; leaving their children: {names}")
+        screen.say(f"{ended} finished; leaving {its} children: {names}")
         output.hand_over()
         processes.release()
     else:
         screen.say(
-            f"the ranks have finished; their children get {CHILDREN_GRACE_SECONDS:g} s "
+            f"{ended} finished; {its} children get {CHILDREN_GRACE_SECONDS:g} s "
             f"to do so too (--keep-children leaves them alone): {names}"
         )
         await wait(processes.gone.wait(), CHILDREN_GRACE_SECONDS)
 
 
-async def end_all(stopping: Stopping, processes: Processes, output: Output, screen: Screen) -> None:
-    await stopping.finish()
+async def collect(processes: Processes, output: Output, screen: Screen) -> None:
+    """Wait for a guardian that has been told to end its processes, and show their last output."""
     if survivors := await processes.wait():
         screen.say(f"warning: even SIGKILL has not yet ended {', '.join(survivors)}")
     output.finish()

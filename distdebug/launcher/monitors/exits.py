@@ -104,6 +104,7 @@ class ExitMonitor:
             self.fail(Failure(process.rank, f"init_process_group cannot work: {problem}", 1))
 
     def handle_rendezvous_end(self, process: Process, message: object, reply: Reply) -> None:
+        process.has_group = True
         self.rendezvous.end(process.rank)
 
     def note_change(self) -> None:
@@ -155,6 +156,11 @@ class ExitMonitor:
             return self._blame({})
         fatal = [p for p in self._in_order() if p.destroying and p.destroying.is_fatal]
         return blame.judge(list(filter(None, map(_in_destroy, fatal))), {})
+
+    def failure_so_far(self) -> Failure | None:
+        """As `known_failure`, and once every rank has ended, whatever else `wait` would blame."""
+        is_complete = all(process.ending for process in self._table)
+        return self._blame({}) if is_complete else self.known_failure()
 
     def _record(self, process: Process, ending: Ending, is_new: bool) -> None:
         process.ending = ending

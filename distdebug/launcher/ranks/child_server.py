@@ -1,4 +1,7 @@
-"""The socket in the job's private folder at which a script's children ask to be ranks."""
+"""The socket in the job's private folder at which followed processes ask to join the job.
+
+Only the job's user can enter that folder, so no other user's process can join.
+"""
 
 from __future__ import annotations
 
@@ -10,29 +13,39 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from distdebug.model.paths import CHILDREN_SOCKET, socket_address
+from distdebug.model.decoding import decode
+from distdebug.model.following import Arrival
+from distdebug.model.handshake import RankInfo
+from distdebug.model.paths import CHILDREN_SOCKET, HOOK_FILE, HOOK_FOLDER, socket_address
 
-_PIPES = 3
+_MAX_PIPES = 3
+_MAX_ARRIVAL_BYTES = 8192
 
 
 class Child(NamedTuple):
-    """A child process that has called init_process_group, and asks to be a rank."""
+    """A process that asks to join, as a rank or as a rank's worker."""
 
-    rank: int
-    world_size: int
-    pid: int
-    parent: int  # the rank of the process that has started this child
+    arrival: Arrival
     connection: socket.socket
-    descriptors: list[int]  # the pipes of the child's stdout, stderr and faulthandler
+    pipes: list[int]  # the child's faulthandler, and under `run` its stdout and stderr
+
+    @property
+    def info(self) -> RankInfo:
+        own = self.arrival
+        # A rank that works on a thread of its own is a framework's worker, such as Ray's.
+        return RankInfo(
+            own.rank, own.local_rank, own.world_size, "", own.pid, own.thread, 0, bool(own.thread)
+        )
 
     def refuse(self) -> None:
         self.connection.close()
-        for descriptor in self.descriptors:
+        for descriptor in self.pipes:
             os.close(descriptor)
 
 
 @contextlib.contextmanager
 def listening(folder: str, admit: Callable[[Child], None]) -> Iterator[None]:
+    """Put the socket in the job's folder, with the hook that leads processes to it."""
     loop = asyncio.get_running_loop()
 
     def accept() -> None:
@@ -43,16 +56,17 @@ def listening(folder: str, admit: Callable[[Child], None]) -> Iterator[None]:
     def read(connection: socket.socket) -> None:
         loop.remove_reader(connection)
         try:
-            request, descriptors, _, _ = socket.recv_fds(connection, 4096, _PIPES)
-            child = Child(**json.loads(request), connection=connection, descriptors=descriptors)
-        except (OSError, ValueError, TypeError):
+            # The arrival is one line. A worker's first message may follow it at once.
+            line = connection.recv(_MAX_ARRIVAL_BYTES, socket.MSG_PEEK).partition(b"\n")[0]
+            arrival = decode(Arrival, json.loads(line))
+            pipes = socket.recv_fds(connection, len(line) + 1, _MAX_PIPES)[1]
+        except (OSError, ValueError):
             connection.close()
             return
-        if len(descriptors) == _PIPES:
-            admit(child)
-        else:
-            child.refuse()
+        admit(Child(arrival, connection, pipes))
 
+    os.mkdir(hook := os.path.join(folder, HOOK_FOLDER))
+    os.symlink(HOOK_FILE, os.path.join(hook, os.path.basename(HOOK_FILE)))
     with socket.socket(socket.AF_UNIX) as server:
         with socket_address(folder, CHILDREN_SOCKET) as address:
             server.bind(address)

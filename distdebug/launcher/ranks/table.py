@@ -71,6 +71,7 @@ class Process:
     state_since: float = 0.0
     pid: int | None = None  # None once exited or lost. Under `serve`, may be another machine's
     uses_torch: bool = False
+    has_group: bool = False  # the process has been through init_process_group
     has_own_ray: bool = False
     libraries: list[Preload] = field(default_factory=list)  # the libraries imported so far
     libraries_sent: int | None = None  # for a spare: how many libraries it was told to import
@@ -135,6 +136,18 @@ class ProcessTable:
 
     def __iter__(self) -> Iterator[Process]:
         return iter([process for process in self._processes.values() if process.is_rank])
+
+    def __contains__(self, process: Process) -> bool:
+        return self._processes.get(process.id) is process
+
+    @property
+    def workers(self) -> list[Process]:
+        """The ranks' DataLoader workers, while they live."""
+        return [process for process in self._processes.values() if process.id.is_worker]
+
+    @property
+    def debuggable(self) -> list[Process]:
+        return [*self, *self.workers]
 
     @property
     def have_all_begun(self) -> bool:

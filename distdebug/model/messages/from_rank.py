@@ -200,6 +200,20 @@ class ParentBecomesRank(NamedTuple):
     world_size: int
 
 
+class WorkerStarted(NamedTuple):
+    """A question from a DataLoader worker, answered once it has been sent the breakpoints."""
+
+
+class WorkerIdle(NamedTuple):
+    """A worker's step has run past the end of its batch, and so will not stop."""
+
+
+class EndingWorker(NamedTuple):
+    """A question, before a rank ends one of its workers. Answered once the user has left it."""
+
+    pid: int
+
+
 class RayStarted(NamedTuple):
     """ray.init() has started a cluster of this rank's own."""
 

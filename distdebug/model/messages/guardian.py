@@ -21,6 +21,8 @@ class Start(NamedTuple):
     open_files: int
     ranks: list[RankCommand]
     fork: list[str]  # if not empty, import these modules once and fork the ranks
+    # The guardian starts in the launcher's process group, and leaves its one "rank" there.
+    shares_terminal: bool = False
 
 
 class Tell(NamedTuple):
@@ -28,6 +30,12 @@ class Tell(NamedTuple):
 
     pids: list[int]
     signal: int | None  # None if someone else sends it
+
+
+class TellGroup(NamedTuple):
+    """As Tell, for the processes of the job that are in a rank's process group."""
+
+    signal: int
 
 
 class End(NamedTuple):

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from distdebug.model.process_id import ProcessId
 from distdebug.model.snapshot import Snapshot
 from distdebug.mux.stepping.effects import (
     Answer,
@@ -76,6 +77,10 @@ class SteppingRules:
         threads = self._threads.values()
         return any(thread.stop or thread.moving or thread.shown for thread in threads)
 
+    def is_using(self, process: ProcessId) -> bool:
+        """Whether a thread of this process is stopped, or is on its way to a stop."""
+        return any(t.stop or t.moving for key, t in self._threads.items() if key.process == process)
+
     @property
     def is_stepping(self) -> bool:
         return self._step is not None
@@ -84,10 +89,10 @@ class SteppingRules:
 
     def step(self, key: ThreadKey, command: str, alone: bool, now: float) -> list[Effect]:
         leader = self._threads[key]
-        if key.rank not in self._debugged:
+        if not self._is_debugged(key):
             return [Answer(f"rank {key.rank} is not debugged; type `debug {key.rank}` to add it")]
         if leader.stop is None and not leader.shown:
-            return [Answer(f"rank {key.rank} is running; pause it first")]
+            return [Answer(f"{key.process.label} is running; pause it first")]
         effects: list[Effect] = [Answer()]
         self._end_step(now)
         self._choose(key)
@@ -99,13 +104,13 @@ class SteppingRules:
         place = leader.stop.place
         self._stepped_from.add(place)
         effects += self._move(key, command)
-        if alone or not self._lockstep or place is None:
+        if alone or not self._lockstep or place is None or key.process.is_worker:
             return effects
         moved = {key.rank}  # one thread per rank, preferably the one with the leader's id
         for other, thread in sorted(
             self._threads.items(), key=lambda t: (t[0].rank, t[0].id != key.id, t[0].id)
         ):
-            if other.rank in moved:
+            if other.rank in moved or other.process.is_worker:
                 continue
             if thread.stop is not None and thread.stop.place == place:
                 moved.add(other.rank)
@@ -138,7 +143,7 @@ class SteppingRules:
         self._reported_slow_pauses.clear()
         effects: list[Effect] = [Answer()]
         wanted = {ThreadKey.main(rank) for rank in self._debugged}
-        if key.rank in self._debugged:
+        if self._is_debugged(key):
             wanted.add(key)
         self._expected = {other for other in wanted if self._threads[other].stop is None}
         for other in sorted(self._expected):
@@ -181,6 +186,8 @@ class SteppingRules:
             thread.trail = trail[index + 1 :]
             return effects
         self._expected.discard(key)
+        if key.process.is_worker:  # its rank will wait for data, and not stop
+            self._expected.discard(ThreadKey.main(key.rank))
         if stop.reason == "exception" and not self._failure_has_focus:
             self._failure_has_focus = True
             self._expected.clear()
@@ -197,19 +204,30 @@ class SteppingRules:
         thread.stop, thread.unreported = None, False
         return self._show_running(key)
 
+    def stepped_past_batch(self, key: ThreadKey, now: float) -> list[Effect]:
+        """A worker has ended its step without a stop, since it may now wait long for more work."""
+        self._threads[key].moving = False
+        if self._step is None or self._step.leader != key:
+            return []
+        self._end_step(now)
+        if held := list(self.stops):
+            self._hand_focus_to(min(held, key=lambda other: other.rank != key.rank), now)
+        said = Say(f"{key.process.label} has finished its batch, and runs on")
+        return [said, *self._announce(now)]
+
     def ended(
-        self, rank: int, thread_id: int | None, now: float, passes_focus: bool = True
+        self, process: ProcessId, thread_id: int | None, now: float, passes_focus: bool = True
     ) -> list[Effect]:
-        """One thread has ended, or with no id, the whole rank."""
+        """One thread has ended, or with no id, the whole process."""
         effects: list[Effect] = []
-        gone = {key for key in self._threads if key.rank == rank and thread_id in (None, key.id)}
+        gone = {k for k in self._threads if k.process == process and thread_id in (None, k.id)}
         for key in gone:
             effects += self._show_running(key)
             del self._threads[key]
         self._expected -= gone
-        if thread_id is None:
-            self._debugged.discard(rank)
-            self._expected.discard(ThreadKey.main(rank))
+        if thread_id is None and not process.is_worker:
+            self._debugged.discard(ThreadKey(process).rank)
+            self._expected.discard(ThreadKey(process))
         if self._chosen in gone:
             self._end_step(now)
             self._chosen = None
@@ -226,7 +244,7 @@ class SteppingRules:
         blocked = {rank for rank, snapshot in snapshots.items() if snapshot.blocked_in}
         effects = self._pause_advanced(now)
         for key, thread in sorted(self._threads.items()):
-            if key.rank not in self._debugged and key.rank not in blocked and thread.shown:
+            if not self._is_debugged(key) and key.rank not in blocked and thread.shown:
                 effects += self._show_running(key)
         if self._step is not None:
             effects += self._help_leader(self._step, snapshots, now)
@@ -236,6 +254,10 @@ class SteppingRules:
         return effects
 
     # The rules
+
+    def _is_debugged(self, key: ThreadKey) -> bool:
+        """A worker can stop at breakpoint() although its rank is not debugged."""
+        return key.rank in self._debugged or key.process.is_worker
 
     def _help_leader(
         self, step: Step, snapshots: Mapping[int, Snapshot], now: float

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distdebug.diagnosis import waits
+from distdebug.model.process_id import name_processes
 from distdebug.model.ranks import name_ranks
 from distdebug.model.snapshot import Snapshot, short_place
 from distdebug.mux.stepping.effects import (
@@ -63,6 +64,8 @@ class Step:
         lockstep: bool,
         now: float,
     ) -> Help:
+        if self.leader.process.is_worker:  # a worker waits for no other process
+            return Help()
         rank = self.leader.rank
         own = snapshots.get(rank, Snapshot())
         # What the rank's other threads wait for is not what this step waits for.
@@ -72,14 +75,18 @@ class Step:
             else own._replace(blocked_in=None)
         )
         snapshots = {**snapshots, rank: own}
-        needed = waits.needed_among(rank, {key.rank for key in held}, snapshots, self.world_size)
+        movable = [key for key in held if not key.process.is_worker]
+        needed = waits.needed_among(rank, {k.rank for k in movable}, snapshots, self.world_size)
         if not needed:
+            if key := self._awaited_worker(held, snapshots):
+                text = f"{key.process.label} has stopped on {_cause(held[key].stop)}"
+                return Help([Say(f"rank {key.rank} waits for data: {text}")], new_focus=key)
             is_time = now - self.started >= EXPLAIN_AFTER_SECONDS and not self._said
             return Help(self._once(self._explanation(held, snapshots)) if is_time else [])
         operation = waits.waits_of(own)[0]
         wait = f"rank {rank} waits in {operation.name}"
         ready = [
-            k for k in held if k.rank in needed and self._has_settled(k, held[k], snapshots, now)
+            k for k in movable if k.rank in needed and self._has_settled(k, held[k], snapshots, now)
         ]
         if not ready:
             return Help()
@@ -109,6 +116,15 @@ class Step:
             result.moves.append(Move(key, "next" if by_line else RUN_TO_COMMUNICATION))
         return result
 
+    def _awaited_worker(
+        self, held: Mapping[ThreadKey, Held], snapshots: Mapping[int, Snapshot]
+    ) -> ThreadKey | None:
+        """A held worker of the leader's rank, if that rank waits for its DataLoader."""
+        stack = snapshots[self.leader.rank].stack
+        if not any(frame.function == "_try_get_data" for frame in stack):
+            return None
+        return next((k for k in held if k.process.is_worker and k.rank == self.leader.rank), None)
+
     def _explanation(
         self, held: Mapping[ThreadKey, Held], snapshots: Mapping[int, Snapshot]
     ) -> str:
@@ -118,9 +134,10 @@ class Step:
             name = waits.waits_of(snapshots[rank])[0].name
             wait = f"rank {rank} waits in {name}{where}"
             return f"{wait} for {name_ranks(missing)}, not for the debugger"
-        holding = ["another of its threads"] if any(key.rank == rank for key in held) else []
-        if others := {key.rank for key in held} - {rank}:
-            holding.append(name_ranks(others))
+        processes = {key.process for key in held}
+        holding = ["another of its threads"] if self.leader.process in processes else []
+        if others := processes - {self.leader.process}:
+            holding.append(name_processes(others))
         if not holding:
             return ""
         return f"rank {rank} is still running{where}; held until you continue: {', '.join(holding)}"

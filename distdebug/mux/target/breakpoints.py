@@ -6,11 +6,14 @@ import asyncio
 import copy
 import functools
 import itertools
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from distdebug.dap.framing import Json
 from distdebug.model.errors import UsageError
+from distdebug.model.messages.to_worker import BreakpointPlaces
 from distdebug.model.process_id import ProcessId
 from distdebug.model.snapshot import short_place
 from distdebug.mux.client import breakpoint_text
@@ -53,7 +56,10 @@ class Breakpoints:
         paths: EditorPaths,
         on_change: Callable[[Json], None],
         say: Callable[[str], None],
+        on_replace: Callable[[], None],
     ) -> None:
+        self.places = BreakpointPlaces({}, [])  # for DataLoader workers that have no debugger yet
+        self._on_replace = on_replace
         self._links = links
         self._world_size = world_size
         self._paths = paths
@@ -84,10 +90,12 @@ class Breakpoints:
         self._paths.learn(path)
         group = _Group(command, arguments, [state for _, state in sound])
         self._groups[command, path] = group
+        self._note_places()
         if replies := [self._place(group, link) for link in self._links.values()]:
             await asyncio.wait(replies, timeout=_DEADLINE_SECONDS)
         if group.search is not None:
             await asyncio.wait([group.search], timeout=_DEADLINE_SECONDS)
+        self._note_places()  # again, since debugpy moves a breakpoint that is on no statement
         group.answered = True
         return {} if command == "setExceptionBreakpoints" else {"breakpoints": states}
 
@@ -123,6 +131,19 @@ class Breakpoints:
     def changed(self, process: ProcessId, placed: Json) -> None:
         if (state := self._state_of(process, placed.get("id", -1))) and _merge(state, placed):
             self._on_change(state)
+
+    def _note_places(self) -> None:
+        self.places = places = BreakpointPlaces({}, [])
+        for (command, path), group in self._groups.items():
+            if command == "setFunctionBreakpoints":
+                places.functions.extend(point["name"] for point in group.arguments["breakpoints"])
+            elif path and group.states:
+                # The editor may be on Windows, and may have the file under a link's name.
+                for name in {
+                    re.split(r"[/\\]", each)[-1] for each in (path, os.path.realpath(path))
+                }:
+                    places.lines.setdefault(name, []).extend(s["line"] for s in group.states)
+        self._on_replace()
 
     def _check(self, path: str, point: Json, state: Json) -> bool:
         """Return whether a breakpoint can work. If not, its state and the console say why."""

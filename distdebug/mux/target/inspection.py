@@ -135,7 +135,7 @@ class Inspection:
         A rank that is not in that function gives its top frame, or with `exactly`, no frame.
         """
         threads: dict[int, ThreadKey] = {}
-        for key in sorted(self._stepping.stops, key=lambda key: key != focus):
+        for key in sorted(self._stepping.stops, key=lambda key: _distance(key, focus)):
             if ranks is None or key.rank in ranks:
                 threads.setdefault(key.rank, key)
         stacks = await asyncio.gather(
@@ -241,6 +241,12 @@ class Inspection:
             "source": {"name": os.path.basename(frame.file), "path": self.paths.shown(frame.file)},
             "presentationHint": "subtle" if frame.library else "normal",
         }
+
+
+def _distance(key: ThreadKey, focus: ThreadKey) -> tuple[bool, bool, bool]:
+    """Orders stopped threads: the focus, then its like on other ranks, such as their worker 1."""
+    own, other = key.process, focus.process
+    return key != focus, own.role != other.role, own.worker != other.worker
 
 
 def matching_depth(places: list[tuple[str, str]], like: FrameRef | None) -> int | None:

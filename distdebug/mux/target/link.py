@@ -52,6 +52,11 @@ class RankLink:
     def rank(self) -> int:
         return ThreadKey(self.process).rank
 
+    @property
+    def main_key(self) -> ThreadKey:
+        """Only a rank has a MAIN thread. A worker's main thread counts as another of its rank's."""
+        return ThreadKey(self.process, self._main_thread if self.process.is_worker else MAIN)
+
     async def ask_for_token(self) -> object:
         """The token that the launcher gave this debugger's process, if it is one of the job's."""
         body = await self.call("pydevdAuthorize", {"debugServerAccessToken": None})
@@ -104,7 +109,7 @@ class RankLink:
 
     async def result(self, reply: Reply, deadline: float = DEADLINE_SECONDS) -> Json:
         if not (await asyncio.wait([reply], timeout=deadline))[0]:
-            raise NoAnswer(f"rank {self.rank} did not answer in {deadline:g} s")
+            raise NoAnswer(f"{self.process.label} did not answer in {deadline:g} s")
         response = reply.result()
         if not response.get("success"):
             raise Refusal(str(response.get("message") or "the request failed"))
@@ -116,7 +121,9 @@ class RankLink:
     def key_of(self, thread_id: int) -> ThreadKey:
         """One of autograd's threads counts as the thread that has called backward()."""
         thread_id = self._callers.get(thread_id, thread_id)
-        return ThreadKey(self.process, MAIN if thread_id == self._main_thread else thread_id)
+        return (
+            self.main_key if thread_id == self._main_thread else ThreadKey(self.process, thread_id)
+        )
 
     def id_of(self, thread: ThreadKey) -> int:
         """debugpy's id for a key. If an autograd thread is stopped under that key, its id."""
@@ -135,7 +142,7 @@ class RankLink:
         return self.configure(settings)
 
     def _ended(self) -> Json:
-        return {"success": False, "message": f"rank {self.rank} has ended"}
+        return {"success": False, "message": f"{self.process.label} has ended"}
 
     async def _read(self) -> None:
         try:

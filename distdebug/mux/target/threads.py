@@ -1,4 +1,4 @@
-"""The editor's list of threads: every rank in order, with its state, then their other threads."""
+"""The editor's list of threads: every rank in order, with its state, then all other threads."""
 
 from __future__ import annotations
 
@@ -60,8 +60,8 @@ class Threads:
         del self._keys[self._ids[key]]
         return self._ids.pop(key)
 
-    def of_rank(self, rank: int) -> list[ThreadKey]:
-        return [key for key in self._ids if key.rank == rank]
+    def of_process(self, process: ProcessId) -> list[ThreadKey]:
+        return [key for key in self._ids if key.process == process]
 
     def rank_ended(self, rank: int, how: str) -> None:
         self._ended[rank] = how
@@ -108,9 +108,11 @@ class Threads:
             threads.append(
                 {"id": rank + 1, "name": f"rank {rank}" + (f" ({state})" if state else "")}
             )
-            own = ProcessId.of_rank(rank)
-            for key, name in self._names.get(own, {}).items() if own in self._links else ():
-                threads.append({"id": self.id_of(key), "name": f"{own.label}: {name}"})
+        for process, link in sorted(self._links.items()):
+            if process.is_worker:
+                threads.append({"id": self.id_of(link.main_key), "name": process.label})
+            for key, name in self._names.get(process, {}).items():
+                threads.append({"id": self.id_of(key), "name": f"{process.label}: {name}"})
         # JetBrains' client finds a thread by binary search.
         return {"threads": sorted(threads, key=lambda thread: thread["id"])}
 
@@ -120,7 +122,7 @@ class Threads:
             listed = (reply.result().get("body") or {}).get("threads") or []
             listed = [thread for thread in listed if not link.works_for_another(thread["id"])]
             names = {link.key_of(thread["id"]): thread["name"] for thread in listed}
-            self._names[process] = {key: name for key, name in names.items() if key.id != MAIN}
+            self._names[process] = {k: name for k, name in names.items() if k != link.main_key}
 
         process = link.process
         reply = self._asked[process] = link.request("threads", {})

@@ -1,30 +1,25 @@
 """Keeps a rank a rank when its script calls os.exec* to start Python again.
 
-The new interpreter is made to start from boot.py, and inherits the channel and the rank's setup.
+Under `run`, the new interpreter is made to start from boot.py, and inherits the channel and the
+rank's setup. Under `exec`, the process leaves the job, and is found again like any other.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-import re
 import sys
-from collections.abc import Sequence
 from typing import Any
 
-from distdebug.model.paths import PACKAGE_FOLDER
-from distdebug.model.rank_setup import CHANNEL_VARIABLE, EXEC_VARIABLE, LAUNCHED
+from distdebug.model.following import COMMAND_VARIABLE, Following, hook_variables
+from distdebug.model.python_command import with_boot
+from distdebug.model.rank_setup import CHANNEL_VARIABLE, EXEC_VARIABLE, FOUND, LAUNCHED
+from distdebug.model.rank_variables import INHERITED_VARIABLE
+from distdebug.rank.agent import shutdown
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, replace
 
-_BOOT = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
-_PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
-# One word of Python's own options: flags without a value, then perhaps one that has a value.
-_OPTIONS = re.compile(r"-(?P<flags>[bBdEhiIOPqRsSuvVx]*)(?:(?P<last>[cmWX])(?P<value>.*))?", re.S)
-# Programs that run the rest of their command line, and leave it its descriptors and environment.
-_PREFIXES = ("env", "numactl", "taskset", "nice", "ionice", "chrt", "stdbuf", "timeout", "nohup")
-_SETTING = re.compile(r"-.*|\w+=.*|\d[\w.,:-]*|all", re.S)  # their options and values
-_CLEARS_ENVIRONMENT = ("-", "-i", "--ignore-environment")
 _MAX_SHEBANG_BYTES = 256
 
 
@@ -34,7 +29,11 @@ def follow() -> None:
 
     def try_as_rank(path: Any, argv: Any, env: Any) -> None:
         with channel.degrading("follow os.exec"):
-            if command := _as_rank(path, argv):
+            if channel.setup is None or not _can_work(path, argv):
+                return
+            if channel.setup.origin == FOUND:
+                _exec_to_be_found(real_execve, path, argv, env)
+            elif command := _as_rank(path, argv):
                 _exec_as_rank(real_execve, *command, env)
 
     def execv(original: Function, path: Any, argv: Any, /) -> None:
@@ -49,13 +48,25 @@ def follow() -> None:
     replace(os, "execve", execve)
 
 
+def _can_work(path: Any, argv: Any) -> bool:
+    is_valid = isinstance(path, (str, bytes, os.PathLike)) and isinstance(argv, (list, tuple))
+    return is_valid and bool(argv) and os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def _exec_to_be_found(execve: Function, path: Any, argv: Any, env: Any) -> None:
+    """Returns only if the exec fails."""
+    assert channel.setup is not None
+    env = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
+    env.pop(INHERITED_VARIABLE, None)  # so that the new program can claim this process's rank
+    ours = hook_variables(COMMAND_VARIABLE, Following(channel.setup), env)
+    shutdown.leave()
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        execve(path, argv, {**env, **ours})
+
+
 def _as_rank(path: Any, argv: Any) -> tuple[str, list[str]] | None:
     """The program and arguments that keep this process a rank, or None to exec as asked."""
-    is_valid = isinstance(path, (str, bytes, os.PathLike)) and isinstance(argv, (list, tuple))
-    if channel.setup is None or not (
-        is_valid and os.path.isfile(path) and os.access(path, os.X_OK)
-    ):
-        return None
+    assert channel.setup is not None
     program, words = os.fsdecode(path), list(map(os.fsdecode, argv))
     name = os.path.basename(program)
     if interpreter := _shebang(program):
@@ -70,33 +81,6 @@ def _as_rank(path: Any, argv: Any) -> tuple[str, list[str]] | None:
         "listens on every interface"
     )
     return None
-
-
-def with_boot(words: Sequence[str]) -> list[str] | None:
-    """Put boot.py before the script of a Python command, which may follow `env` or `numactl`."""
-    at = next((n for n, word in enumerate(words) if not _is_prefix(word, is_first=n == 0)), None)
-    if at is None or not _PYTHON.fullmatch(os.path.basename(words[at])):
-        return None
-    start, rest = list(words[: at + 1]), list(words[at + 1 :])
-    while rest and rest[0].startswith("-") and rest[0] != "--":
-        option = _OPTIONS.fullmatch(word := rest.pop(0))
-        if option is None or word == "-":
-            return None
-        is_apart = option["last"] and not option["value"]
-        value = rest.pop(0) if is_apart and rest else option["value"]
-        if option["last"] in ("c", "m"):
-            flags = ["-" + option["flags"]] if option["flags"] else []
-            return [*start, *flags, _BOOT, "-" + option["last"], value, *rest] if value else None
-        start += [word, value] if is_apart else [word]
-    rest = rest[1:] if rest[:1] == ["--"] else rest
-    return [*start, _BOOT, *rest] if rest else None
-
-
-def _is_prefix(word: str, is_first: bool) -> bool:
-    """Whether a word can come before the command that `env`, `numactl` or the like will run."""
-    if word in _CLEARS_ENVIRONMENT:
-        return False
-    return os.path.basename(word) in _PREFIXES or (not is_first and bool(_SETTING.fullmatch(word)))
 
 
 def _shebang(program: str) -> list[str]:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from distdebug.model.messages.from_rank import Ended, Leaving, Released
@@ -24,6 +24,8 @@ _GLOO_SETTLES_SECONDS = 1.0
 
 _reported: list[BaseException] = []
 _launchers_pipe: tuple[int, int] | None = None
+# The latest call of sys.exit, with the script's outermost frame and its position at that time.
+_exit_call: tuple[SystemExit, FrameType, int] | None = None
 _ended_in: int | None = None  # the pid that has reported its end, since a fork inherits this
 
 
@@ -96,6 +98,28 @@ def report_uncaught_errors() -> None:
     observe(threading, "excepthook", on_thread, ("details",))
 
 
+def report_exit_calls() -> None:
+    """Report the status given to sys.exit, in a process that does not run under `main`."""
+
+    def exit_later(call: PatchedCall) -> None:
+        global _exit_call
+        outward = frames.outward(sys._getframe())
+        scripts = [frame for frame in outward if frame.f_globals.get("__name__") == "__main__"]
+        if scripts and threading.current_thread() is threading.main_thread():
+            _exit_call = (SystemExit(*call.args), scripts[-1], scripts[-1].f_lasti)
+
+    observe(sys, "exit", exit_later)
+
+
+def _exit_status() -> int:
+    """The status of the sys.exit call that has ended the script, or 0."""
+    if _exit_call is None:
+        return 0
+    request, script, position = _exit_call
+    # A script that has moved on since the call has caught the exit.
+    return crashes.exit_code(request) if script.f_lasti == position else 0
+
+
 def report_thread_end() -> None:
     """Report that the rank's thread has ended. A worker's process outlives that thread."""
     if not has_ended():
@@ -109,7 +133,7 @@ def leave() -> None:
     A connection that closes with unread data is reset, which can lose the last messages.
     """
     if not has_ended():
-        _send_end(Ended(0))
+        _send_end(Ended(_exit_status()))
     channel.stop_answering()
     channel.ask(Leaving())
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from distdebug.model import versions
+from distdebug.model.addresses import LOOPBACK_VARIABLES
 from distdebug.model.messages.from_rank import Ready, Replaced, UsesTorch
 from distdebug.model.rank_setup import (
     BREAKPOINT_HOOK,
+    FOUND,
     JOINED,
     LAUNCHED,
     SPAWNED,
@@ -43,6 +47,11 @@ from distdebug.rank.cuda import graph_capture
 from distdebug.rank.debugger import dataloader, eager, native_threads, other_debuggers, stops
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
+
+_TorchStep = tuple[bool, str, Callable[[Any], None]]  # whether it is wanted, its purpose, the step
+
+_has_patches = False
+_done: set[str] = set()  # the steps of `_adapt_torch` that have run, by purpose
 
 
 def become_rank(
@@ -82,12 +91,16 @@ def wait_to_begin() -> bool:
 
 
 def install_patches(setup: RankSetup) -> None:
+    global _has_patches
+    if _has_patches:  # a child gets them before it is a rank, or inherits them
+        return
+    _has_patches = True
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
     other_debuggers.take_over_when_imported()
     exec_calls.follow()
     frameworks.adapt_when_imported()
     with channel.degrading("follow imports"):
-        imports.follow(records=setup.origin == LAUNCHED)
+        imports.follow(records=setup.origin == LAUNCHED or setup.watches_sources)
 
 
 def _report_faults_to(descriptor: int, with_sigterm: bool) -> None:
@@ -111,21 +124,30 @@ def _take_breakpoint_calls(setup: RankSetup) -> None:
     os.environ["PYTHONBREAKPOINT"] = os.environ.get("PYTHONBREAKPOINT") or BREAKPOINT_HOOK
 
 
+def _set_up_as_launched(setup: RankSetup) -> None:
+    """Do in a rank of `exec` what the environment does in a rank of `run`."""
+    if setup.loopback_only:
+        os.environ.update(LOOPBACK_VARIABLES)
+    with contextlib.suppress(AttributeError, ValueError):  # the script has replaced or closed it
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
 # The start-up steps in order, each with the origins that need it. Exit handlers run in reverse.
 _STEPS: list[tuple[set[str], Callable[[RankSetup], object]]] = [
-    ({LAUNCHED, SPAWNED, JOINED}, lambda _: atexit.register(shutdown.let_gloo_settle)),
+    ({LAUNCHED, SPAWNED, FOUND, JOINED}, lambda _: atexit.register(shutdown.let_gloo_settle)),
     ({LAUNCHED}, lambda _: atexit.register(channel.stop_answering)),
     ({LAUNCHED}, lambda _: atexit.register(rendezvous.keep_store_for_others)),
-    ({JOINED}, lambda _: atexit.register(shutdown.leave)),
+    ({FOUND, JOINED}, lambda _: atexit.register(shutdown.leave)),
     ({LAUNCHED}, lambda setup: stdin.relay() if setup.relays_input else None),
     ({LAUNCHED}, lambda _: shutdown.silence_reported_errors()),
-    ({SPAWNED, JOINED}, lambda _: shutdown.report_abrupt_exit()),
-    ({LAUNCHED, SPAWNED}, lambda setup: last_calls.share_in(setup.job_folder)),
-    ({JOINED}, _take_breakpoint_calls),
-    # A spawned rank got its patches before the script ran, and is now inside init_process_group.
-    ({LAUNCHED, JOINED}, install_patches),
-    ({SPAWNED}, lambda _: frames.choose_main_thread()),
-    ({SPAWNED}, lambda _: channel.send(UsesTorch())),
+    ({SPAWNED, FOUND, JOINED}, lambda _: shutdown.report_abrupt_exit()),
+    ({LAUNCHED, SPAWNED, FOUND}, lambda setup: last_calls.share_in(setup.job_folder)),
+    ({FOUND, JOINED}, _take_breakpoint_calls),
+    ({FOUND}, _set_up_as_launched),
+    ({LAUNCHED, SPAWNED, FOUND, JOINED}, install_patches),
+    ({SPAWNED, FOUND}, lambda _: frames.choose_main_thread()),
+    # A child's patches can be older than its channel, and so could not send this.
+    ({SPAWNED, FOUND}, lambda _: channel.send(UsesTorch()) if patching.loaded_torch() else None),
 ]
 
 
@@ -133,7 +155,7 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
     patching.note_torch_loaded(torch)
     if warning := versions.untested_torch(str(torch.__version__)):
         channel.notice(f"warning: {warning}")
-    steps: list[tuple[bool, str, Callable[[Any], None]]] = [
+    steps: list[_TorchStep] = [
         (setup.lift_timeouts, "lift timeouts", lambda t: timeouts.lift(t, debugger.is_running)),
         (setup.loopback_only, "keep the store on loopback", rendezvous.keep_store_on_loopback),
         (True, "check the ranks that init_process_group is given", rendezvous.report_arguments),
@@ -143,15 +165,33 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
         (True, "follow backward", backward.follow),
         (True, "follow CUDA graphs", graph_capture.follow),
         (True, "take over torch.distributed.breakpoint", stops.replace_torch_breakpoint),
-        (True, "watch DataLoader workers", dataloader.warn_of_missed_breakpoints),
+        (
+            not setup.follows_workers,
+            "watch DataLoader workers",
+            dataloader.warn_of_missed_breakpoints,
+        ),
         (True, "trace native threads", native_threads.trace_callbacks),
         (setup.check_collectives, "check collectives", collective_check.check_collectives),
+    ]
+    _run_once(torch, steps)
+    adapt_devices(torch, setup, setup.eager)
+
+
+def adapt_devices(torch: Any, setup: RankSetup, is_eager: bool) -> None:
+    """Install the patches that cannot wait until a process becomes a rank."""
+    patching.note_torch_loaded(torch)
+    steps: list[_TorchStep] = [
         (setup.emulates_gpus, "emulate CUDA", _emulate_gpus),
         (bool(setup.shared_gpus), "share GPUs", lambda torch: _share_gpus(torch, setup)),
-        (setup.eager, "run torch.compile eagerly", eager.force),
+        (is_eager, "run torch.compile eagerly", eager.force),
     ]
+    _run_once(torch, steps)
+
+
+def _run_once(torch: Any, steps: list[_TorchStep]) -> None:
     for wanted, purpose, step in steps:
-        if wanted:
+        if wanted and purpose not in _done:
+            _done.add(purpose)
             with channel.degrading(purpose):
                 step(torch)
 

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from distdebug.model import wire
 from distdebug.model.decoding import decode
-from distdebug.model.messages import to_rank
+from distdebug.model.messages import to_rank, to_worker
 from distdebug.model.messages.answers import Proceed
 from distdebug.model.messages.from_rank import Notice
 from distdebug.model.rank_setup import RankSetup
@@ -35,9 +35,10 @@ _CLOSED_BY_SCRIPT = (
     b"distdebug: warning: the script has closed distdebug's file descriptors, so this rank can no "
     b"longer be debugged or watched for hangs\n"
 )
-_KINDS = wire.kinds_in(to_rank)
+_KINDS = [*wire.kinds_in(to_rank), *wire.kinds_in(to_worker)]
 
 setup: RankSetup | None = None  # None outside a rank, forked children included
+worker_of: RankSetup | None = None  # in a DataLoader worker that has a channel: its rank's setup
 _socket: socket.socket | None = None
 _decoder = wire.Decoder()
 _inbox: list[Json] = []
@@ -60,6 +61,12 @@ def connect(connection: socket.socket, known: Any = None) -> RankSetup | None:
     setup = decode(RankSetup, first["fields"])
     os.register_at_fork(after_in_child=_forget)
     return setup
+
+
+def connect_worker(connection: socket.socket, ranks_setup: RankSetup) -> None:
+    global _socket, worker_of
+    _socket, worker_of = connection, ranks_setup
+    os.register_at_fork(after_in_child=_forget)
 
 
 def serve(handle: Callable[[Message, Reply], None], on_loss: Callable[[], None]) -> None:
@@ -213,11 +220,11 @@ def _take_request(line: Json, handle: Callable[[Message, Reply], None]) -> None:
 
 def _forget() -> None:
     """Reset this module in a forked child, which may become a rank and may inherit held locks."""
-    global _socket, setup, _decoder, _sending, _answering
+    global _socket, setup, worker_of, _decoder, _sending, _answering
     if _socket is not None:
         with contextlib.suppress(OSError):
             _socket.close()
-    _socket = setup = None
+    _socket = setup = worker_of = None
     _decoder, _sending, _answering = wire.Decoder(), threading.RLock(), threading.Lock()
     _inbox.clear()
     _questions.clear()

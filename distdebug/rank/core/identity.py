@@ -6,16 +6,11 @@ import os
 import sys
 from typing import Any
 
-from distdebug.model.rank_setup import SPAWNED
+from distdebug.model.rank_setup import FOUND, SPAWNED
+from distdebug.model.rank_variables import OTHER_LAUNCHERS
 from distdebug.rank.core.patching import loaded_torch
 
-# Rank, local rank and world size, under Open MPI, MPICH or Intel MPI, MVAPICH, and Slurm.
-_OTHER_LAUNCHERS = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
-)
+gpus_without_rank = 0  # under `exec`: how many GPUs to show a process that has no rank yet
 
 
 def rank() -> int:
@@ -24,13 +19,22 @@ def rank() -> int:
 
 def local_rank() -> int:
     setup = getattr(sys.modules.get("distdebug.rank.core.channel"), "setup", None)
-    # A rank that the script has started inherits its parent's LOCAL_RANK.
-    return setup.rank if setup and setup.origin == SPAWNED else _from_variables()[1]
+    # A rank that the script has started inherits its parent's LOCAL_RANK, or has none.
+    is_unset = setup and setup.origin == FOUND and number("LOCAL_RANK") is None
+    return setup.rank if setup and (setup.origin == SPAWNED or is_unset) else _from_variables()[1]
 
 
 def world_size() -> int:
     joined = distributed_if_joined()
     return int(joined.get_world_size()) if joined else _from_variables()[2]
+
+
+def gpu_count() -> int:
+    """How many GPUs --cpu and --share-gpus show the script: one for each rank."""
+    if is_known() or not gpus_without_rank:
+        return world_size()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return max(listed.count(",") + 1 if listed else 0, gpus_without_rank)
 
 
 def is_known() -> bool:
@@ -68,7 +72,7 @@ def _from_variables() -> tuple[int, int, int]:
 def _under_other_launcher() -> tuple[int, int, int] | None:
     # A batch script has Slurm's variables too, but is one process until it calls srun.
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    for names in _OTHER_LAUNCHERS[: -1 if is_batch_script else None]:
+    for names in OTHER_LAUNCHERS[: -1 if is_batch_script else None]:
         own, local, size = map(number, names)
         if own is not None and size:
             return own, (number("SLURM_LOCALID") or 0) if local is None else local, size

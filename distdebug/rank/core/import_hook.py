@@ -1,15 +1,19 @@
-"""Runs code just after the script imports a module, so that distdebug never imports it first."""
+"""Runs code just after the script imports a module, so that distdebug never imports it first.
+
+rank/sitecustomize.py loads this file in the middle of an import, so it imports next to nothing.
+"""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
-from distdebug.rank.core.patching import hidden_from_compiler
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -34,7 +38,6 @@ class _Finder:
         self._action = action
         self._passing = False
 
-    @hidden_from_compiler
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._passing:
             return None
@@ -49,7 +52,6 @@ class _Finder:
             spec.loader = loader
         return spec
 
-    @hidden_from_compiler
     def _loaded(self, module: ModuleType) -> None:
         if not self._passing:
             self._passing = True
@@ -62,7 +64,6 @@ class _Loader:
         self._real: Any = spec.loader
         self._loaded = loaded
 
-    @hidden_from_compiler
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
@@ -72,4 +73,8 @@ class _Loader:
         self._loaded(module)
 
 
-hidden_from_compiler(_Loader.exec_module, with_callees=False)
+# What rank/core/patching.py hides from torch.compile, each with whether its callees are hidden too.
+CALLED_BY_IMPORTS = [
+    *((each.__code__, True) for each in (_Finder.find_spec, _Finder._loaded, _Loader.__getattr__)),
+    (_Loader.exec_module.__code__, False),
+]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
-from distdebug.rank.core import channel
+from distdebug.rank.core import channel, import_hook
 
 Function = Callable[..., Any]
 Around = Generator[None, None, None]
@@ -197,7 +197,7 @@ def _wrapper_for(patch: Patch, home: Any) -> Function:
             return patch.function(*args, **kwargs)
         call = PatchedCall(patch, args, kwargs)
         try:
-            _run_before(call)
+            _run_before(call, patch.observers)
             call.result = patch.function(*call.args, **call.kwargs)
         except BaseException:
             _run_after(call, has_raised=True)
@@ -209,8 +209,8 @@ def _wrapper_for(patch: Patch, home: Any) -> Function:
     return hidden_from_compiler(patched, with_callees=False)
 
 
-def _run_before(call: PatchedCall) -> None:
-    for observer in call.patch.observers:
+def _run_before(call: PatchedCall, observers: tuple[Observer, ...]) -> None:
+    for observer in observers:
         try:
             if (around := observer(call)) is not None:
                 call.suspended.append(around)
@@ -219,6 +219,11 @@ def _run_before(call: PatchedCall) -> None:
             raise
         except Exception as error:
             channel.warn_of_fault(f"follow {call.patch.name}", error)
+
+
+def run_new_observers(call: PatchedCall, earlier: tuple[Observer, ...]) -> None:
+    """For an observer that has installed patches: let them observe the call that is under way."""
+    _run_before(call, tuple(each for each in call.patch.observers if each not in earlier))
 
 
 def _run_after(call: PatchedCall, has_raised: bool) -> None:
@@ -302,6 +307,7 @@ def c10d(torch: Any) -> Any:
     return torch._C._distributed_c10d
 
 
+_to_hide += import_hook.CALLED_BY_IMPORTS
 _to_hide += [
     (each.__code__, True)
     for each in (

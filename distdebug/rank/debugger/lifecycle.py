@@ -41,6 +41,11 @@ def is_running() -> bool:
     return _backend is not None
 
 
+def has_started() -> bool:
+    """Whether `start` has been called, even if the debugger has failed."""
+    return _started
+
+
 def start(order: StartDebugger) -> None:
     """Start the debugger, at most once. Returns after its handshake with the other side."""
     global _started, _backend, _is_prepared
@@ -234,6 +239,21 @@ def begin_in(caller: FrameType | None, stops_on_entry: bool) -> None:
     script_begins(False)
     if stops_on_entry and caller is not None:
         stop_in(caller)
+
+
+def trace_from(frame: FrameType) -> None:
+    """Begin debugging on this thread, in a function that has just been entered."""
+    if _backend is not None:
+        _backend.start_tracing()
+        of_session().trace_frames(frame)
+
+
+def end_step_in_worker() -> bool:
+    """End a step that has left a worker's batch. Returns whether there was one."""
+    if _backend is None or _backend.thread_info().pydev_step_cmd == -1:
+        return False
+    script_has_ended()
+    return True
 
 
 def stop_in(frame: FrameType) -> None:

@@ -23,14 +23,15 @@ _SIGACTION_BYTES = 256  # more than any platform's `struct sigaction`
 
 
 def during_stop(_: PatchedCall) -> Around:
-    if threading.current_thread() is not threading.main_thread() or channel.setup is None:
+    setup = channel.setup or channel.worker_of
+    if threading.current_thread() is not threading.main_thread() or setup is None:
         return
     arrived: dict[int, FrameType | None] = {}
 
     def note(number: int, frame: FrameType | None) -> None:
         arrived[number] = frame
 
-    timer = signal.setitimer(signal.ITIMER_REAL, 0) if channel.setup.lift_timeouts else (0, 0)
+    timer = signal.setitimer(signal.ITIMER_REAL, 0) if setup.lift_timeouts else (0, 0)
     numbers = [n for n in signal.valid_signals() - _ENDING if callable(signal.getsignal(n))]
     handlers: dict[int, Any] = {number: _swap_handler(number, note) for number in numbers}
     try:

@@ -36,16 +36,18 @@ def user_breakpoint(frame: FrameType, ranks: int | str | Iterable[int] | None) -
     if setting == "0":
         return
     place = short_place(frame.f_code.co_filename, frame.f_lineno)
-    if channel.setup is None:
+    if (setup := channel.setup or channel.worker_of) is None:
         if setting == BREAKPOINT_HOOK:
             _warn_in_child(place)
         return
     if not threading.current_thread().is_alive():
         channel.notice(f"the breakpoint at {place} is skipped: debuggers end before exit handlers")
-    elif _is_chosen(ranks, channel.setup.rank, channel.setup.world_size, place):
+    elif _is_chosen(ranks, setup.rank, setup.world_size, place) and not debugger.is_busy_here():
         with channel.degrading("stop at a breakpoint() call"):
-            if not debugger.is_busy_here() and _wait_for_editor(f"reached a breakpoint at {place}"):
+            if _wait_for_editor(f"reached a breakpoint at {place}"):
                 debugger.stop_in(frame)
+            elif channel.worker_of is not None:
+                _warn_in_child(place)
 
 
 def after_failure(error: BaseException, crash: Crash | None) -> None:
@@ -64,6 +66,12 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
     elif (place := crashes.raised_at(error)) and _wait_for_editor(
         f"raised {crash.summary} at {place}", failure=True
     ):
+        debugger.stop_at_error(error, always=True)
+
+
+def after_failure_in_worker(error: Exception, crash: Crash) -> None:
+    place = crashes.raised_at(error)
+    if place and _wait_for_editor(f"raised {crash.summary} at {place}", failure=True):
         debugger.stop_at_error(error, always=True)
 
 
@@ -129,8 +137,11 @@ def _warn_in_child(place: str) -> None:
     global _has_warned_in_child
     if not _has_warned_in_child:
         _has_warned_in_child = True
+        advice = "in a DataLoader, num_workers=0 makes it stop"
+        if channel.worker_of is not None:
+            advice = "a DataLoader worker stops under --terminal, or with an editor attached"
         print(
             f"distdebug: the breakpoint at {place} is in a child process, and is skipped; "
-            "in a DataLoader, num_workers=0 makes it stop",
+            + advice,
             file=sys.stderr,
         )

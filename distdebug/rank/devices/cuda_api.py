@@ -97,7 +97,7 @@ def emulate(torch: Any) -> None:
             # torch's own code uses an accelerator if it finds one, so must go on finding none.
             _emulate_function(module, name, shared[name], for_all=module is not accelerator)
         _emulate_function(module, "is_available", lambda: True)
-        _emulate_function(module, "device_count", identity.world_size)
+        _emulate_function(module, "device_count", identity.gpu_count)
     _emulate_function(accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
     _emulate_function(torch.cuda, "is_initialized", lambda: True)
     _emulate_function(torch.distributed, "is_nccl_available", lambda: True)

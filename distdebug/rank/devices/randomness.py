@@ -50,7 +50,7 @@ def emulate(torch: Any) -> None:
         action()
 
     replace(torch.cuda, "_lazy_call", call_now)
-    assign(torch.cuda, default_generators=(_Default(),) * identity.world_size())
+    assign(torch.cuda, default_generators=(_Default(),) * identity.gpu_count())
 
     for module in (torch, torch.random):
         replace(module, "manual_seed", seed_both)

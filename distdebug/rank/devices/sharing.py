@@ -46,7 +46,7 @@ def share(torch: Any, gpus: int) -> None:
         return wrapped(result) if function is torch.device else result
 
     def count(original: Function) -> int:
-        return max(original(), identity.world_size()) if callers.is_script() else int(original())
+        return max(original(), identity.gpu_count()) if callers.is_script() else int(original())
 
     def construct(kind: type, device: Any, *args: Any, **kwargs: Any) -> Any:
         return kind(wrapped(device), *args, **kwargs)

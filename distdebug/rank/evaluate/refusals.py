@@ -28,6 +28,8 @@ class Refused(Refusal):
 
 
 def permit(evaluation: Evaluation, call: Call) -> None:
+    if channel.worker_of is not None:
+        refuse(evaluation, f"a DataLoader worker cannot start {call.name}; only its rank can")
     if channel.setup is None:  # a child that the expression forked
         return
     rank = channel.setup.rank

@@ -22,7 +22,7 @@ class Stream(IterableDataset):
         worker = get_worker_info()
         reader = distdebug.get_rank() * worker.num_workers + worker.id
         readers = distdebug.get_world_size() * worker.num_workers
-        return itertools.islice(range(ITEMS), reader, None, readers)
+        return itertools.islice(range(ITEMS), reader, None, readers)  # stops in a worker
 
 
 class Model(lightning.LightningModule):

@@ -191,6 +191,10 @@ class Debugpy(Pydevd):
         if self.backward_threads is not None:
             self.backward_threads.pass_step_on()
 
+    def trace_frames(self, innermost: FrameType) -> None:
+        self.thread_info()
+        self.pydb.set_trace_for_frame_and_parents(threading.get_ident(), innermost)
+
     def stop_on_entry(self) -> None:
         self._api.stop_on_entry()
 
