@@ -40,8 +40,8 @@ def torchrun(ranks, *args, **options):
 
 
 @contextlib.contextmanager
-def ours_debugged(ranks, script, *args, points=(), options=()):
-    with ours(ranks, "--debug-rank", "all", "--port", 0, *options, script, *args) as job:
+def ours_debugged(ranks, script, *args, points=(), options=(), **streams):
+    with ours(ranks, "--debug-rank", "all", "--port", 0, *options, script, *args, **streams) as job:
         editor = Editor.connect(job.port)
         try:
             yield job, [editor.attach(script, *points)]

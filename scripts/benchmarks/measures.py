@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -69,13 +70,24 @@ def no_rank():
 
 def epoch():
     """The time to the first batch from two new workers, with an editor but no breakpoint."""
+    cleanup = contextlib.ExitStack()
+    atexit.register(cleanup.close)
 
-    def measure(*options):
-        with jobs.ours_debugged(1, work("epochs"), options=options) as (running, _):
-            found = json.loads(running.expect(r"\{.*\}")[0])
-            return {f"{method} ms": 1000 * seconds for method, seconds in found.items()}
+    def waiting_job(*options):
+        """The jobs stay up and take turns, so that the machine's speed drifts little in a round."""
+        job = jobs.ours_debugged(1, work("epochs"), options=options, stdin=subprocess.PIPE)
+        return partial(measure, cleanup.enter_context(job)[0])
 
-    return {"--skip-workers": partial(measure, "--skip-workers"), "distdebug": measure}
+    def measure(running):
+        count = running.out.count("{") + 1
+        os.write(running.process.stdin.fileno(), b"\n")
+        found = json.loads(running.expect(r"\{.*\}", count)[0])
+        return {f"{method} ms": 1000 * seconds for method, seconds in found.items()}
+
+    return {
+        "--skip-workers": waiting_job("--cold", "--skip-workers"),
+        "distdebug": waiting_job("--cold"),
+    }
 
 
 def step():
@@ -303,12 +315,11 @@ def _wait_until_idle(running):
     wait_until(is_idle, "the job to be idle")
 
 
-# `attached` comes last, since its job runs until the benchmarks end.
+# `epoch` and `attached` come last, since their jobs run until the benchmarks end.
 ALL = [
     job,
     start,
     no_rank,
-    epoch,
     step,
     debugged,
     lockstep,
@@ -317,5 +328,6 @@ ALL = [
     rerun,
     fork,
     output,
+    epoch,
     attached,
 ]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 # These come from the thread that has crashed, and must reach faulthandler there.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_BLOCKED = signal.valid_signals() - _CRASHES
 
 
 @contextlib.contextmanager
@@ -19,7 +20,7 @@ def signals_blocked() -> Iterator[None]:
     A thread that took one would defeat the script's own mask, and could keep its main thread
     asleep in a system call that the signal should interrupt.
     """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _CRASHES)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
     try:
         yield
     finally:

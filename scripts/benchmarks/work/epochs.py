@@ -1,7 +1,8 @@
-"""Times the start of an epoch, up to its first batch, under two of multiprocessing's methods."""
+"""For each line of input, times an epoch up to its first batch, with fork and with spawn."""
 
 import json
 import statistics
+import sys
 import time
 
 from torch.utils.data import DataLoader
@@ -17,6 +18,6 @@ def start_seconds(method):
 
 
 if __name__ == "__main__":
-    epochs = {"fork": 60, "spawn": 3}
-    medians = {m: statistics.median(start_seconds(m) for _ in range(n)) for m, n in epochs.items()}
-    print(json.dumps(medians))
+    for _ in sys.stdin:
+        forked = statistics.median(start_seconds("fork") for _ in range(15))
+        print(json.dumps({"fork": forked, "spawn": start_seconds("spawn")}))
