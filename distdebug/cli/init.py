@@ -81,9 +81,9 @@ def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
     if is_module and not command:
         raise UsageError("name the module after -m")
     if is_command:
-        targets.check_command(command)
+        targets.check_command(command, f"init {context.info_name}")
     elif command and not is_module:
-        targets.check_script(command, "init " + str(context.info_name))
+        targets.check_script(command, f"init {context.info_name}")
     source_of = context.get_parameter_source
     typed = {name for name in values if source_of(name) is click.core.ParameterSource.COMMANDLINE}
     typed |= {"nproc"} if "short_nproc" in typed else set()

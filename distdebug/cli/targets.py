@@ -67,19 +67,26 @@ def check_script(command: Sequence[str], subcommand: str = "exec") -> None:
         raise UsageError(f"{path} is a shell script, not a Python one; use `{line}`")
 
 
-def check_command(command: Sequence[str]) -> None:
+def check_command(command: Sequence[str], subcommand: str = "exec") -> None:
+    def use(*before: str) -> str:
+        return f"use `{exec_line([*before, *command], subcommand)}`"
+
     if not command:
         raise UsageError("name the command to run: distdebug exec -- bash train.sh")
-    if shutil.which(word := command[0]):
+    found = shutil.which(word := command[0])
+    start = _start_of(found) if found else None
+    if start and start.startswith(b"#!") and start.partition(b"\n")[0].endswith(b"\r"):
+        raise UsageError(f"{word} has Windows line endings, so it cannot run; save it with LF")
+    if found and (start is None or start.startswith(b"#!") or b"\0" in start):
         return
-    if os.path.isfile(word):
-        line = exec_line(["python" if is_python_file(word) else "bash", *command])
-        raise UsageError(f"{word} cannot be run by itself; use `{line}`")
+    if found or os.path.isfile(word):
+        interpreter = "python" if is_python_file(found or word) else "bash"
+        raise UsageError(f"{word} cannot be run by itself; {use(interpreter)}")
     if re.fullmatch(r"\w+=.*", word, re.S):
-        raise UsageError(f"{word} is not a command; use `{exec_line(['env', *command])}`")
+        raise UsageError(f"{word} is not a command; {use('env')}")
     if len(word.split()) > 1:
-        line = exec_line(["bash", "-c", *command])
-        raise UsageError(f"there is no command {shell_word(word)}; for a shell line use `{line}`")
+        advice = use("bash", "-c")
+        raise UsageError(f"there is no command {shell_word(word)}; for a shell line {advice}")
     raise UsageError(f"there is no command {word}; check the name, and activate its environment")
 
 

@@ -35,6 +35,7 @@ class Arrival(NamedTuple):
     local_size: int = 0  # how many of the ranks are on this machine; 0 if unknown
     store: str = ""  # names where the ranks meet, which tells jobs apart; empty if unknown
     thread: str = ""  # the thread that does the rank's work, unless it is the main one
+    is_in_init: bool = False  # the process is inside init_process_group
     worker: int | None = None  # the number of a DataLoader worker, whose rank is `rank`
 
 

@@ -16,7 +16,8 @@ OTHER_LAUNCHERS = (
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
 )
-_LAUNCHERS = (("RANK", "LOCAL_RANK", "WORLD_SIZE"), *OTHER_LAUNCHERS)
+# The restart count marks torchrun's rank 0 even if the user's shell has RANK=0 and LOCAL_RANK=0.
+_LAUNCHERS = (("RANK", "LOCAL_RANK", "TORCHELASTIC_RESTART_COUNT", "WORLD_SIZE"), *OTHER_LAUNCHERS)
 # Holds `NAME=value,...`: the ranks that a process has only inherited, and so cannot claim.
 INHERITED_VARIABLE = "_DISTDEBUG_INHERITED"
 

@@ -80,7 +80,8 @@ def _restart_if_rank() -> None:
         return
     program = words[words.index(paths.BOOT_FILE) + 1 :]
     name = program[1] if program[0] == "-m" else program[0]
-    can_run = program[0] in ("-m", "-c") or os.path.exists(name)  # else Python says what is wrong
+    # `python -c` is usually a launch script's question, such as whether a package is installed.
+    can_run = program[0] == "-m" or os.path.exists(name)  # else Python says what is wrong
     if can_run and not python_command.is_launcher(name):
         env = {**os.environ, "_DISTDEBUG_FOUND": "1"}
         os.execve(sys.executable, [sys.executable, *words[1:]], env)

@@ -121,8 +121,8 @@ class Guardian:
                 self._start(message)
             case messages.Tell(pids, number):
                 self._tell(pids, number)
-            case messages.TellGroup(number):
-                self._tell(self._in_ranks_groups(), number)
+            case messages.TellGroup(number, ranks):
+                self._tell(self._in_commands_group(ranks), number)
             case messages.End(seconds):
                 self._end(seconds)
             case messages.PassOn(number):
@@ -153,13 +153,19 @@ class Guardian:
         if order.shares_terminal:
             os.setsid()  # so as to outlive a signal to the launcher's whole group
 
-    def _in_ranks_groups(self) -> list[int]:
+    def _in_commands_group(self, ranks: list[int]) -> list[int]:
         """Find them one by one, since the launcher and its shell's pipeline may share a group."""
         groups = {}
         for process in process_tree.members(os.getpid(), None):
             with contextlib.suppress(OSError):
                 groups[process.pid] = os.getpgid(process.pid)
-        return [pid for pid, group in groups.items() if group in map(groups.get, self._ranks)]
+        found = [pid for pid, group in groups.items() if group in map(groups.get, self._ranks)]
+        line = {
+            *self._ranks,
+            *ranks,
+            *(pid for rank in ranks for pid in process_tree.ancestors(rank)),
+        }
+        return [pid for pid in found if pid in line or not ranks]
 
     def _tell(self, pids: Iterable[int], number: int | None) -> None:
         # PyCharm's Stop and a scheduler signal every process, the guardian included.

@@ -35,12 +35,22 @@ def members(guardian: int | None, run_id: str | None) -> list[psutil.Process]:
     return [process for process in found if process.pid != os.getpid() and _is_alive(process)]
 
 
-def descends_from(pid: int, ancestor: int) -> bool:
+def ancestors(pid: int) -> list[int]:
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        return any(parent.pid == ancestor for parent in psutil.Process(pid).parents())
-    return False
+        return [parent.pid for parent in psutil.Process(pid).parents()]
+    return []
+
+
+def values_of(variable: str, processes: list[psutil.Process]) -> set[str]:
+    import psutil
+
+    values = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError, KeyError):
+            values.add(process.environ()[variable])
+    return values
 
 
 def describe(process: psutil.Process) -> str:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from distdebug.model import wire
@@ -88,11 +88,19 @@ class Processes:
         open_files: int,
     ) -> None:
         """Start the command of `exec`, as the guardian's rank 0. Closes `output`."""
-        command = messages.RankCommand(argv, env, output, reads_stdin)
+        # Only what the user's shell has opened is inheritable, as for `<(...)` or `3>file`.
+        listed = [int(name) for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")]
+        inherited = [number for number in listed if number > 2 and os.get_inheritable(number)]
+        command = messages.RankCommand(argv, env, [*output, *inherited], reads_stdin)
         order = messages.Start(self._run_id, folder, dict(os.environ), open_files, [command], [])
-        self._start_guardian(order._replace(shares_terminal=shares_terminal), reads_stdin)
+        self._start_guardian(
+            order._replace(shares_terminal=shares_terminal), reads_stdin, inherited
+        )
 
-    def _start_guardian(self, order: messages.Start, reads_stdin: bool) -> None:
+    def _start_guardian(
+        self, order: messages.Start, reads_stdin: bool, kept: Sequence[int] = ()
+    ) -> None:
+        """Closes the descriptors in the order, except those in `kept`."""
         passed = [descriptor for rank in order.ranks for descriptor in rank.descriptors]
         ours, theirs = socket.socketpair()
         path = [os.path.dirname(PACKAGE_FOLDER), *filter(os.path.isabs, sys.path)]
@@ -104,7 +112,7 @@ class Processes:
             start_new_session=not order.shares_terminal,
         )
         theirs.close()
-        for descriptor in passed:
+        for descriptor in set(passed) - set(kept):
             os.close(descriptor)
         self._guardian = Peer(ours, "the guardian", wire.kinds_in(messages))
         self._guardian.handle, self._guardian.on_close = self._handle, self.gone.set
@@ -115,13 +123,17 @@ class Processes:
             map(process_tree.describe, process_tree.members(self._process.pid, self._run_id))
         )
 
+    def values_of(self, variable: str) -> set[str]:
+        """The values that the job's living processes have for an environment variable."""
+        return process_tree.values_of(variable, process_tree.members(None, self._run_id))
+
     def tell(self, pids: list[int], number: int | None) -> None:
         """Signal these processes, or note that someone else does. Only SIGKILL can follow."""
         self._guardian.send(messages.Tell(pids, number))
 
-    def tell_command(self, number: int) -> None:
-        """Signal the process group of the command of `exec`, as a terminal would."""
-        self._guardian.send(messages.TellGroup(number))
+    def tell_command(self, number: int, ranks: list[int]) -> None:
+        """Signal the process group of the command of `exec`, whose ranks have these pids."""
+        self._guardian.send(messages.TellGroup(number, ranks))
 
     def end(self, seconds: float) -> None:
         """Send SIGTERM to the others, and kill all that is left after `seconds`."""

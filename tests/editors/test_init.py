@@ -148,3 +148,23 @@ def test_a_script_whose_name_starts_with_a_dash(init, start, write, tmp_path, ty
     parameters = options_in(tmp_path / ".run/distdebug.run.xml")["PARAMETERS"]
     plan = start(*split_as_pycharm_does(parameters), env={"DISTDEBUG_DRY_RUN": "1"})
     assert plan.wait() == 0 and plan.out.endswith("boot.py ./-t.py -t.py\n")
+
+
+@pytest.mark.parametrize(
+    ("typed", "stored"),
+    [
+        (["--cpu", "--", "bash", "go.sh", "a b"], ["exec", "--cpu", "--", "bash", "go.sh", "a b"]),
+        (["--", "./go.sh"], ["exec", "--", "./go.sh"]),
+        (["--", "train.py", "x"], ["run", "train.py", "x"]),
+        (["--", "train"], ["run", "train"]),
+        (["train.py", "--", "bash"], ["run", "train.py", "--", "bash"]),
+        (["-m", "--", "bash"], ["run", "-m", "bash"]),
+    ],
+)
+def test_only_a_command_after_two_dashes_is_stored_for_exec(typed, stored, init, write, tmp_path):
+    write("#!/bin/sh\ntorchrun train.py", name="go.sh").path.chmod(0o755)
+    write("print(1)", name="train")
+    write("print(1)")
+    init("pycharm", *typed)
+    parameters = options_in(tmp_path / ".run/distdebug.run.xml")["PARAMETERS"]
+    assert split_as_pycharm_does(parameters) == stored

@@ -7,6 +7,7 @@ from distdebug.model import python_command, rank_variables
 
 RANK_0 = Claim(0, 2, "29500")
 RANK_1 = RANK_0._replace(rank=1)
+IN_INIT = RANK_0._replace(is_in_init=True)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,11 @@ RANK_1 = RANK_0._replace(rank=1)
         (RANK_1._replace(store=""), [Holder(RANK_0, is_alive=False)], Place.NEW_JOB),
         (RANK_1._replace(store="29501"), [Holder(RANK_0)], Place.BUSY),
         (RANK_1._replace(world_size=4), [Holder(RANK_0)], Place.BUSY),
-        (RANK_0, [Holder(RANK_0)], Place.BUSY),
+        (RANK_0, [Holder(RANK_0)], Place.UNPROVEN),
+        (IN_INIT, [Holder(RANK_0)], Place.BUSY),
+        # A log filter or a monitor has seen the rank's variables first.
+        (IN_INIT, [Holder(RANK_0, uses_torch=False), Holder(RANK_1)], Place.JOIN),
+        (IN_INIT._replace(world_size=4), [Holder(RANK_0, uses_torch=False)], Place.NEW_JOB),
         # Lightning's first process starts the others before it has a group.
         (RANK_1, [Holder(RANK_0, kin=Kin.ANCESTOR)], Place.JOIN),
         (RANK_0, [Holder(RANK_1, kin=Kin.DESCENDANT)], Place.JOIN),
@@ -27,7 +32,8 @@ RANK_1 = RANK_0._replace(rank=1)
         (RANK_0, [Holder(RANK_0, kin=Kin.ANCESTOR), Holder(RANK_1)], Place.JOIN),
         (RANK_0, [Holder(RANK_0, False, True, kin=Kin.SAME), Holder(RANK_1)], Place.JOIN),
         (RANK_0, [Holder(RANK_0, is_alive=False), Holder(RANK_1)], Place.JOIN),
-        (RANK_0, [Holder(RANK_0, is_alive=False, has_failed=True), Holder(RANK_1)], Place.BUSY),
+        (RANK_0, [Holder(RANK_0, is_alive=False, has_failed=True), Holder(RANK_1)], Place.JOIN),
+        (RANK_0, [Holder(RANK_0, False, has_failed=True), Holder(RANK_1, False)], Place.NEW_JOB),
         (RANK_0, [Holder(RANK_0, is_alive=False, has_group=True), Holder(RANK_1)], Place.BUSY),
         (RANK_0, [Holder(RANK_0, False, True), Holder(RANK_1, False, True)], Place.NEW_JOB),
         # A checkpoint writer forms a group of its own.
@@ -54,6 +60,7 @@ def test_nobody_joins_a_job_that_is_ending():
         ("", "WORLD_SIZE=2", False),
         ("RANK=0 WORLD_SIZE=2", "", False),
         ("RANK=0 WORLD_SIZE=2", "LOCAL_RANK=0", True),
+        ("RANK=0 LOCAL_RANK=0 WORLD_SIZE=1", "TORCHELASTIC_RESTART_COUNT=0", True),
         ("RANK=1 WORLD_SIZE=16", "RANK=11", True),
         ("", "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", True),
         ("SLURM_PROCID=0 SLURM_NTASKS=2", "", False),

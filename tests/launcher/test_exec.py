@@ -13,6 +13,7 @@ from harness import backends, wait_until
 from harness.job import DISTDEBUG, ISOLATED, can_isolate
 from harness.terminal import CONTROL_C, Terminal
 
+PYTHON = os.environ.get("TEST_RANK_PYTHON") or sys.executable
 full = pytest.mark.full
 ALL = ["--debug-rank", "all", "--port", 0]
 # torchrun's own store listens on every interface.
@@ -48,7 +49,7 @@ SPAWNING = """
 def execute(start, write, request):
     """Start `distdebug exec`. In the command, `loop` starts two ranks and `python` is theirs."""
     backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else None
-    python = (backend.env if backend else {}).get("DISTDEBUG_PYTHON") or sys.executable
+    python = (backend.env if backend else {}).get("DISTDEBUG_PYTHON") or PYTHON
     loop = write(LOOP, name="loop.sh")
     torchrun = [python, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     names = {"loop": ["bash", loop], "python": [python], "torchrun": torchrun}
@@ -194,7 +195,7 @@ def test_a_process_that_is_no_rank_is_as_under_python(write, execute, tmp_path):
     """)
     env = {"PYTHONPATH": str(tmp_path / "mine"), "RANK": "0", "WORLD_SIZE": "1"}  # a stale rank
     usual = subprocess.run(
-        [sys.executable, script], env=os.environ | env, input=b"typed", capture_output=True
+        [PYTHON, script], env=os.environ | env, input=b"typed", capture_output=True
     )
     job = execute("python", script, env=env, stdin=subprocess.PIPE)
     with job.process.stdin as typed:
@@ -245,6 +246,79 @@ def test_a_second_job_at_once_runs_without_us_and_is_named(plain, execute):
     job = execute("bash", "-c", both + f"bash loop.sh {script.path} second; wait")
     assert job.wait() == 0
     assert job.err.count("two jobs at once") == 1 and "failed" not in job.err
+
+
+@full
+@pytest.mark.parametrize(
+    "before",
+    [
+        "[ $RANK = 1 ] || $PY -c 'import apex' || true",
+        # The rest of the wrapper takes until rank 1 would have been ended as stranded.
+        "[ $RANK = 1 ] || $PY -m apex || until [ -e go ]; do sleep 0.05; done",
+        "$PY monitor.py >/dev/null & until [ -e monitor$RANK ]; do sleep 0.05; done",
+    ],
+    ids=["a question", "a tolerated failure", "a monitor"],
+)
+def test_a_helper_with_the_ranks_variables_leaves_the_job_whole(
+    before, gloo, plain, write, execute, tmp_path
+):
+    plain("open(f'monitor{rank}', 'w').close()\nwait_for('never')", name="monitor.py")
+    gloo("dist.all_reduce(torch.ones(1))\nif rank == 1:\n    raise ValueError('the real one')")
+    wrapper = write(f"#!/bin/bash\n{before}\nexec $PY train.py", name="wrapper.sh")
+    write(LOOP.replace('$PY "$@"', f"bash {wrapper.path}"), name="loop.sh")
+    job = execute("loop")
+    if "-m apex" in before:
+        job.expect("the script that started it still runs")
+        (tmp_path / "go").touch()
+    assert job.wait() == 0
+    assert "warning" not in job.err and "another job" not in job.err
+    assert job.last_line == "distdebug: rank 1 failed first: ValueError: the real one"
+
+
+SAVING = """
+    import signal
+    def save(number, frame):
+        print("saving", flush=True)
+        time.sleep(0.3)  # a second signal would enter this function again
+        print("saved", flush=True)
+        sys.exit()
+    signal.signal(signal.SIGINT, save), signal.signal(signal.SIGTERM, save)
+    print("ready", flush=True)
+    wait_for("never")
+"""
+
+
+@full
+def test_a_rank_can_print_through_a_pipe_while_it_cleans_up(plain, execute):
+    job = execute("bash", "-c", f"bash loop.sh {plain(SAVING).path} | tee log")
+    job.expect("ready", 2)
+    job.process.terminate()
+    assert job.wait() == 143
+    assert (job.out.count("saving"), job.out.count("saved")) == (2, 2)
+
+
+@full
+def test_one_ctrl_c_reaches_each_rank_once_although_their_shell_dies(plain, execute, cleanup):
+    terminal = Terminal(execute, "loop", plain(SAVING))
+    cleanup.callback(terminal.close)
+    terminal.expect("(?s)ready.*ready")
+    terminal.type(CONTROL_C)
+    terminal.expect("stopped by Ctrl-C")
+    assert (terminal.text.count("saving"), terminal.text.count("saved")) == (2, 2)
+
+
+def test_ctrl_c_ends_a_command_that_has_no_rank_yet(execute, cleanup):
+    terminal = Terminal(execute, "--terminal", "--", "sh", "-c", "echo begun; sleep 600")
+    cleanup.callback(terminal.close)
+    terminal.expect("begun")
+    terminal.type(CONTROL_C)
+    assert terminal.job.wait() == 130
+
+
+def test_the_command_inherits_the_shells_descriptors(execute):
+    shell = ["bash", "-c", 'exec "$@" <(echo given)', "-", *DISTDEBUG]
+    job = execute("cat", program=shell)
+    assert (job.wait(), job.out) == (0, "given\n")
 
 
 def test_a_job_on_several_machines_is_pointed_to_serve(plain, execute):
@@ -461,6 +535,9 @@ def test_only_the_jobs_user_can_reach_the_socket(plain, execute):
         (["exec", "--", "A=1", "true"], "use `distdebug exec -- env A=1 true`"),
         (["exec", "--", "true && true"], "use `distdebug exec -- bash -c 'true && true'`"),
         (["exec", "--", "no-such-command"], "there is no command no-such-command"),
+        (["exec", "--", "./bare"], "use `distdebug exec -- bash ./bare`"),
+        (["exec", "--", "./crlf"], "Windows line endings"),
+        (["init", "vscode", "--", "go.sh"], "use `distdebug init vscode -- bash go.sh`"),
         (["exec", "-n", 2, "--", "true"], "No such option"),
     ],
 )
@@ -468,6 +545,8 @@ def test_wrong_use_gets_one_line(args, advice, write, start):
     write("torchrun train.py", name="go.sh")
     write("#!/usr/bin/env bash\ntorchrun train.py", name="go")
     write("")
+    write("true", name="bare").path.chmod(0o755)
+    write("#!/bin/sh\r\ntrue\r\n", name="crlf").path.chmod(0o755)
     job = start(*args)
     assert job.wait() == 2
     assert advice in job.err and job.err.count("\n") == 1

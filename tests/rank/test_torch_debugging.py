@@ -78,9 +78,9 @@ print("compiled", model(torch.zeros(1)).item(), list(model.state_dict())[0])
 
 
 @pytest.mark.full
-def test_workers_never_hang_and_the_user_is_told_once(plain, debug):
+def test_skipped_workers_never_hang_and_the_user_is_told_once(plain, debug):
     script = plain(LOADERS)
-    job, editor = debug(script, "augment", "done", n=1)
+    job, editor = debug(script, "augment", "done", n=1, options=["--skip-workers"])
     editor.stop(0)
     assert editor.line(0) == script.line("done")
     editor.resume()

@@ -85,7 +85,13 @@ class CommandJob(LocalJob):
         self._ending: asyncio.Task[None] | None = None
         self._kills_before = memory.out_of_memory_kills()
         self._ranks = FoundRanks(
-            spec, folder, self._reporter, self._new_run, self._make_stopping, self._report_earlier
+            spec,
+            folder,
+            self._reporter,
+            self._new_run,
+            self._make_stopping,
+            self._report_earlier,
+            guardian,
         )
         self._stopping = self._make_stopping()
         guardian.on_exit = lambda _, code: self._exit_code.set_result(code)
@@ -127,7 +133,8 @@ class CommandJob(LocalJob):
         return Receivers(run, self._reruns)
 
     def _prompt_takes_interrupt(self) -> bool:
-        return not self._shares_terminal and super()._prompt_takes_interrupt()
+        can_pause = self._ranks.has_found_any and not self._shares_terminal
+        return can_pause and super()._prompt_takes_interrupt()
 
     # The command's end
 
@@ -183,12 +190,14 @@ class CommandJob(LocalJob):
         if not self._spec.is_from_adapter:
             self._stopping.hint = "; press Ctrl-C to end the job now"
         try:
-            if self._exit_code.done():
-                await self._stopping.stop_ranks(number)
-            elif self._shares_terminal and is_typed:
+            if self._shares_terminal and is_typed:
                 await self._stopping.wait_for_ranks(received)
+            elif self._exit_code.done():
+                await self._stopping.stop_ranks(number)
             else:
-                await self._stopping.wait_for_ranks(number, lambda: guardian.tell_command(number))
+                pids = [process.pid for process in self._ranks.living if process.pid]
+                send = functools.partial(guardian.tell_command, number, pids)
+                await self._stopping.wait_for_ranks(number, send)
             left = deadline - asyncio.get_running_loop().time()
             await first_of(self._until_exited(), guardian.gone.wait(), timeout=max(left, 0))
         finally:
@@ -220,6 +229,8 @@ class CommandJob(LocalJob):
             self._report_absent_ranks(ranks.largest_size, "")
         elif not (stopped_with or ranks.has_found_any):
             self._screen.say(f"no rank was found under the command. {_WHY_NO_RANK}")
+            if code:
+                self._screen.say(f"the command has failed with exit code {code}; see its output")
         is_on_purpose = failure and failure.signal == signal.SIGTERM and code == 0
         if failure is not None and failure.exit_code != stopped_with and not is_on_purpose:
             advise = functools.partial(gpu_notices.advice, self._spec)

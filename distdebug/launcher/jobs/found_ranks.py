@@ -27,7 +27,7 @@ from distdebug.model.spec import JobSpec
 from distdebug.supervisor import process_tree
 from distdebug.supervisor.blame import Failure
 from distdebug.supervisor.plan import setup_for
-from distdebug.supervisor.processes import DESCRIPTORS_PER_RANK
+from distdebug.supervisor.processes import DESCRIPTORS_PER_RANK, Processes
 
 _POLL_SECONDS = 0.1
 _OVERLAP_SECONDS = 2.0  # for the ranks of one job to exit, when those of the next have started
@@ -46,8 +46,10 @@ class FoundRanks:
         begin_run: Callable[[JobSpec], Run],
         make_stopping: Callable[[], Stopping],
         report_failure: Callable[[Failure], None],
+        guardian: Processes,
     ) -> None:
         """`report_failure` gets the failure of each job that another job follows."""
+        self._guardian = guardian
         self._spec = spec
         self._folder = folder
         self._reporter = reporter
@@ -62,7 +64,8 @@ class FoundRanks:
         self._following: asyncio.Task[None] | None = None
         self._failure: Failure | None = None
         self._claims: dict[Process, Claim] = {}
-        self._refused: dict[str, set[int]] = {}  # the ranks of jobs that came too soon, by store
+        # The jobs that came too soon: the pid of each rank, by store.
+        self._refused: dict[str, dict[int, int]] = {}
         self._is_closed = False
 
     @property
@@ -93,7 +96,7 @@ class FoundRanks:
 
     async def _admit(self, child: Child) -> None:
         arrival = child.arrival
-        claim = Claim(arrival.rank, arrival.world_size, arrival.store)
+        claim = Claim(arrival.rank, arrival.world_size, arrival.store, arrival.is_in_init)
         try:
             _check_size(arrival)
             place = await self._place(claim, arrival.pid)
@@ -102,13 +105,15 @@ class FoundRanks:
                 f"warning: a job of {claim.world_size} is not followed: {error}"
             )
             place = Place.HELPER
-        if self._is_closed or place is Place.HELPER:
+        if self._is_closed or place in (Place.HELPER, Place.UNPROVEN):
             child.refuse()
             return
         if place is Place.NEW_JOB:
             self._begin_job(claim.world_size)
         elif (holder := self.run.table.of_rank(claim.rank)) is not None:
             self.run.dismiss(holder)
+            if holder.ending is not None and holder.ending.code != 0:
+                self._follow_anew()
         setup = setup_for(self.run.spec, claim.rank, -1, self._folder, relays_input=False)
         setup = setup._replace(origin=FOUND)
         process = Process.connect(child.connection, setup, info=child.info, pid=arrival.pid)
@@ -119,7 +124,7 @@ class FoundRanks:
     async def _place(self, claim: Claim, pid: int) -> Place:
         """Wait briefly for the current job to make room. Raises UsageError if it does not."""
         began = time.monotonic()
-        while not self._is_of_refused_job(claim):
+        while not self._is_of_refused_job(claim, pid):
             holders = [self._as_holder(process, pid) for process in self.run.table]
             is_open = not (self.run.is_ending or self._following is None or self._following.done())
             if (place := admission.place(claim, holders, is_open)) is not Place.BUSY:
@@ -130,14 +135,16 @@ class FoundRanks:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         if claim.store and claim.store not in {each.store for each in self._claims.values()}:
-            self._refused.setdefault(claim.store, set()).add(claim.rank)
+            self._refused.setdefault(claim.store, {})[claim.rank] = pid
         raise UsageError(
             "the command has started two jobs at once, and one session can hold only one. "
             "The later job runs without distdebug; to debug it, give it its own `distdebug exec`"
         )
 
-    def _is_of_refused_job(self, claim: Claim) -> bool:
-        if claim.rank in self._refused.get(claim.store, ()):  # a new job uses that store
+    def _is_of_refused_job(self, claim: Claim, pid: int) -> bool:
+        if (
+            self._refused.get(claim.store, {}).get(claim.rank, pid) != pid
+        ):  # a new job uses that store
             del self._refused[claim.store]
         return claim.store in self._refused
 
@@ -147,34 +154,39 @@ class FoundRanks:
         pid, kin = process.info.pid, Kin.UNRELATED
         if pid == claimant:
             kin = Kin.SAME
-        elif process.is_connected and process_tree.descends_from(claimant, pid):
+        elif process.is_connected and pid in process_tree.ancestors(claimant):
             kin = Kin.ANCESTOR
-        elif process.is_connected and process_tree.descends_from(pid, claimant):
+        elif process.is_connected and claimant in process_tree.ancestors(pid):
             kin = Kin.DESCENDANT
         has_failed = process.ending is not None and process.ending.code != 0
         claim = self._claims[process]
-        return Holder(claim, process.is_connected, process.has_group, has_failed, kin)
+        return Holder(
+            claim, process.is_connected, process.has_group, has_failed, kin, process.uses_torch
+        )
 
     # From one job to the next
 
     def _begin_job(self, size: int) -> None:
         for process in self.living:
             self.run.dismiss(process)
-        if self._following is not None:
-            self._following.cancel()
         if (failure := self.failure) is not None:
             self._report_failure(failure)
         self.run.is_ending = True
         self.run.debugging.end_run()
-        self._failure, self._claims = None, {}
+        self._claims = {}
         self.run = self._begin_run(dataclasses.replace(self._spec, world_size=size))
-        self._following = self._tasks.start(self._follow(self.run))
+        self._follow_anew()
         which = "another job, of" if self.largest_size else "a job of"
         self._reporter.say_after_output(
             f"the command has started {which} {name_ranks(range(size))}"
         )
         self.largest_size = max(size, self.largest_size)
         asyncio.get_running_loop().call_later(ABSENT_RANK_SECONDS, self._say_absent, self.run)
+
+    def _follow_anew(self) -> None:
+        if self._following is not None:
+            self._following.cancel()
+        self._failure, self._following = None, self._tasks.start(self._follow(self.run))
 
     async def _follow(self, run: Run) -> None:
         self._failure = await run.wait()
@@ -202,9 +214,23 @@ class FoundRanks:
                 if (seen.blocked_in or seen.is_held) if seen else process.has_group:
                     stuck.append((process, seen.progress if seen else -1))
             since = {wait: since.get(wait, now) for wait in stuck}
-            if now - min(since.values(), default=now) >= _STRANDED_SECONDS:
+            if now - min(
+                since.values(), default=now
+            ) >= _STRANDED_SECONDS and not self._may_come_again(run):
                 return True
         return False
+
+    def _may_come_again(self, run: Run) -> bool:
+        """Whether only a preparing step has failed, and the script that has its rank still runs."""
+        failed = [p for p in run.table if p.ending and p.ending.code != 0]
+        if any(process.has_group or process.is_connected for process in failed):
+            return False
+        if is_wrapped := {str(p.rank) for p in failed} <= self._guardian.values_of("RANK"):
+            self._reporter.say_once(
+                f"a Python process of {name_ranks(p.rank for p in failed)} has failed before "
+                "init_process_group; waiting, since the script that started it still runs"
+            )
+        return is_wrapped
 
     def _say_absent(self, run: Run) -> None:
         if (absent := run.table.absent()) and run is self.run and self.living and not run.is_ending:

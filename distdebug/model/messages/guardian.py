@@ -33,9 +33,10 @@ class Tell(NamedTuple):
 
 
 class TellGroup(NamedTuple):
-    """As Tell, for the processes of the job that are in a rank's process group."""
+    """As Tell, for the process group of the command of `exec`."""
 
     signal: int
+    ranks: list[int]  # if there are any, tell only these and their ancestors, and so not a `tee`
 
 
 class End(NamedTuple):

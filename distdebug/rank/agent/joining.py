@@ -30,13 +30,16 @@ from distdebug.rank.debugger import lifecycle as debugger
 
 options: RankSetup | None = None  # the job's, if this process may become one of its ranks
 has_children = False  # whether this process has started a child that may become a rank
-_asked_in: int | None = None  # the pid that has asked to be a rank, since a fork inherits this
+_asked_in: int | None = None  # the pid that has asked from inside torch, since a fork inherits this
 
 
 def join_from_environment() -> bool:
     """Join as the rank that the environment names. Returns whether to stop on entry."""
     store = _store_in("env://")
-    return _join(identity.rank(), identity.world_size(), store) and startup.wait_to_begin()
+    return (
+        _join(identity.rank(), identity.world_size(), store, is_in_init=False)
+        and startup.wait_to_begin()
+    )
 
 
 def join_in_init(torch: Any) -> None:
@@ -114,6 +117,7 @@ def _store_in(url: str) -> str:
 
 
 def _request_rank(call: PatchedCall, rank: int, world_size: int, store: str) -> None:
+    global _asked_in
     if options is None or not 0 <= rank < world_size:
         return
     if channel.setup is not None:
@@ -123,7 +127,8 @@ def _request_rank(call: PatchedCall, rank: int, world_size: int, store: str) -> 
     # Under `exec`, the launcher decides whether the forked child of a rank is a rank too.
     has_asked = _asked_in == os.getpid() if options.origin == FOUND else _asked_in is not None
     earlier = call.patch.observers
-    if has_asked or not _join(rank, world_size, store):
+    _asked_in = os.getpid()
+    if has_asked or not _join(rank, world_size, store, is_in_init=True):
         return
     patching.run_new_observers(call, earlier)
     if options.origin == FOUND:
@@ -134,11 +139,10 @@ def _request_rank(call: PatchedCall, rank: int, world_size: int, store: str) -> 
     debugger.begin_in(caller, stops_on_entry)
 
 
-def _join(rank: int, world_size: int, store: str) -> bool:
+def _join(rank: int, world_size: int, store: str, is_in_init: bool) -> bool:
     """Returns False, and changes nothing, if the launcher refuses the process or has gone."""
-    global _asked_in
     assert options is not None
-    _asked_in, is_found = os.getpid(), options.origin == FOUND
+    is_found = options.origin == FOUND
     thread, local_rank = threading.current_thread(), identity.number("LOCAL_RANK")
     arrival = Arrival(
         rank,
@@ -149,6 +153,7 @@ def _join(rank: int, world_size: int, store: str) -> bool:
         local_size=_local_size(world_size),
         store=store,
         thread="" if thread is threading.main_thread() else thread.name[:200],
+        is_in_init=is_in_init,
     )
     # Under `run` the launcher shows each rank's output. Under `exec` the command keeps it.
     readers, (faults, *outputs) = zip(
