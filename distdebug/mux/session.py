@@ -204,8 +204,8 @@ class Session:
                 self._editor.event("distdebugNewRun")
 
     @property
-    def stopped_ranks(self) -> set[int]:
-        return {key.rank for key in self._stepping.stops}
+    def stopped_processes(self) -> set[ProcessId]:
+        return {key.process for key in self._stepping.stops}
 
     @property
     def breakpoint_places(self) -> BreakpointPlaces:

@@ -31,6 +31,8 @@ LOADING = """
             multiprocessing_context=os.environ.get("METHOD", "fork"),
             persistent_workers="PERSISTENT" in os.environ,
         )
+        if "profiled" in sys.argv:
+            sys.setprofile(lambda *_: None)
         for epoch in range(2):
             batches = list(loader)  # @load
             print(batches)  # @print
@@ -94,7 +96,7 @@ def test_a_worker_steps_alone_and_its_rank_is_paused_and_no_straggler(distribute
     name, thread, _ = stop_in_worker(editor)
     assert name == "rank 1 worker 0"
     seen = status(lambda found: found["verdict"]["kind"] == "paused")
-    assert seen["ranks"][1]["state"] == "paused"
+    assert seen["verdict"]["summary"] == "rank 1 is paused by a stop in DataLoader worker 0"
     status(lambda found: (found["ranks"][0]["collective"] or {}).get("seconds", 0) > 3)
     assert "straggler" not in job.err.partition("worker 0 stopped")[2]
     editor.request("next", threadId=thread)
@@ -190,3 +192,70 @@ def test_pycharm_shows_the_worker_as_a_thread(write, pycharm):
         assert ide.step().evaluate("value") == "1"
         ide.resume()
     assert job.wait() == 0
+
+
+PREFETCHING = """
+    def collate(values):
+        if values == [2]:
+            return 2  # @collate
+    options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
+    batches = iter(torch.utils.data.DataLoader(range(4), **options))
+    next(batches)
+    wait_for("stopped")
+"""
+
+
+def test_a_script_that_ends_waits_for_its_stopped_worker(plain, debug, status, tmp_path):
+    script = plain("    import torch" + PREFETCHING)
+    job, editor = debug(script, "collate", n=1)
+    _, thread, frame = stop_in_worker(editor)
+    (tmp_path / "stopped").touch()
+    status(lambda found: any(f["function"] == "_exit_function" for f in found["ranks"][0]["stack"]))
+    assert evaluate(editor, frame, "values") == "[2]"
+    editor.request("continue", threadId=thread)
+    assert job.wait() == 0
+
+
+def test_a_step_that_ends_the_loader_leads_to_the_stopped_worker(plain, debug, tmp_path):
+    script = plain("    import torch" + PREFETCHING + "    del batches  # @end\n    done = True")
+    job, editor = debug(script, "collate", "end", n=1)
+    _, worker, _ = stop_in_worker(editor)
+    (tmp_path / "stopped").touch()
+    editor.stop(0)
+    editor.request("next", threadId=editor.thread(0))
+    editor.event("stopped", lambda b: b["threadId"] == worker and not b["preserveFocusHint"])
+    editor.vanish()
+    assert job.wait() == 0
+
+
+def test_a_breakpoint_hits_under_a_profiler_and_through_a_link(write, launch, connect, tmp_path):
+    script = write(LOADING)
+    (tmp_path / "link.py").symlink_to(script)
+    for words in ([script, "profiled"], ["link.py"]):
+        job = launch("-n", 1, "--debug-rank", 0, "--port", 0, *words)
+        editor = connect(job.port).attach(script, ONLY_ITEM_1)
+        assert stop_in_worker(editor)[0] == "rank 0 worker 1"
+        editor.vanish()
+        assert job.wait() == 0
+
+
+def test_raised_exceptions_stop_in_a_worker(write, debug):
+    script = write(LOADING.replace("return value  #", "return 1 / (value - 1)  #"))
+    job, editor = debug(script, n=1, filters=["raised"])
+    name, _, frame = stop_in_worker(editor)
+    assert (name, frame["line"]) == ("rank 0 worker 1", script.line("return"))
+    editor.vanish()
+    assert job.wait() == 1
+
+
+def test_a_file_named_like_one_of_torchs_loads_no_debugger(write, debug):
+    unrelated = write("def unused():\n" + "    pass\n" * 60, name="model/fetch.py")
+    script = write(LOADING)
+    job, editor = debug(script, "print", n=1, env={"METHOD": "spawn"})
+    editor.stop(0)
+    every_line = [{"line": line} for line in range(2, 60)]
+    editor.request("setBreakpoints", source={"path": str(unrelated.path)}, breakpoints=every_line)
+    editor.set_breakpoints(script)
+    editor.resume()
+    assert job.wait() == 0
+    assert job.out.count("[(0, False), (1, False)]") == 2

@@ -45,6 +45,7 @@ from distdebug.model.messages.from_rank import (
     Ready,
 )
 from distdebug.model.messages.to_rank import ReadFrame
+from distdebug.model.process_id import ProcessId
 from distdebug.model.ranks import EVERY_RANK, name_ranks
 from distdebug.model.snapshot import Snapshot
 from distdebug.model.spec import JobSpec
@@ -112,14 +113,23 @@ class DebugCoordinator(Debugging):
 
     @property
     def stopped_ranks(self) -> set[int]:
-        held = self._holds.held | {ThreadKey(worker).rank for worker in self._workers.held}
-        return held | (self.session.stopped_ranks if self.session else set())
+        return self._holds.held | {ThreadKey(process).rank for process in self._stopped_processes}
+
+    @property
+    def _stopped_processes(self) -> set[ProcessId]:
+        return self._workers.held | (self.session.stopped_processes if self.session else set())
 
     @property
     def held_ranks(self) -> dict[int, str]:
         is_ready = self.session is not None and self.session.configured
         reason = "waiting for the other ranks" if is_ready else "waiting for a debugger"
-        return dict.fromkeys(self.stopped_ranks, "") | dict.fromkeys(self._holds.waiting, reason)
+        reasons = dict.fromkeys(self.stopped_ranks, "")
+        stopped = self._stopped_processes | set(map(ProcessId.of_rank, self._holds.held))
+        for process in sorted(stopped, reverse=True):
+            rank = ThreadKey(process).rank
+            if ProcessId.of_rank(rank) not in stopped:
+                reasons[rank] = f"paused by a stop in DataLoader worker {process.worker}"
+        return reasons | dict.fromkeys(self._holds.waiting, reason)
 
     def will_debug(self, rank: int) -> bool:
         return rank in self._wanted
@@ -349,7 +359,7 @@ class DebugCoordinator(Debugging):
         if not self._clients.kind.shares_screen:
             self._screen.say(text, mirrored=False)
         if self.session is not None:
-            self._holds.note_stops(self.session.stopped_ranks)
+            self._holds.note_stops({ThreadKey(p).rank for p in self.session.stopped_processes})
             self._release()
 
     def debug(self, ranks: Set[int]) -> None:

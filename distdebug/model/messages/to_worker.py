@@ -6,5 +6,6 @@ from typing import NamedTuple
 class BreakpointPlaces(NamedTuple):
     """Where the breakpoints are, for a worker that has no debugger yet."""
 
-    lines: dict[str, list[int]]  # by the last part of a file's path
+    lines: dict[str, list[int]]  # by a file's name, and also by `folder/name`
     functions: list[str]
+    on_raise: bool = False  # an exception breakpoint can stop in any function

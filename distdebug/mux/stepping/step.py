@@ -27,6 +27,8 @@ EXPLAIN_AFTER_SECONDS = 3.0
 MAX_LINES_TO_ADVANCE = 30
 _BREAKPOINTS = ("breakpoint", "function breakpoint")
 
+_WAITS_FOR_WORKERS = ("_try_get_data", "_shutdown_workers")  # in torch's DataLoader
+
 
 class Held(NamedTuple):
     """A held thread's stop, and when the stop began."""
@@ -80,7 +82,9 @@ class Step:
         if not needed:
             if key := self._awaited_worker(held, snapshots):
                 text = f"{key.process.label} has stopped on {_cause(held[key].stop)}"
-                return Help([Say(f"rank {key.rank} waits for data: {text}")], new_focus=key)
+                return Help(
+                    [Say(f"rank {key.rank} waits for its DataLoader: {text}")], new_focus=key
+                )
             is_time = now - self.started >= EXPLAIN_AFTER_SECONDS and not self._said
             return Help(self._once(self._explanation(held, snapshots)) if is_time else [])
         operation = waits.waits_of(own)[0]
@@ -121,7 +125,7 @@ class Step:
     ) -> ThreadKey | None:
         """A held worker of the leader's rank, if that rank waits for its DataLoader."""
         stack = snapshots[self.leader.rank].stack
-        if not any(frame.function == "_try_get_data" for frame in stack):
+        if not any(frame.function in _WAITS_FOR_WORKERS for frame in stack):
             return None
         return next((k for k in held if k.process.is_worker and k.rank == self.leader.rank), None)
 

@@ -133,16 +133,20 @@ class Breakpoints:
             self._on_change(state)
 
     def _note_places(self) -> None:
-        self.places = places = BreakpointPlaces({}, [])
+        places = BreakpointPlaces({}, [])
         for (command, path), group in self._groups.items():
             if command == "setFunctionBreakpoints":
                 places.functions.extend(point["name"] for point in group.arguments["breakpoints"])
-            elif path and group.states:
+            elif command == "setExceptionBreakpoints":
+                modes = [each["breakMode"] for each in group.arguments.get("exceptionOptions", [])]
+                on_raise = "raised" in group.arguments["filters"] or "always" in modes
+                places = places._replace(on_raise=on_raise)
+            elif group.states:
                 # The editor may be on Windows, and may have the file under a link's name.
-                for name in {
-                    re.split(r"[/\\]", each)[-1] for each in (path, os.path.realpath(path))
-                }:
+                paths = [re.split(r"[/\\]", each) for each in (path, os.path.realpath(path))]
+                for name in {"/".join(parts[-count:]) for parts in paths for count in (1, 2)}:
                     places.lines.setdefault(name, []).extend(s["line"] for s in group.states)
+        self.places = places
         self._on_replace()
 
     def _check(self, path: str, point: Json, state: Json) -> bool:

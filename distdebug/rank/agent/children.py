@@ -130,9 +130,11 @@ def _is_helper() -> bool:
 
 
 def _follow_processes(module: Any) -> None:
-    def start(call: PatchedCall) -> None:
+    def start(call: PatchedCall) -> Around:
         if not workers.mark(call["self"]) and not _is_helper():
             joining.has_children = True
+        yield
+        workers.note_started(call["self"])
 
     def bootstrap(call: PatchedCall) -> None:
         call["self"].run = functools.partial(_reporting, call["self"].run)
@@ -149,13 +151,13 @@ def _follow_processes(module: Any) -> None:
         observe(module.BaseProcess, "start", start)
         observe(module.BaseProcess, "_bootstrap", bootstrap)
         observe(module.BaseProcess, "join", join)
-        observe(module.BaseProcess, "terminate", lambda call: workers.before_ending(call["self"]))
 
 
 def _follow_signals(module: Any) -> None:
     """Announce signals to children, so that a pool ending its workers is not seen as a failure."""
 
     def send(call: PatchedCall) -> None:
+        workers.before_signal(call["self"])
         if joining.is_parent_of_ranks() and call["self"].returncode is None:
             channel.ask(EndingChild(call["self"].pid))
 

@@ -38,10 +38,15 @@ def mark(process: Any) -> bool:
     return "worker_id" in arguments
 
 
-def before_ending(process: Any) -> None:
+def note_started(process: Any) -> None:
+    if hasattr(process, _MARK):
+        setattr(process._popen, _MARK, True)
+
+
+def before_signal(popen: Any) -> None:
     """Hold the rank while a worker is debugged, since torch ends one that is 5 s late to exit."""
-    if hasattr(process, _MARK) and channel.setup is not None and process.is_alive():
-        channel.ask(EndingWorker(process.pid))
+    if hasattr(popen, _MARK) and channel.setup is not None and popen.poll() is None:
+        channel.ask(EndingWorker(popen.pid))
 
 
 def begin_if_marked(process: Any) -> None:

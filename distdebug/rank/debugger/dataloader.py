@@ -6,6 +6,7 @@ until then a worker only looks at each call, and not even that while there is no
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -49,8 +50,11 @@ def watch_for_breakpoints() -> None:
 
 
 def _look_at_calls_if_needed() -> None:
-    is_needed = (_places.lines or _places.functions) and not debugger.has_started()
-    if sys.getprofile() in (None, _on_call):  # leave a profiler of the script's in place
+    is_needed = any(_places) and not debugger.has_started()
+    has_profiler = sys.getprofile() not in (None, _on_call)
+    if is_needed and (has_profiler or _places.on_raise):
+        _start_debugger(sys._getframe())
+    elif not has_profiler:
         sys.setprofile(_on_call if is_needed else None)
         threading.setprofile(_on_call if is_needed else None)
 
@@ -64,6 +68,10 @@ def _on_call(frame: FrameType, event: str, argument: object) -> None:
         known[id(code)] = code
         return
     sys.setprofile(None)
+    _start_debugger(frame)
+
+
+def _start_debugger(frame: FrameType) -> None:
     with _starting, channel.degrading("debug a DataLoader worker"):
         if not debugger.has_started():
             stops.wait_for_launcher(Ready(os.getpid()))
@@ -71,14 +79,22 @@ def _on_call(frame: FrameType, event: str, argument: object) -> None:
 
 
 def _has_breakpoint(code: CodeType, places: BreakpointPlaces) -> bool:
-    """Compare only the files' last names, since an editor can have the job's folder elsewhere."""
+    """Compare only the ends of paths, since an editor can have the job's folder elsewhere."""
     if code.co_name in places.functions:
         return True
-    name = os.path.basename(code.co_filename)
-    if not (marked := places.lines.get(name)):
+    if not (
+        marked := [line for end in _ends_of(code.co_filename) for line in places.lines.get(end, ())]
+    ):
         return False
     last = max((line or 0 for _, _, line in code.co_lines()), default=0)
     return any(code.co_firstlineno <= line <= last for line in marked)
+
+
+@functools.cache
+def _ends_of(file: str) -> set[str]:
+    """A library's file is named with its folder, since torch has a dataset.py too."""
+    count = 1 if frames.is_users_file(file) else 2
+    return {"/".join(path.split(os.sep)[-count:]) for path in (file, os.path.realpath(file))}
 
 
 def warn_of_missed_breakpoints(torch: Any) -> None:

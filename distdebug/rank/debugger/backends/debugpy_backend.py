@@ -63,7 +63,13 @@ class Debugpy(Pydevd):
             on_disconnect()
             self._files.setup_client_server_paths([])
 
+        def log(original: Function, text: str, *args: Any) -> None:
+            # pydevd complains of a thread that is just starting, such as a worker's queue thread.
+            if not str(text).startswith("thread._ident is None"):
+                original(text, *args)
+
         self.pydb.on_disconnect = forget_path_mappings
+        replace(sys.modules["_pydev_bundle.pydev_log"], "critical", log)
         with channel.degrading("use the settings of PyCharm's exception breakpoints"):
             exception_details.install(self)
 
