@@ -264,7 +264,7 @@ def test_a_helper_with_the_ranks_variables_leaves_the_job_whole(
 ):
     plain("open(f'monitor{rank}', 'w').close()\nwait_for('never')", name="monitor.py")
     gloo("dist.all_reduce(torch.ones(1))\nif rank == 1:\n    raise ValueError('the real one')")
-    wrapper = write(f"#!/bin/bash\n{before}\nexec $PY train.py", name="wrapper.sh")
+    wrapper = write(f"#!/bin/bash\n{before}\n$PY train.py; exit", name="wrapper.sh")
     write(LOOP.replace('$PY "$@"', f"bash {wrapper.path}"), name="loop.sh")
     job = execute("loop")
     if "-m apex" in before:
@@ -279,7 +279,7 @@ SAVING = """
     import signal
     def save(number, frame):
         print("saving", flush=True)
-        time.sleep(0.3)  # a second signal would enter this function again
+        time.sleep(1)  # a second signal would enter this function again
         print("saved", flush=True)
         sys.exit()
     signal.signal(signal.SIGINT, save), signal.signal(signal.SIGTERM, save)
@@ -302,7 +302,11 @@ def test_one_ctrl_c_reaches_each_rank_once_although_their_shell_dies(plain, exec
     terminal = Terminal(execute, "loop", plain(SAVING))
     cleanup.callback(terminal.close)
     terminal.expect("(?s)ready.*ready")
+    shell = terminal.job.rank_process(0).parent()
+    terminal.job.process.send_signal(signal.SIGSTOP)  # so that the shell is sure to die first
     terminal.type(CONTROL_C)
+    wait_until(lambda: not shell.is_running(), "the shell's death")
+    terminal.job.process.send_signal(signal.SIGCONT)
     terminal.expect("stopped by Ctrl-C")
     assert (terminal.text.count("saving"), terminal.text.count("saved")) == (2, 2)
 
