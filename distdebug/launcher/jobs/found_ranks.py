@@ -142,9 +142,8 @@ class FoundRanks:
         )
 
     def _is_of_refused_job(self, claim: Claim, pid: int) -> bool:
-        if (
-            self._refused.get(claim.store, {}).get(claim.rank, pid) != pid
-        ):  # a new job uses that store
+        refused_pid = self._refused.get(claim.store, {}).get(claim.rank, pid)
+        if refused_pid != pid:  # a new job uses that store
             del self._refused[claim.store]
         return claim.store in self._refused
 
