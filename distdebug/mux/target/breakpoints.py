@@ -78,7 +78,7 @@ class Breakpoints:
             wanted = []
         states = [
             {"id": next(self._ids), "verified": False, "message": "No rank is debugged yet."}
-            | ({"line": point["line"]} if path else {})
+            | ({"line": point["line"]} if command == "setBreakpoints" else {})
             for point in wanted
         ]
         sound = [pair for pair in zip(wanted, states, strict=True) if self._check(path, *pair)]
