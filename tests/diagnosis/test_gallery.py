@@ -1,10 +1,9 @@
 """Every faulty program gets the right culprit and line, and no healthy one is called deadlocked."""
 
-import sys
-
 import pytest
 
 from harness import GALLERY, Script
+from harness.backends import FORK
 from harness.versions import NEEDS_RECORDER, needs_torch
 
 FAULTY, HEALTHY = Script(GALLERY / "faulty.py"), Script(GALLERY / "healthy.py")
@@ -19,6 +18,11 @@ NEEDS = {
 # NCCL has no tags, no recv from any rank, and no transfers from two threads at once.
 ONLY_ON_GLOO = ("other_tag", "receive_from_anyone", "a_thread_ends_the_cycle")
 BOTH, NCCL = ("gloo", "nccl", "nccl2"), ("nccl", "nccl2")
+
+
+def fork_unless_quick(name):
+    """The QUICK programs start their ranks in the default way, so that both ways are diagnosed."""
+    return [] if name in QUICK else FORK
 
 
 def cases(*rows, on=BOTH, in_ci=BOTH):
@@ -102,7 +106,7 @@ FAULTS = [
 def test_a_faulty_program(backend, launch, status, name, size, kind, culprits, words):
     # On NCCL, new_group may leave the wait to the group's first collective.
     accepted = [words, *(["in barrier"] if backend.on_gpu and name == "skips_a_new_group" else [])]
-    job = launch("-n", size, "--hang-after", 3, FAULTY, name)
+    job = launch("-n", size, *fork_unless_quick(name), "--hang-after", 3, FAULTY, name)
     job.expect(
         rf"distdebug: {kind}: (?!.*(has not reached|starting))|rank 1 has not reached it.*faulty"
     )
@@ -154,7 +158,7 @@ CHECKED = pytest.param(["--check-collectives"], id="checked")
 @pytest.mark.parametrize("options", [pytest.param([], id="watched"), CHECKED])
 @pytest.mark.parametrize(("backend", "name", "size"), HEALTHY_PROGRAMS, indirect=["backend"])
 def test_a_healthy_program(backend, run, name, size, options):
-    job = run("-n", size, *options, HEALTHY, name)
+    job = run("-n", size, *fork_unless_quick(name), *options, HEALTHY, name)
     assert job.out.count("finished") == size
     assert_no_report(job)
 
@@ -181,9 +185,8 @@ def test_the_other_healthy_programs_one_after_another(launch, size):
     # These make and end the group. Joining again can hang while a DDP model holds the old one.
     order = {"slow_start": -2, "joins_a_second_time": -1, "destroys_while_handling_an_error": 1}
     names = sorted(left_out_of_ci(size), key=lambda name: order.get(name, 0))
-    fork = ["--fork"] * (sys.platform == "linux")
     jobs = [
-        launch("-n", size, *fork, *options, HEALTHY, *names)
+        launch("-n", size, *FORK, *options, HEALTHY, *names)
         for options in ([], ["--check-collectives"])
     ]
     for job in jobs:
@@ -198,6 +201,6 @@ def test_the_other_healthy_programs_one_after_another(launch, size):
     ("backend", "name"), cases(("backlog",), ("replays_a_graph",), on=NCCL), indirect=["backend"]
 )
 def test_a_gpu_that_works_while_its_host_waits_is_not_hung(backend, run, name):
-    job = run("-n", 2, "--exit-on-hang", "--hang-after", 6, HEALTHY, name)
+    job = run("-n", 2, *FORK, "--exit-on-hang", "--hang-after", 6, HEALTHY, name)
     assert job.out.count("finished") == 2
     assert "distdebug:" not in job.err

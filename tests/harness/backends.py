@@ -6,6 +6,7 @@ a virtual environment in which the stand-in has been built. The default is scrip
 
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,5 +80,8 @@ ON_A_GPU = pytest.mark.parametrize(
     "backend", NCCL[:1], indirect=True
 )  # for CUDA, whatever its NCCL
 STAND_IN_ONLY = pytest.mark.skipif(IS_REAL_GPU, reason="it needs a switch of the stand-in")
+# Importing torch in every rank is most of a short job's cost, so tests with many cases or ranks
+# use --fork. On a real GPU they do not, since such runs are rare and should check the default.
+FORK = ["--fork"] if sys.platform == "linux" and not IS_REAL_GPU else []
 # By default, NCCL's watchdog allows a minute for dumps before it aborts.
 ABORT_AT_ONCE = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10"}

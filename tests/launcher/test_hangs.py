@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import EXAMPLES, Script, wait_until
-from harness.backends import EVERYWHERE_IN_CI, ON_A_GPU
+from harness.backends import EVERYWHERE_IN_CI, FORK, ON_A_GPU
 from harness.versions import HAS_RECORDER, NEEDS_RECORDER
 
 DISAGREE = """
@@ -219,7 +219,7 @@ def test_a_mismatch_fails_the_job_before_it_runs(distributed, backend, run, call
         {call}  # @call
         print("ran", odd)
     """)
-    job = run("-n", 3, "--check-collectives", script, code=1)
+    job = run("-n", 3, *FORK, "--check-collectives", script, code=1)
     assert job.last_line.startswith(
         "distdebug: rank 1 failed first: mismatched collectives: "
         f"the ranks disagree on the {aspect}"
@@ -336,7 +336,10 @@ def test_an_attached_editor_causes_no_dump_of_the_recorder_while_the_job_runs(di
             busy(0.1 * rank)
             dist.all_reduce(x)
             x.item()
-        print("dumps with entries:", sum(dumps))
+        count = sum(dumps)
+        dist.all_reduce(x)  # so that both have counted before either exits, which may cause a dump
+        x.item()
+        print("dumps with entries:", count)
     """)
     job, _ = debug(script, ranks="all")
     assert job.wait() == 0

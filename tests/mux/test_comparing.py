@@ -3,6 +3,7 @@
 import pytest
 
 from harness import EXAMPLES, Script
+from harness.backends import FORK
 
 ALL = [0, 1, 2, 3]
 
@@ -26,7 +27,7 @@ def test_the_scope_compares_content_and_needs_no_torch(plain, debug):
             print("torch" in sys.modules)  # @look
         main()
     """)
-    job, editor = debug(script, "look", n=4, ranks="all")
+    job, editor = debug(script, "look", n=4, ranks="all", options=FORK)
     editor.stops(ALL)
     shown = editor.values(1, "Across ranks")
     assert shown["step"] == "same: 3"
@@ -138,7 +139,7 @@ def test_tensors_and_real_shards_on_a_two_by_two_mesh(distributed, backend, debu
             pass  # @look
         main()
     """)
-    job, editor = debug(script, "look", n=4, ranks="all")
+    job, editor = debug(script, "look", n=4, ranks="all", options=FORK)
     editor.stops(ALL)
     shown = editor.values(0, "Across ranks")
     assert shown["large"].startswith("differs on ranks 1,3: largest difference")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness import EXAMPLES, Script
-from harness.backends import EVERYWHERE_IN_CI
+from harness.backends import EVERYWHERE_IN_CI, FORK
 from harness.spares import WITH_SPARES, wait_for_spares
 from harness.versions import NEEDS_RECORDER, version_of
 
@@ -33,7 +33,7 @@ def finish(job, editor, script, expected, count=4):
 @pytest.mark.full
 def test_a_dtensor_tensor_parallel_model(backend, debug):
     script = Script(EXAMPLES / "dtensor_mlp.py")
-    job, editor = debug(script, "break here", n=4, ranks="all")
+    job, editor = debug(script, "break here", n=4, ranks="all", options=FORK)
     editor.stops(ALL)
     assert editor.names() == [f"rank {rank}" for rank in ALL]
     first = script.line("break here")
@@ -120,7 +120,7 @@ def test_a_focus_that_is_ahead_brings_the_rank_behind_through_short_and_long_wor
         c = 3  # @last
         print("done")
     """)
-    job, editor = debug(script, "branch", n=4, ranks="all")
+    job, editor = debug(script, "branch", n=4, ranks="all", options=FORK)
     editor.stops(ALL)
     assert editor.step(3) == script.line("barrier")
     assert editor.step(3) == script.line("again")
@@ -151,7 +151,7 @@ def test_a_two_stage_pipeline(distributed, debug):
         result = x.item()
         print("result", result)  # @last
     """)
-    job, editor = debug(script, "first", n=4, ranks="all")
+    job, editor = debug(script, "first", n=4, ranks="all", options=FORK)
     editor.stops(ALL)
     step_to(editor, 2, script.line("last"))
     assert editor.evaluate(2, "x.item()") == "110.0"
@@ -170,7 +170,7 @@ def test_looking_at_ranks_in_and_around_a_collective(distributed, debug):
         reduce(y)  # @call
         print("sum", y.item())  # @last
     """)
-    job, editor = debug(script, "first", n=4, ranks="all")
+    job, editor = debug(script, "first", n=4, ranks="all", options=FORK)
     editor.stops(ALL)
     assert editor.evaluate(0, "all: (dist.all_reduce(x), x.item())[1]") == "ranks 0-3: 6.0"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.backends import ON_NCCL
+from harness.backends import FORK, ON_NCCL
 
 pytestmark = pytest.mark.full
 
@@ -151,7 +151,7 @@ def test_one_rank_of_four_steps_through_tensor_parallel_forward_and_backward(dis
         print("gradient", x.grad.sum().item())  # @after
         dist.destroy_process_group()
     """)
-    job, editor = debug(script, "forward", "look", n=4)
+    job, editor = debug(script, "forward", "look", n=4, options=FORK)
     editor.stop(0)
     assert [editor.step(0) for _ in range(3)][-1] == script.line("output")
     assert editor.evaluate(0, "hidden.shape") == "torch.Size([2, 4])"
