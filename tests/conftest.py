@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from hypothesis import settings
 
-from harness import GALLERY, Editor, Job, Script, backends, wait_until
+from harness import DEADLINE, GALLERY, Editor, Job, Script, backends, wait_until
 from harness.pycharm import PyCharm
 
 examples = int(os.environ.get("FUZZ_EXAMPLES", 100))
@@ -114,9 +114,9 @@ def launch(start):
 
 @pytest.fixture
 def run(launch):
-    def run(*args, code=0, **options):
+    def run(*args, code=0, deadline=DEADLINE, **options):
         job = launch(*args, **options)
-        assert job.wait() == code
+        assert job.wait(deadline) == code
         return job
 
     return run

@@ -148,8 +148,8 @@ class Job:
         assert len(matches()) >= count, f"no {pattern!r} in the output"
         return matches()[-1]
 
-    def wait(self):
-        code = self.process.wait(DEADLINE)
+    def wait(self, deadline=DEADLINE):
+        code = self.process.wait(deadline)
         for reader in self._readers:
             reader.join(DEADLINE)
         return code

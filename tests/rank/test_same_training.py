@@ -5,13 +5,14 @@ import sys
 
 import pytest
 
-from harness import GALLERY, Script
+from harness import DEADLINE, GALLERY, Script
 from harness.backends import ON_A_GPU, STAND_IN_ONLY
 from harness.job import ISOLATED, can_isolate
 from harness.versions import needs_torch
 
 pytestmark = [pytest.mark.full, needs_torch(2, 13, reason="lacks or cannot train some cases")]
 CASES = 12
+LONG = 3 * DEADLINE  # for one job that trains or compiles all the cases
 
 COMPILING = """
 import datetime, importlib
@@ -74,7 +75,7 @@ def under_torchrun(start, results):
 
     def under_torchrun(script, **env):
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, script]
-        assert start(*command, program=ISOLATED, env=env).wait() == 0
+        assert start(*command, program=ISOLATED, env=env).wait(LONG) == 0
         return results()
 
     return under_torchrun
@@ -88,7 +89,7 @@ def training(tmp_path):
 
 def test_a_plain_run_gives_torchruns_weights(training, under_torchrun, run, results):
     expected = under_torchrun(training)
-    run("-n", 2, training)
+    run("-n", 2, training, deadline=LONG)
     assert results() == expected and len(expected) == 2 * CASES
 
 
@@ -98,7 +99,7 @@ def test_a_debugged_run_gives_the_weights_of_torchrun_without_compiling(
     expected = under_torchrun(training, TEST_EAGER="1")
     # The breakpoint stays, so the whole run is traced.
     commands = [f"b {training.line('start')}", "c", "c"]
-    job = at_prompt(commands, "-n", 2, "--debug-rank", "all", training)
+    job = at_prompt(commands, "-n", 2, "--debug-rank", "all", training, deadline=LONG)
     assert f"ranks 0-1 stopped at {training.place('start')}" in job.out
     assert results() == expected and len(expected) == 2 * CASES
 
@@ -117,21 +118,22 @@ def test_cpu_emulation_gives_the_stand_ins_losses(backend, training, run, result
         "scan",
         "flex_attention",
     ]
-    run("-n", 2, training, *cases, env={"TEST_ROUNDED": "1"})
+    run("-n", 2, training, *cases, env={"TEST_ROUNDED": "1"}, deadline=LONG)
     expected = results()
     no_gpu = dict.fromkeys(backend.env) | {"TEST_BACKEND": "nccl", "CUDA_VISIBLE_DEVICES": ""}
     del no_gpu["PATH"]
-    run("-n", 2, "--cpu", training, *cases, env={**no_gpu, "TEST_ROUNDED": "1"})
+    run("-n", 2, "--cpu", training, *cases, env={**no_gpu, "TEST_ROUNDED": "1"}, deadline=LONG)
     assert results() == expected and len(expected) == 2 * len(cases)
 
 
 def test_the_compiler_sees_none_of_our_code(gloo, under_torchrun, run, at_prompt, results):
     script = gloo(COMPILING)
     expected = under_torchrun(script)
-    run("-n", 2, script)
+    run("-n", 2, script, deadline=LONG)
     assert results() == expected and len(expected) == 22
     options = ["--debug-rank", "all", "--keep-compile", "--check-collectives"]
-    at_prompt([f"b {script.line('start')}", "c"] + ["c"] * 20, "-n", 2, *options, script)
+    commands = [f"b {script.line('start')}", "c"] + ["c"] * 20
+    at_prompt(commands, "-n", 2, *options, script, deadline=LONG)
     assert results() == expected
 
 
