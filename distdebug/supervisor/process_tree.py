@@ -21,17 +21,20 @@ def members(guardian: int | None, run_id: str | None) -> list[psutil.Process]:
 
     On Linux the guardian adopts orphans, so its descendants are the whole job. The run id is needed
     on other systems, and once the guardian itself has been killed.
+
+    The guardian's descendants are listed with parents first, which is the order in which to signal
+    them: a shell whose child ended first would go on to its next command.
     """
     import psutil
 
-    found: set[psutil.Process] = set()
+    found: dict[psutil.Process, None] = {}
     if guardian is not None:
         with contextlib.suppress(psutil.Error):
-            found.update(psutil.Process(guardian).children(recursive=True))
+            found |= dict.fromkeys(psutil.Process(guardian).children(recursive=True))
     for process in psutil.process_iter() if run_id else ():
         with contextlib.suppress(psutil.Error, OSError):
             if process not in found and process.environ().get(MARKER) == run_id:
-                found.update([process, *process.children(recursive=True)])
+                found |= dict.fromkeys([process, *process.children(recursive=True)])
     return [process for process in found if process.pid != os.getpid() and _is_alive(process)]
 
 
