@@ -355,7 +355,7 @@ def test_a_hang_ends_with_124(distributed, execute):
         dist.recv(torch.ones(1, device=device), 1 - rank)  # @wait
         torch.ones(1, device=device).item()
     """)
-    job = execute("--exit-on-hang", "--hang-after", 1, "--", "loop", script)
+    job = execute("--exit-on-hang", "--", "loop", script)
     assert (job.wait(), job.out) == (124, "")
     assert "ended by --exit-on-hang" in job.last_line and script.place("wait") in job.err
 

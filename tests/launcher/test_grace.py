@@ -248,7 +248,7 @@ def test_a_deadlock_gets_no_grace_though_its_ranks_have_handlers(gloo, run):
         signal.signal(signal.SIGTERM, lambda *_: None)
         dist.recv(torch.ones(1), 1 - rank)
     """)
-    job = run(*FOR_EVER, "--exit-on-hang", "--hang-after", 1, script, code=124)
+    job = run(*FOR_EVER, "--exit-on-hang", script, code=124)
     assert "clean" not in job.err
 
 
