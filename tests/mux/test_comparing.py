@@ -27,7 +27,7 @@ def test_the_scope_compares_content_and_needs_no_torch(plain, debug):
             print("torch" in sys.modules)  # @look
         main()
     """)
-    job, editor = debug(script, "look", n=4, ranks="all", options=FORK)
+    job, editor = debug(script, "look", n=4, ranks="all")
     editor.stops(ALL)
     shown = editor.values(1, "Across ranks")
     assert shown["step"] == "same: 3"
