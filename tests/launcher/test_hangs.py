@@ -355,7 +355,7 @@ def test_a_hang_is_found_with_nccls_recorder_off(distributed, backend, run):
         x.item()
     """)
     env = {"TORCH_FR_BUFFER_SIZE": "0"}
-    job = run("-n", 2, "--exit-on-hang", "--hang-after", 3, script, code=124, env=env)
+    job = run("-n", 2, *FORK, "--exit-on-hang", "--hang-after", 3, script, code=124, env=env)
     assert job.last_line.endswith(
         f"straggler: rank 0 waits in all_reduce at {script.place('reduce')}; "
         f"rank 1 is outside communication at {script.place('asleep')}"

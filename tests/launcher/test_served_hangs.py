@@ -30,7 +30,8 @@ def test_exit_on_hang_ends_only_serve(serve, pair, write, tmp_path):
         """,
         header=JOIN_TOGETHER,
     )
-    job = serve(2, "--hang-after", 2, "--exit-on-hang")
+    # On a loaded machine, importing torch can hold the GIL for 3 s, which must not end the job.
+    job = serve(2, "--hang-after", 8, "--exit-on-hang")
     ranks = pair(script)
     assert job.wait() == 124
     assert job.last_line.endswith(
