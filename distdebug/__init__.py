@@ -38,7 +38,7 @@ def breakpoint(ranks: int | str | Iterable[int] | None = None) -> None:
 
 
 def layout(tensor: object) -> str:
-    """Draw which rank holds which part of a tensor.
+    """Draw which rank holds which part of a tensor, or list a module's parameters so.
 
     This runs no collective, so one rank can call it alone. The drawing is printed and returned. In
     a debugger's console it is only returned.

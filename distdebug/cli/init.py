@@ -93,7 +93,8 @@ def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
             raise UsageError(f"{option.opts[0]} is for a script, not for a command; leave it out")
         # A flag without a variable belongs to another launcher, and has no effect here.
         if option.name in typed and isinstance(option.envvar, str):
-            value = None if option.is_flag else str(values[option.name])
+            given = ",".join(values[option.name]) if option.multiple else values[option.name]
+            value = None if option.is_flag else str(given)
             if value and option.name in _PATHS:
                 value = _relative(value)
             stored.append(StoredOption(option.opts[0], option.envvar, value))

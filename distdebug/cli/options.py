@@ -64,6 +64,12 @@ _DEBUGGING_OPTIONS = [
         metavar="PORT",
         help="The editor port: 5678, or the next free one.",
     ),
+    _option(
+        "--debug-package",
+        multiple=True,
+        metavar="NAME",
+        help="Treat this installed package as your own code. Can be repeated.",
+    ),
     _flag("--post-mortem", "Hold a crashed rank, and its peers, for the debugger."),
     _option(
         "--hang-after",

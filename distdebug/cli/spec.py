@@ -18,6 +18,7 @@ from distdebug.model.errors import UsageError
 from distdebug.model.python_command import is_launcher
 from distdebug.model.ranks import MAX_RANKS, as_count, parse_ranks
 from distdebug.model.spec import DEFAULT_GRACE, DEFAULT_WITHOUT_GPUS, JobSpec
+from distdebug.model.user_code import package_name
 
 _TAKEN_AS_GIVEN = (
     "check_collectives",
@@ -128,6 +129,9 @@ def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
     chosen = values["debug_rank"] or ("all" if values["terminal"] else values["debug_rank"])
     return {
         "debug_ranks": _rank_set("--debug-rank", chosen, world_size) or frozenset(),
+        "debug_packages": tuple(
+            package_name(name) for names in values["debug_package"] for name in names.split(",")
+        ),
         "wait": not values["no_wait"],
         "hang_after": _hang_after(values["hang_after"]),
         **{name: values[name] for name in _TAKEN_AS_GIVEN},

@@ -7,6 +7,7 @@ from typing import Any
 
 from distdebug.diagnosis import hangs
 from distdebug.diagnosis.hangs import Rank, Verdict
+from distdebug.model import meshes
 from distdebug.model.hang_evidence import LONG_WAIT_SECONDS, STORE, TRANSFER, Record, users_frame
 from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.snapshot import INIT_PROCESS_GROUP, Frame, short_place
@@ -82,13 +83,17 @@ def as_json(verdict: Verdict, ranks: Mapping[int, Rank]) -> dict[str, Any]:
             "reason": verdict.reason,
             "seconds": round(verdict.seconds, 1),
         },
-        "ranks": [_rank_as_json(number, rank) for number, rank in sorted(ranks.items())],
+        "ranks": [
+            _rank_as_json(number, rank, len(ranks)) for number, rank in sorted(ranks.items())
+        ],
     }
 
 
-def _rank_as_json(number: int, rank: Rank) -> dict[str, Any]:
+def _rank_as_json(number: int, rank: Rank, world_size: int) -> dict[str, Any]:
     place = place_of(rank)
     wait = rank.evidence.waits[0] if rank.state == hangs.WAITING else None
+    # A script may number its ranks otherwise than its launcher does.
+    mesh = {name: list(along) for name, along in rank.evidence.mesh.items() if number in along}
     return {
         "rank": number,
         "state": rank.state,
@@ -96,6 +101,9 @@ def _rank_as_json(number: int, rank: Rank) -> dict[str, Any]:
         "file": place and place.file,
         "line": place and place.line,
         "function": place and place.function,
+        "position": rank.evidence.position._asdict(),
+        "coordinates": meshes.coordinates(number, mesh, world_size),
+        "mesh": mesh,
         "collective": wait
         and {
             "operation": wait.name,

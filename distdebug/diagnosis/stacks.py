@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from distdebug.model.ranks import name_ranks
-from distdebug.model.snapshot import Frame, short_place
+from distdebug.model.snapshot import Frame, place_in_package
 
 _MAX_LINES = 120
 
@@ -19,11 +19,13 @@ def merged(stacks: Mapping[int, Sequence[Frame]]) -> list[str]:
 
 
 def _shortened(path: Sequence[Frame]) -> list[Frame]:
-    """Drop library frames, except the innermost frame and those that user code called."""
+    """Drop library frames, except the innermost and those that user code called by their names."""
     return [
         frame
         for depth, frame in enumerate(path)
-        if not frame.library or depth == len(path) - 1 or (depth and not path[depth - 1].library)
+        if not frame.library
+        or depth == len(path) - 1
+        or (depth and not path[depth - 1].library and frame.function != "_wrapped_call_impl")
     ]
 
 
@@ -39,7 +41,7 @@ def _branch(paths: Mapping[int, list[Frame]], depth: int, indent: str, lines: li
             if not (found := here.pop()):
                 break
             lines.append(
-                f"{indent}  {short_place(found[0].file, found[0].line)} in {found[0].function}"
+                f"{indent}  {place_in_package(found[0].file, found[0].line)} in {found[0].function}"
             )
             end += 1
         _branch(shared, end, indent + "  ", lines)

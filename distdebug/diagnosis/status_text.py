@@ -5,10 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from distdebug.diagnosis import stacks
+from distdebug.model.meshes import name_coordinates
+from distdebug.model.position import Position
 from distdebug.model.ranks import format_ranks, group_ranks, name_ranks
 from distdebug.model.snapshot import Frame, short_place
 
 Status = dict[str, Any]
+
+_OPTIONAL_COLUMNS = ("host", "mesh", "in the model")
 
 
 def headline(status: Status) -> str:
@@ -18,22 +22,24 @@ def headline(status: Status) -> str:
 
 def in_full(status: Status) -> list[str]:
     """Return the lines that `status` prints, with a row for each rank."""
-    rows = [["rank", "host", "state", "where", "CPU", "memory", "waits in"]]
+    rows = [["rank", "host", "mesh", "state", "where", "in the model", "CPU", "memory", "waits in"]]
     for rank in status["ranks"]:
         cpu, memory = rank.get("cpu_percent"), rank.get("memory_bytes")
         rows.append(
             [
                 str(rank["rank"]),
                 rank.get("host") or "",
+                name_coordinates(rank.get("coordinates", {})),
                 rank["state"],
                 _place(rank),
+                _position(rank),
                 "" if cpu is None else f"{cpu:.0f}%",
                 "" if memory is None else f"{memory >> 20} MiB",
                 _activity(rank),
             ]
         )
-    if not any(rank.get("host") for rank in status["ranks"]):
-        rows = [[row[0], *row[2:]] for row in rows]
+    columns = (c for c in zip(*rows, strict=True) if any(c[1:]) or c[0] not in _OPTIONAL_COLUMNS)
+    rows = [list(row) for row in zip(*columns, strict=True)]
     return [headline(status), *_reason(status), "", *_table(rows), "", *_stacks(status)]
 
 
@@ -41,7 +47,7 @@ def in_short(status: Status) -> list[str]:
     """Return the lines of the launcher's hang report, where ranks that do the same share a row."""
     groups = group_ranks(
         {
-            rank["rank"]: (rank.get("host"), rank["state"], _place(rank), _activity(rank, False))
+            rank["rank"]: (rank.get("host"), rank["state"], _in_model(rank), _activity(rank, False))
             for rank in status["ranks"]
         }
     )
@@ -65,6 +71,15 @@ def _reason(status: Status) -> list[str]:
 
 def _place(found: Status) -> str:
     return short_place(found["file"], found["line"]) if found["file"] else ""
+
+
+def _position(rank: Status) -> str:
+    known = rank.get("position", {})  # the job may be run by an earlier or a later release
+    return str(Position(**{name: known[name] for name in Position._fields if name in known}))
+
+
+def _in_model(rank: Status) -> str:
+    return f"{_place(rank)} [{_position(rank)}]" if _position(rank) else _place(rank)
 
 
 def _activity(rank: Status, timed: bool = True) -> str:

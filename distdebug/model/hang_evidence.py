@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from distdebug.model import counters
+from distdebug.model.position import Position
 from distdebug.model.snapshot import Frame, Operation
 
 LONG_WAIT_SECONDS = 2.0
@@ -69,6 +70,8 @@ class HangEvidence(NamedTuple):
     # treats one as the rank's wait if a peer has not started that operation.
     last_calls: Sequence[Record] = ()
     is_partial: bool = False  # the rank does not answer, so `issued` holds only lower bounds
+    position: Position = Position()
+    mesh: Mapping[str, Sequence[int]] = {}  # as in model/meshes.py
 
 
 def users_frame(stack: Sequence[Frame]) -> Frame | None:

@@ -34,4 +34,5 @@ class RankSetup(NamedTuple):
     is_spare: bool
     watches_sources: bool
     follows_workers: bool
+    debug_packages: tuple[str, ...] = ()
     origin: str = LAUNCHED

@@ -38,10 +38,18 @@ class Sharding:
     mesh_names: tuple[str, ...] = ()
     # The mesh dimensions in the order that they shard the tensor. Empty means the mesh's order.
     order: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()  # on a mesh of one dimension: the parts' sizes, if they are known
+    # If the tensor is flattened before it is cut, its real shape. `shape` is then the flat one.
+    unflattened: tuple[int, ...] | None = None
+    source: str = ""  # who says so, if the tensor is a plain one: "by Megatron"
 
     @cached_property
     def coordinates(self) -> dict[int, tuple[int, ...]]:
         return dict(zip(self.ranks, itertools.product(*map(range, self.mesh_shape)), strict=True))
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shape if self.unflattened is None else self.unflattened
 
     @property
     def is_partial(self) -> bool:
@@ -59,7 +67,10 @@ class Sharding:
         held: list[Runs] = [((0, size),) if size else () for size in self.shape]
         for axis in self.order or range(len(self.placements)):
             dim, split_factor, _ = self.placements[axis]
-            if dim is not None:
+            if dim is not None and self.sizes:
+                start = sum(self.sizes[: (index := self.ranks.index(rank))])
+                held[dim] = _between(held[dim], start, start + self.sizes[index])
+            elif dim is not None:
                 count, index = self.mesh_shape[axis], self.coordinates[rank][axis]
                 pieces = (_chunk(held[dim], split_factor, n) for n in range(split_factor))
                 held[dim] = _joined([run for p in pieces for run in _chunk(p, count, index)])
@@ -74,7 +85,8 @@ class Sharding:
         sizes = map(str, self.mesh_shape)
         if self.mesh_names:
             sizes = map("{}={}".format, self.mesh_names, self.mesh_shape)
-        return f"[{', '.join(map(str, self.placements))}] on mesh ({', '.join(sizes)})"
+        text = f"[{', '.join(map(str, self.placements))}] on mesh ({', '.join(sizes)})"
+        return f"{text}, {self.source}" if self.source else text
 
 
 def length(runs: Runs) -> int:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from distdebug.model import user_code
 from distdebug.model.failure import Crash
 
 INIT_PROCESS_GROUP = "init_process_group"
@@ -59,6 +60,7 @@ class Snapshot(NamedTuple):
     handled_signals: tuple[int, ...] = ()
     is_unwinding: bool = False  # the main thread is in such a handler, or handles any exception
     is_held: bool = False  # the main thread is stopped in the debugger, or waits for the launcher
+    coordinates: str = ""  # such as `dp=1 tp=0`
 
     @property
     def where(self) -> str:
@@ -77,6 +79,12 @@ class RendezvousArgs(NamedTuple):
     port: int
     host_is_local: bool
     has_children: bool
+
+
+def place_in_package(file: str, line: int) -> str:
+    """As `short_place`, but an installed file has its package, as in `torch/nn/init.py:20`."""
+    is_installed = user_code.is_installed(file)
+    return f"{user_code.in_package(file)}:{line}" if is_installed else short_place(file, line)
 
 
 def short_place(file: str, line: int) -> str:

@@ -29,6 +29,7 @@ class JobSpec:
     port: int | None = None
     terminal: bool = False
     post_mortem: bool = False
+    debug_packages: tuple[str, ...] = ()  # installed packages that count as the user's code
     skip_workers: bool = False
     stop_on_entry: bool = False
     is_from_adapter: bool = False  # an editor has started the job, through `distdebug adapter`

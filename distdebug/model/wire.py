@@ -21,6 +21,9 @@ MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 # A DAP event from a rank's debugpy: an autograd thread (`threadId`) is about to stop, and runs
 # backward() for the thread `callerId`.
 BACKWARD_THREAD_EVENT = "distdebugBackwardThread"
+# Another such event: the thread `threadId` is about to stop at `position`. `labels` has text for
+# frames by their ids, `folded` lists the frames to hide, and `coordinates` are the rank's.
+MODULES_EVENT = "distdebugModules"
 
 
 class Reply(Protocol):

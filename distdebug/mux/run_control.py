@@ -227,8 +227,14 @@ class RunControl:
             details = {"description": kind, "text": f"{kind}: {details.get('description', '')}"}
         if hits:
             details["hitBreakpointIds"] = hits
+        if position := str(self._inspection.position(key) or ""):
+            details = {"text": position, **details, "distdebugPosition": position}
+        coordinates = link.modules_of(key).get("coordinates")
+        if coordinates and self._threads.note_coordinates(key.rank, coordinates):
+            self.rename(key.rank)
         self._inspection.expire(key)
         if wants_stack and stack:
+            stack = self._inspection.unfolded(key, stack)
             self._inspection.translate_frames(key, stack)
             details["distdebugStack"] = stack
         self._apply(
@@ -299,6 +305,8 @@ class RunControl:
         for effect in shown:
             if effect.stop.place and effect.stop.reason not in ("step", "goto"):
                 where = f"{short_place(*effect.stop.place)} ({effect.stop.reason})"
+                if position := effect.stop.details.get("distdebugPosition"):
+                    where += f" [{position}]"
                 groups.setdefault(where, []).append(effect.thread.process)
         for where, processes in groups.items():
             text = f"{name_processes(processes)} stopped at {where}"

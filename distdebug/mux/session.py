@@ -31,7 +31,10 @@ from distdebug.mux.console.array_viewer import ArrayViewer
 from distdebug.mux.console.blocked_frames import BlockedFrames
 from distdebug.mux.console.commands import ConsoleCommands
 from distdebug.mux.console.compare import Comparer
+from distdebug.mux.console.expressions import Expressions
 from distdebug.mux.console.frame_calls import FrameCalls
+from distdebug.mux.console.module_breakpoints import ConsoleBreakpoints, Places
+from distdebug.mux.console.shards import Shards
 from distdebug.mux.console.watches import Watches
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
@@ -41,6 +44,7 @@ from distdebug.mux.target.link import DEADLINE_SECONDS, RankLink, Refusal
 from distdebug.mux.target.threads import Threads
 
 _FAREWELL_SECONDS = 1.0
+_SKIPPED_LIBRARY = "Frame skipped from debugging"  # debugpy goes on with advice about launch.json
 _INTERNAL_ERROR = "distdebug: internal error; the job's own output says how to report it"
 
 
@@ -99,6 +103,9 @@ class Session:
             self.output.say,
             job.breakpoints_changed,
         )
+        self.console_breakpoints = ConsoleBreakpoints(self._breakpoints)
+        self.addressed: frozenset[int] | None = None
+        self._shards = Shards()
         self._closed = asyncio.Event()
         self.ends_job = False
         self.attached = False
@@ -117,7 +124,9 @@ class Session:
             self._links, self._threads, self._stepping, self._paths, world_size
         )
         self._frame_calls = FrameCalls(self._links, self._stepping)
-        comparer = Comparer(self._frame_calls, self._inspection, world_size)
+        comparer = Comparer(
+            self._frame_calls, self._inspection, self._threads, self._shards, world_size
+        )
         across = AcrossRanks(
             self._inspection,
             comparer,
@@ -141,19 +150,28 @@ class Session:
             across.rank_stopped,
         )
         watches = Watches(self._inspection, blocked.variables)
-        console = ConsoleCommands(
+        expressions = Expressions(
             self._links,
             self._inspection,
             self._frame_calls,
-            comparer,
             blocked,
             watches,
             self._threads,
             self._stepping,
+            self.output.say,
+        )
+        places = Places(self._inspection, self._frame_calls, self.debug_package)
+        console = ConsoleCommands(
+            self,
+            self._inspection,
+            expressions,
+            comparer,
+            places,
+            watches,
+            self._stepping,
             world_size,
             job.debug,
             job.status,
-            self.output.say,
         )
         viewer = ArrayViewer(self._inspection, self._frame_calls, blocked)
         self._handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
@@ -170,7 +188,9 @@ class Session:
             "getArray": viewer.get_array,
             "getTable": viewer.get_table,
             "distdebugStatus": lambda _: job.status(),
-            "distdebugSettings": self._change_settings,
+            "distdebugSettings": self.change_settings,
+            "distdebugPlace": places.find,
+            "distdebugInterrupt": expressions.interrupt,
             "scopes": blocked.scopes,
             "variables": watches.variables,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},
@@ -194,6 +214,8 @@ class Session:
         self._inspection.settings = settings
         self._stepping.keep_choices_of(stepping)
         self._paths.begin_run()
+        self._shards.begin_run()
+        self.addressed = self.addressed and (self.addressed & set(range(world_size)) or None)
         self._breakpoints.begin_run(world_size)
         if self._watching is not None:
             self._watching.cancel()
@@ -302,7 +324,10 @@ class Session:
         elif event == "breakpoint":
             self._breakpoints.changed(link.process, body["breakpoint"])
         elif event == "output" and body.get("category") != "telemetry":
+            is_prompt = self._editor.abilities.get("clientID") == "distdebug"
             if self.is_own_prompt and body.get("category") in ("stdout", "stderr"):
+                return
+            if is_prompt and body["output"].startswith(_SKIPPED_LIBRARY):
                 return
             self.output.from_debugger(link.rank, body.get("category", "console"), body["output"])
 
@@ -378,7 +403,8 @@ class Session:
         self._job.restart(stops_on_entry=arguments.get("distdebugStopOnEntry") is True)
         self._editor.respond(request)
         if latest is not self._request:
-            self._inspection.settings = for_ranks(latest)
+            packages = self._inspection.settings.get("distdebugPackages", [])
+            self._inspection.settings = {**for_ranks(latest), "distdebugPackages": packages}
 
     async def _configuration_done(self, arguments: Json) -> Json:
         if not self.attached:
@@ -392,10 +418,15 @@ class Session:
         self._job.client_configured()
         return {}
 
-    async def _change_settings(self, arguments: Json) -> Json:
+    async def debug_package(self, name: str) -> None:
+        known = self._inspection.settings.get("distdebugPackages", [])
+        await self.change_settings({"distdebugPackages": [*known, name]})
+
+    async def change_settings(self, arguments: Json) -> Json:
         settings = self._inspection.settings
         settings.update(named_for_ranks(arguments))
         await asyncio.gather(
             *(link.result(link.configure(settings)) for link in self._links.values())
         )
+        await self._breakpoints.retry_refused()
         return {}

@@ -77,6 +77,7 @@ def setup_for(
         is_spare=False,
         watches_sources=spec.watch,
         follows_workers=job_folder is not None and not spec.skip_workers,
+        debug_packages=spec.debug_packages,
     )
 
 

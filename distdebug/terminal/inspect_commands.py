@@ -11,17 +11,20 @@ from distdebug.dap.framing import Json
 from distdebug.diagnosis import stacks, status_text
 from distdebug.display import source
 from distdebug.display.screen import Screen
+from distdebug.model import commands, meshes
 from distdebug.model.errors import UsageError
 from distdebug.model.process_id import ProcessId, name_processes
 from distdebug.model.python_text import is_python
 from distdebug.model.ranks import as_count, name_ranks, parse_ranks
-from distdebug.model.snapshot import Frame, short_place
-from distdebug.terminal import commands, scopes
+from distdebug.model.snapshot import Frame, place_in_package
+from distdebug.terminal import scopes
 from distdebug.terminal.breakpoints import Breakpoints
-from distdebug.terminal.view import View, path_of
+from distdebug.terminal.view import View, function_of, path_of, with_title
 
 _LINES_LISTED = 11
-_NOTHING_TO_SAY = re.compile(r"ranks? [\d,-]+: (None|not stopped \(.*\))")
+_NOTHING_TO_SAY = re.compile(r"ranks? [\d,-]+: (None|not stopped \(.*\))|\(ranks? .* no .*\)")
+_HAS_VALUE = re.compile(r"^ranks? [\d,-]+: (?!NameError|not stopped \(|stopped, but)", re.MULTILINE)
+_WITHOUT_STATE = re.compile(r"[^(]*(\((\S+=\d+,? ?)*(on \S+)?\))?")  # a thread's name
 _LOCAL_CHARACTERS = 160
 
 
@@ -51,21 +54,26 @@ class InspectCommands:
         ):
             stop = view.stops.get(thread, {})
             reason = stop.get("description") or stop.get("reason", "")
-            point = stack and self._breakpoints.at(path_of(stack[0]), stack[0]["line"])
+            position = stop.get("distdebugPosition", "")
+            module = position.partition(",")[0]
+            point = stack and self._breakpoints.at(path_of(stack[0]), stack[0]["line"], module)
             if stop.get("reason") == "exception":
                 reason = stop["text"]
             elif stop.get("reason") == "breakpoint" and point and point.is_enabled:
                 reason = f"breakpoint {point.number}{', now deleted' if point.is_temporary else ''}"
                 if point not in hit:
                     hit.append(point)
-            elif stop.get("hitBreakpointIds") or reason == "step":
+            elif stop.get("hitBreakpointIds") or reason in ("step", "goto"):
                 reason = ""
             is_main = thread in view.main_threads.values()
             name = "" if is_main else view.names.get(thread, "").partition(": ")[2]
-            where = f"at {_place(stack[0])}" if stack else "outside your code"
+            where = (
+                f"at {_place(stack[0], function_of(stack[0]))}" if stack else "outside your code"
+            )
             where += f", on {name}" if name else ""
             reason = reason.replace("Waiting in", "waiting in")
             where += f" ({reason})" if reason else ""
+            where += f" [{position}]" if position else ""
             groups.setdefault(where, []).append(view.process_of(thread))
         for point in hit:
             self._breakpoints.note_hit(point)
@@ -100,7 +108,7 @@ class InspectCommands:
     async def list_function(self, argument: str) -> None:
         frame = await self._view.frame()
         text = scopes.read(path_of(frame))
-        self._print_lines(frame, *scopes.extent(text, frame["name"], frame["line"]))
+        self._print_lines(frame, *scopes.extent(text, function_of(frame), frame["line"]))
 
     def _print_lines(self, frame: Json, first: int, last: int) -> int:
         """Print a range of the frame's source, and return how many lines the file has."""
@@ -156,7 +164,7 @@ class InspectCommands:
         view = self._view
         await view.read_threads()
         if argument:
-            rank, *more = self._ranks(argument)
+            rank, *more = await self._ranks(argument)
             if more:
                 raise CommandError(f"the focus is one rank; did you mean `ranks {argument}`?")
             view.focus(view.thread_of(rank))
@@ -180,14 +188,17 @@ class InspectCommands:
 
     async def choose_ranks(self, argument: str) -> None:
         view = self._view
-        view.addressed = self._ranks(argument) if argument else view.addressed
+        view.addressed = await self._ranks(argument) if argument else view.addressed
         self._show(f"expressions, statements and `w` go to {name_ranks(view.addressed)}")
         if view.rank_of(view.thread) not in view.addressed and argument:
             await self.choose_rank(str(min(view.addressed)))
 
-    def _ranks(self, text: str) -> frozenset[int]:
+    async def _ranks(self, text: str) -> frozenset[int]:
         try:
-            return parse_ranks(text, self._view.world_size)
+            if "=" not in text:
+                return parse_ranks(text, self._view.world_size)
+            ranks = (await self._view.connection.call("distdebugStatus"))["ranks"]
+            return meshes.select(text, {rank["rank"]: rank.get("mesh", {}) for rank in ranks})
         except UsageError as error:
             raise CommandError(str(error)) from None
 
@@ -195,7 +206,7 @@ class InspectCommands:
         view = self._view
         name, stack = view.names[view.thread], await view.stack(view.thread)
         name = re.sub(r", .+:\d+\)$", ")", name)  # drop FILE:LINE, which is printed below
-        if view.thread not in view.stops and not re.search(r"\((?!on \S+\)$)", name):
+        if view.thread not in view.stops and _WITHOUT_STATE.fullmatch(name):
             name += " (running)"
         self._show(f"{name} is at {_place(await view.frame())}" if stack else name)
         await self._show_line()
@@ -223,6 +234,28 @@ class InspectCommands:
         own = [row for row in listed["variables"] if row["name"].isidentifier()]
         rows = (f"{row['name']} = {_in_one_line(row['value'])}" for row in own)
         self._show("\n".join(rows) or "this frame has no variables")
+
+    async def list_arguments(self, argument: str) -> None:
+        frame = await self._view.frame()
+        names = scopes.parameters(scopes.read(path_of(frame)), function_of(frame), frame["line"])
+        for name in names:
+            answer = (await self._view.evaluate_addressed(name)).split("\n")
+            # A module's text has a line for each of its layers.
+            answer = [
+                line + "...)" * line.endswith("(")
+                for line in answer
+                if line.startswith(("rank", "(rank"))
+            ]
+            self._show(with_title(f"{name} =", "\n".join(map(_in_one_line, answer))))
+        if not names:
+            self._show(f"{function_of(frame)} has no arguments")
+
+    async def print_if_defined(self, name: str) -> bool:
+        """Print a variable, and return True, if any addressed rank has one of this name."""
+        answer = await self._view.evaluate_addressed(name)
+        if is_defined := bool(_HAS_VALUE.search(answer)):
+            self._show(answer)
+        return is_defined
 
     async def execute(self, code: str) -> None:
         """Run Python on the addressed ranks. As in a REPL, a result of None is not printed."""
@@ -261,8 +294,7 @@ class InspectCommands:
                 now = str(error)
             if now != before:
                 self._displays[expression] = now
-                separator = "\n  " if "\n" in now else " "
-                self._show(f"display {expression}:{separator}" + now.replace("\n", separator))
+                self._show(with_title(f"display {expression}:", now))
 
     async def status(self, argument: str) -> None:
         self._show(
@@ -270,8 +302,8 @@ class InspectCommands:
         )
 
 
-def _place(frame: Json) -> str:
-    return f"{short_place(path_of(frame), frame['line'])} in {frame['name']}"
+def _place(frame: Json, name: str = "") -> str:
+    return f"{place_in_package(path_of(frame), frame['line'])} in {name or frame['name']}"
 
 
 def _in_one_line(text: str) -> str:

@@ -25,9 +25,9 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from distdebug.dap.client import CommandError
 from distdebug.display.screen import Screen, size_of
 from distdebug.host.keyboard import Keyboard
+from distdebug.model import commands
 from distdebug.model.streams import STDIN
 from distdebug.model.writing import is_out_of_space
-from distdebug.terminal import commands
 from distdebug.terminal.pastes import Pastes
 from distdebug.terminal.plain_reader import TOO_LONG
 from distdebug.terminal.view import View

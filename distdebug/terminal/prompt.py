@@ -11,9 +11,10 @@ from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
 from distdebug.display.screen import Screen
 from distdebug.host.keyboard import Keyboard
+from distdebug.model import commands
 from distdebug.model.errors import UsageError
 from distdebug.model.printable import printable
-from distdebug.terminal import commands
+from distdebug.model.python_text import is_python
 from distdebug.terminal.breakpoints import Breakpoints
 from distdebug.terminal.inspect_commands import InspectCommands
 from distdebug.terminal.plain_reader import EndlessInput, is_command, read_command
@@ -64,11 +65,12 @@ class Prompt:
             self._screen.say(self._exit_message)
 
     def interrupt(self) -> None:
-        """Handle Ctrl-C outside the line editor: pause the job, or cancel the running command."""
+        """Handle Ctrl-C outside the line editor: pause the job, or interrupt the command."""
         self._screen.note_echo()
         if self._control.is_waiting:
             self._control.pause()
         elif self._running is not None:
+            self._connection.tell("distdebugInterrupt")
             self._running.cancel()
 
     async def _command_loop(self) -> None:
@@ -87,11 +89,12 @@ class Prompt:
         while not self._is_leaving and (line := await read()) is not None:
             if not line.strip() and self._keyboard.is_terminal:
                 line = last
-            if is_command(line):
-                command, argument = commands.parse(line)
+            for text in filter(is_command, commands.split(line)) if is_command(line) else ():
+                command, argument = commands.parse(text)
                 # When Enter repeats `l`, the listing goes on from where it ended.
-                last = "l" if command is commands.BY_NAME["l"] else line
-                await self._run_command(command, argument)
+                last = "l" if command is commands.BY_NAME["l"] and text == line else line
+                if not await self._run_command(command, argument, text.strip()) or self._is_leaving:
+                    break
         if not self._is_leaving:
             await self.detach("")
 
@@ -125,40 +128,46 @@ class Prompt:
             await self.quit("")
             return None
 
-    async def _run_command(self, command: commands.Command, argument: str) -> None:
-        part, _, method = command.action.partition(".")
-        if argument and not command.arguments and method != "restart":
-            self._show(
-                f"*** `{command.usage}` takes no argument; for Python, start the line with !"
-            )
-            return
-        if part == "launcher":
-            work = self._pass_on(command, method, argument)
-        else:
-            work = getattr(self if part == "prompt" else getattr(self, f"_{part}"), method)(
-                argument
-            )
-        running = self._running = asyncio.create_task(work)
+    async def _run_command(self, command: commands.Command, argument: str, text: str) -> bool:
+        """Returns False if the user has interrupted the command."""
+        running = self._running = asyncio.create_task(self._carry_out(command, argument, text))
         try:
             await asyncio.wait([running])
         finally:
             running.cancel()
         if running.cancelled():
-            self._show("*** not waiting for that answer; a rank may still be working on it")
+            self._show("*** interrupted; a rank that is inside a native call finishes that first")
         elif isinstance(error := running.exception(), CommandError):
             self._show(f"*** {error}")
         else:
             running.result()
+        return not running.cancelled()
 
-    async def _pass_on(self, command: commands.Command, name: str, argument: str) -> None:
+    async def _carry_out(self, command: commands.Command, argument: str, text: str) -> None:
+        part, _, method = command.action.partition(".")
+        if argument and not command.arguments and method != "restart":
+            raise CommandError(
+                f"`{command.usage}` takes no argument; for Python, start the line with !"
+            )
+        if command.yields and not argument and await self._inspect.print_if_defined(text):
+            return
+        if method == "pass_on":
+            await self._pass_on(command, argument)
+        else:
+            await getattr(self if part == "prompt" else getattr(self, f"_{part}"), method)(argument)
+
+    async def _pass_on(self, command: commands.Command, argument: str) -> None:
         """Have the launcher run one of its console commands, and print the answer."""
-        if not argument:
-            raise CommandError(f"write `{command.usage}`")
+        if not (argument or command.arguments.startswith("[")):
+            raise CommandError(f"write `{command.usage.partition(' [')[0]}`")
         # Add parentheses, since the launcher takes `compare -x` for a subtraction.
-        is_expression = command.arguments == "EXPR" and argument[0] in "+-*"
-        self._show(
-            await self._view.evaluate(f"{name} " + (f"({argument})" if is_expression else argument))
-        )
+        if (
+            command.arguments.startswith("EXPR")
+            and is_python(f"x {argument}")
+            and argument[0] not in "(["
+        ):
+            argument = f"({argument})"
+        self._show(await self._view.evaluate(f"{command.console} {argument}"))
 
     # Commands
 
@@ -166,14 +175,8 @@ class Prompt:
         self._show(commands.help_on(argument))
 
     async def libraries(self, argument: str) -> None:
-        if argument not in ("on", "off"):
-            raise CommandError("write `libraries on` or `libraries off`")
-        await self._connection.call("distdebugSettings", justMyCode=argument == "off")
-        await self._breakpoints.place_all()
-        self._view.focus(self._view.thread)
-        self._show(
-            f"steps and breakpoints {'reach' if argument == 'on' else 'skip'} installed code"
-        )
+        await self._pass_on(commands.BY_NAME["libraries"], argument)
+        self._view.focus(self._view.thread)  # the stack may have other frames now
 
     async def quit(self, argument: str) -> None:
         await (self.kill if self._owns_job else self.detach)(argument)

@@ -10,16 +10,19 @@ from collections.abc import Callable
 
 from distdebug.dap.client import CommandError
 from distdebug.dap.framing import Json
-from distdebug.model.ranks import as_count
+from distdebug.model.ranks import as_count, format_ranks
 from distdebug.terminal import scopes
 from distdebug.terminal.breakpoints import Breakpoints
 from distdebug.terminal.inspect_commands import InspectCommands
-from distdebug.terminal.view import View, path_of
+from distdebug.terminal.view import View, function_of, path_of, with_title
 
 _PAUSE_SECONDS = 2.5
 _STRAGGLERS_SECONDS = 5.0
-# Reads the return value that debugpy saved. A method's key starts with the name of its class.
-_RETURNED = "[v for k, v in __pydevd_ret_val_dict.items() if k.split('.')[-1] == {!r}][-1]"
+# These read the return values that debugpy has saved. A method's key starts with its class. The
+# value of a module's forward may be saved under the name of torch's function that calls it.
+_NAME = "k.split('.')[-1].replace('_wrapped_call_impl', 'forward')"
+_RETURNED = f"[v for k, v in __pydevd_ret_val_dict.items() if {_NAME} == {{!r}}][-1]"
+_HAVE_RETURNED = f"' '.join({_NAME} for k in __pydevd_ret_val_dict if not k.endswith('__'))"
 
 
 class RunCommands:
@@ -42,6 +45,8 @@ class RunCommands:
         self._pause_wanted = asyncio.Event()
         self._unreported: list[int] = []  # threads whose stops have not been printed yet
         self._new_stop = asyncio.Event()
+        self._any_stop = asyncio.Event()
+        self._returned_from = ""  # the function that the last command, `r`, has left
         self._new_run = asyncio.Event()
         self._is_idle = False  # the job is between runs, under --watch
         self._stops_itself = False  # the first stop came from breakpoint() or a crash
@@ -62,6 +67,7 @@ class RunCommands:
             view.stops[thread], view.is_restarting = body, False
             self._unreported.append(thread)
             self._new_stop.set()
+            self._any_stop.set()
             if takes_focus:
                 self._has_stopped.set()
         elif event == "distdebugHang" and (body["kind"] == "deadlock" or self._is_scripted):
@@ -121,15 +127,81 @@ class RunCommands:
         await self._move(*["stepOut"] * self._view.depth, "next")
 
     async def step_out(self, argument: str) -> None:
-        function = (await self._view.frame())["name"]
+        function = function_of(await self._view.frame())
         if await self._move(*["stepOut"] * (self._view.depth + 1)):
-            answer = await self._view.evaluate_addressed(_RETURNED.format(function))
+            self._returned_from = function
             # debugpy also notes None when the function has raised.
-            if not re.search(
-                r"^ranks? [\d,-]+: (None$|NameError|IndexError)", answer, re.MULTILINE
-            ):
-                separator = "\n  " if "\n" in answer else " "
-                self._show(f"{function} returned:{separator}" + answer.replace("\n", separator))
+            answer = await self._returned(function)
+            if answer and not re.search(r"^ranks? [\d,-]+: None$", answer, re.MULTILINE):
+                self._show(with_title(f"{function} returned:", answer))
+
+    async def show_returned(self, argument: str) -> None:
+        """After `r`, show that function's value. Otherwise, those of the calls stepped over."""
+        names = [self._returned_from]
+        if not self._returned_from:
+            with contextlib.suppress(CommandError):
+                names = (
+                    await self._view.evaluate(_HAVE_RETURNED, format={"rawString": True})
+                ).split()
+        answers = {
+            name: answer for name in names if name and (answer := await self._returned(name))
+        }
+        if not answers:
+            raise CommandError("no call has returned to this frame during a step; try `r`")
+        for name, answer in answers.items():
+            self._show(with_title(f"{name} returned:", answer))
+
+    async def _returned(self, function: str) -> str:
+        answer = await self._view.evaluate_addressed(_RETURNED.format(function))
+        is_missing = re.search(r"^ranks? [\d,-]+: (NameError|IndexError)", answer, re.MULTILINE)
+        return "" if is_missing else answer
+
+    async def jump(self, argument: str) -> None:
+        """Jump on the focused rank, and on the addressed ranks that are stopped on its line."""
+        view = self._view
+        frame, line = await view.frame(), as_count(argument)
+        if line is None:
+            raise CommandError("write `jump LINE`")
+        if view.depth:
+            raise CommandError("only the innermost frame can jump; `d` goes back to it")
+        lines = scopes.statement_lines(
+            scopes.read(path_of(frame)), function_of(frame), frame["line"]
+        )
+        if line not in lines:
+            known = f"those are on lines {format_ranks(lines)}" if lines else "it has none"
+            raise CommandError(
+                f"no statement of {function_of(frame)} begins on line {line}; {known}"
+            )
+        threads = [view.thread]
+        for thread in sorted({view.thread_of(rank) for rank in view.addressed} & view.stops.keys()):
+            top = (await view.stack(thread))[:1]
+            if thread != view.thread and [(path_of(f), f["line"]) for f in top] == [
+                (path_of(frame), frame["line"])
+            ]:
+                threads.append(thread)
+        self.is_waiting = True
+        try:
+            for thread in threads:
+                await self._jump(thread, frame["source"], line)
+        finally:
+            view.focus(threads[0])
+            self.is_waiting = False
+        await self._tell(with_source=True)
+
+    async def _jump(self, thread: int, source: Json, line: int) -> None:
+        call, before = self._view.connection.call, self._view.stops.get(thread)
+        (target,) = (await call("gotoTargets", source=source, line=line))["targets"]
+        try:
+            await call("goto", threadId=thread, targetId=target["id"])
+        except CommandError:
+            raise CommandError(
+                f"rank {self._view.rank_of(thread)} cannot jump there. Python jumps only from the "
+                "start of a line, which `n` reaches, and never into a loop or a `with` block"
+            ) from None
+        with contextlib.suppress(asyncio.TimeoutError):
+            while self._view.stops.get(thread, before) is before:
+                self._any_stop.clear()
+                await asyncio.wait_for(self._any_stop.wait(), _STRAGGLERS_SECONDS)
 
     async def until(self, argument: str) -> None:
         frame = await self._view.frame()
@@ -140,13 +212,15 @@ class RunCommands:
             raise CommandError(
                 f"line {target} is not after this one; use `tbreak {target}` and `c`"
             )
-        lines = scopes.statement_lines(scopes.read(path_of(frame)), frame["name"], frame["line"])
+        lines = scopes.statement_lines(
+            scopes.read(path_of(frame)), function_of(frame), frame["line"]
+        )
         await self._breakpoints.before_moving(path_of(frame), (n for n in lines if n >= target))
         await self._move(*["stepOut"] * (self._view.depth + 1), is_prepared=True)
 
     async def _move(self, *commands: str, is_prepared: bool = False) -> bool:
         """Send each DAP request and wait for its stop. Return whether every step ran to its end."""
-        view = self._view
+        view, self._returned_from = self._view, ""
         if self._is_idle:
             raise CommandError("the run has ended; save a source file, or type `restart`")
         if not is_prepared:

@@ -24,11 +24,15 @@ def read(path: str) -> str:
     return text
 
 
+def line_count(text: str) -> int:
+    return text.removesuffix("\n").count("\n") + 1
+
+
 def extent(text: str, function: str, line: int) -> tuple[int, int]:
     """Return the first and last line of the function that runs `line`, or else of the file."""
     scope = _running(text, function, line)
     if isinstance(scope, ast.Module):
-        return 1, text.removesuffix("\n").count("\n") + 1
+        return 1, line_count(text)
     return min(node.lineno for node in (scope, *scope.decorator_list)), scope.end_lineno or line
 
 
@@ -43,16 +47,23 @@ def statement_lines(text: str, function: str, line: int) -> list[int]:
     return sorted(lines)
 
 
-def entry_lines(text: str, name: str = "", defined_at: int = 0) -> dict[str, int]:
-    """Find the functions that are called `name`, or whose definition starts at line `defined_at`.
+def parameters(text: str, function: str, line: int) -> list[str]:
+    scope = _running(text, function, line)
+    if isinstance(scope, (ast.Module, ast.ClassDef)):
+        return []
+    given = scope.args
+    every = (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg)
+    return [parameter.arg for parameter in every if parameter]
+
+
+def entry_lines(text: str, name: str) -> dict[str, int]:
+    """Find the functions that are called `name`.
 
     Returns the line of each one's first statement, by its qualified name.
     """
     found = {}
     for full_name, node in _definitions(_parse(text), ""):
-        starts = {item.lineno for item in (node, *node.decorator_list)}
-        is_wanted = defined_at in starts or f".{full_name}".endswith(f".{name}")
-        if is_wanted and not isinstance(node, ast.ClassDef):
+        if f".{full_name}".endswith(f".{name}") and not isinstance(node, ast.ClassDef):
             has_docstring = ast.get_docstring(node) is not None and len(node.body) > 1
             found[full_name] = node.body[has_docstring].lineno
     return found

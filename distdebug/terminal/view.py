@@ -6,6 +6,7 @@ import re
 
 from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
+from distdebug.model.commands import ON_RANKS
 from distdebug.model.process_id import ProcessId, Role
 from distdebug.model.ranks import format_ranks, name_ranks
 
@@ -92,7 +93,20 @@ class View:
     async def evaluate_addressed(self, code: str, **options: object) -> str:
         if self.is_restarting:
             raise CommandError("the new run has not stopped yet; `c` waits for its first stop")
+        if ON_RANKS.fullmatch(code):
+            return await self.evaluate(code, **options)
         return await self.evaluate(f"{format_ranks(self.addressed)}: {code}", **options)
+
+
+def function_of(frame: Json) -> str:
+    """The name of a frame's function, without the module that the frame's name may show."""
+    return str(frame.get("distdebugFunction", frame["name"]))
+
+
+def with_title(title: str, answer: str) -> str:
+    """Put an answer after its title, or under the title if it has several lines."""
+    separator = "\n  " if "\n" in answer else " "
+    return title + separator + answer.replace("\n", separator)
 
 
 def path_of(frame: Json) -> str:

@@ -2,14 +2,8 @@
 
 import pytest
 
-from distdebug.diagnosis.differences import (
-    MAX_LISTED,
-    Gap,
-    compare,
-    describe,
-    report_on_module,
-    summarize,
-)
+from distdebug.diagnosis.differences import Gap, compare
+from distdebug.diagnosis.differences_text import MAX_LISTED, describe, report_on_module, summarize
 from distdebug.model.leaves import BUFFER, GRADIENT, MODE, PARAMETER, UNPLACED, Leaf
 
 

@@ -37,7 +37,7 @@ def test_one_changed_element_changes_one_digest(torch, dtype):
     before = torch.zeros(12, dtype=getattr(torch, dtype))
     after = before.clone()
     after[7] = 1
-    pairs = zip(numerics.digests(before, math.inf), numerics.digests(after, math.inf), strict=True)
+    pairs = zip(*(numerics.digests(each, math.inf).chunks for each in (before, after)), strict=True)
     assert [a == b for a, b in pairs] == [True, False, True]
 
 

@@ -31,6 +31,15 @@ def for_debugpy(point: Json, bind: Callable[[str], str] = str) -> Json:
     return point
 
 
+def merged(points: list[Json]) -> Json:
+    """One breakpoint for several on a line. If one logs or counts hits, only the last can work."""
+    if len(points) == 1 or any(p.get("logMessage") or p.get("hitCondition") for p in points):
+        return points[-1]
+    conditions = [point.get("condition", "").strip() for point in points]
+    either = " or ".join(f"({condition}\n)" for condition in conditions) if all(conditions) else ""
+    return {**points[-1], "condition": either}
+
+
 def _hit_condition(text: str) -> str:
     if _HITS in text and is_python(text.replace(_HITS, "1"), "eval"):
         return text

@@ -27,6 +27,7 @@ _TYPES: dict[str, Any] = {
     **{name: [dict] for name in ["breakpoints", "pathMappings", "rules"]},
     "clientOS": re.compile("(windows|win|unix)?", re.IGNORECASE),
     "debugOptions": [str],
+    "distdebugPackages": [str],
     "exceptionOptions": [
         {"breakMode": _BREAK_MODE, "distdebugDetails": dict, "path": [{"names": [str]}]}
     ],
@@ -40,6 +41,7 @@ _VIEWER_TYPES = {
 # In a dotted name, only the last part is required.
 _REQUIRED = {
     "completions": "column text",
+    "distdebugPlace": "expression",
     "evaluate": "expression",
     "exceptionInfo": "threadId",
     "getArray": "frameId variableName",

@@ -11,6 +11,7 @@ _RANK_SETTINGS = (
     "breakOnSystemExitZero",
     "clientOS",
     "debugStdLib",
+    "distdebugPackages",
     "django",
     "flask",
     "jinja",

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from distdebug.dap.framing import Json
 from distdebug.diagnosis import differences
+from distdebug.diagnosis.differences_text import MAX_LISTED, describe, summarize
 from distdebug.model.ranks import name_ranks
-from distdebug.mux.console.compare import ALONE, Comparer, Frames
+from distdebug.mux.console.compare import Comparer, Frames
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target.ids import StaleId
@@ -66,19 +67,22 @@ class AcrossRanks:
             return {"variables": await self._by_rank(frames, row)}
         self._shown = (thread, stop, {key.rank for key in frames})
         if len(frames) < 2:
-            return {"variables": [read_only("(nothing to compare)", ALONE)]}
+            return {
+                "variables": [read_only("(nothing to compare)", self._comparer.why_alone(frames))]
+            }
         found, ranks = await self._comparer.locals(frames)
         if self._stepping.stops.get(thread) is not stop:
             raise StaleId
         among = f" (among {name_ranks(ranks)})" if len(ranks) < self._world_size else ""
         places = {stop.place for key, stop in self._stepping.stops.items() if key in frames}
-        listed = []
+        elsewhere = self._comparer.apart(frames)
+        listed = [read_only("(where)", elsewhere)] if elsewhere else []
         for name, findings in found.items():
-            parts = differences.by_suspicion(findings)[: differences.MAX_LISTED]
-            differing = tuple((name + f.path, differences.describe(f)) for f in parts if f.path)
+            parts = differences.by_suspicion(findings)[:MAX_LISTED]
+            differing = tuple((name + f.path, describe(f)) for f in parts if f.path)
             number = self._inspection.references.issue(thread, _Row(row.frame, name, differing))
             apart = " (the ranks are on different lines)" if parts and len(places) > 1 else ""
-            listed.append(read_only(name, differences.summarize(findings) + among + apart, number))
+            listed.append(read_only(name, summarize(findings) + among + apart, number))
         return {"variables": listed}
 
     def rank_stopped(self, rank: int) -> None:

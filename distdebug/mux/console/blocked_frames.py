@@ -65,9 +65,11 @@ class BlockedFrames:
 
     def note_on(self, thread: ThreadKey, like: FrameRef | None) -> str:
         """Describe a rank's wait, and name its function if that is not the selected one."""
-        function = self._frame_like(thread, like)[1].function
-        wait = str(self.wait_of(thread))
-        return wait if like is None or like.function == function else f"in {function}, {wait}"
+        function, wait = self._frame_like(thread, like)[1].function, str(self.wait_of(thread))
+        return wait if self.is_in(thread, like) else f"in {function}, {wait}"
+
+    def is_in(self, thread: ThreadKey, like: FrameRef | None) -> bool:
+        return like is None or like.function == self._frame_like(thread, like)[1].function
 
     async def scopes(self, arguments: Json) -> Json:
         thread, frame = self._inspection.frame(arguments["frameId"])

@@ -1,130 +1,133 @@
-"""The debug console: expressions on one rank or on many, and distdebug's own commands."""
+"""The debug console: runs the commands of model/commands.py, and passes on all other text."""
 
 from __future__ import annotations
 
-import asyncio
 import re
-from collections.abc import Awaitable, Callable, Mapping, Set
+from collections.abc import Awaitable, Callable, Set
+from typing import Protocol
 
 from distdebug.dap.framing import Json
 from distdebug.diagnosis.status_text import in_full
+from distdebug.model import commands, meshes, user_code
 from distdebug.model.errors import UsageError
-from distdebug.model.leaves import GUARD_MARK
-from distdebug.model.process_id import ProcessId
 from distdebug.model.python_text import is_python
-from distdebug.model.ranks import group_ranks, name_ranks, parse_ranks
-from distdebug.mux.console.blocked_frames import BlockedFrames
+from distdebug.model.ranks import format_ranks, name_ranks, parse_ranks
+from distdebug.mux.console import arguments as command_arguments
 from distdebug.mux.console.compare import Comparer
-from distdebug.mux.console.frame_calls import FrameCalls
-from distdebug.mux.console.watches import Row, Watches
-from distdebug.mux.stepping.effects import ThreadKey
+from distdebug.mux.console.expressions import Expressions, as_answer
+from distdebug.mux.console.module_breakpoints import ConsoleBreakpoints, Places
+from distdebug.mux.console.watches import Watches
 from distdebug.mux.stepping.rules import SteppingRules
-from distdebug.mux.target.ids import StaleId
-from distdebug.mux.target.inspection import FrameRef, Inspection
-from distdebug.mux.target.link import DEADLINE_SECONDS, NoAnswer, RankLink, Refusal, Reply
-from distdebug.mux.target.threads import Threads
+from distdebug.mux.target.inspection import Inspection
+from distdebug.mux.target.link import Refusal
 
-MANY_RANKS_DEADLINE_SECONDS = 10.0
-HELP = """\
-all: EXPR      evaluate on all stopped ranks at once, so that a collective works
-1,3: EXPR      evaluate on these ranks
-compare EXPR   say which ranks' values differ; of a module, every parameter, buffer and gradient
-gather EXPR    show the whole of a DTensor
-layout EXPR    draw which rank holds which part
-lockstep off   step the focused rank alone
-lockstep on    step ranks together again
-debug 2        add ranks to the session: 2, 0,3-5 or all
-distdebug status   say what every rank is doing, and why the job waits
-RANK, LOCAL_RANK and WORLD_SIZE can be used here, in conditions and in logpoints."""
+_FOR_WATCHES = ("compare", "gather", "layout")  # these change nothing, so a watch can repeat them
+_IS_IMPORTABLE = (
+    "{0!r} in __import__('sys').modules or "
+    "__import__('importlib.util').util.find_spec({0!r}) is not None"
+)
 
-# No text that these patterns match is a Python expression, so they hide no variable.
-_ON_RANKS = re.compile(r"\s*(all|\d[\d,\- ]*):(?!=)\s*(.*)", re.DOTALL)
-_COMMAND = re.compile(r"\s*(lockstep|debug|help) +(\w[\w,\- ]*?)\s*")
-_ON_VALUE = re.compile(r"\s*(compare|gather|layout)\s+(\S.*)", re.DOTALL)
-_REFUSED = re.compile(r"^(?:distdebug\.)?Refused: (.*)", re.MULTILINE)
-_PYTHON_WORDS = re.compile(r"(and|or|if|in|is|not)\b")
+
+class Controlled(Protocol):
+    """What the console's commands need from the session."""
+
+    addressed: frozenset[int] | None  # the ranks that run the console's Python; None for the focus
+    console_breakpoints: ConsoleBreakpoints
+
+    async def debug_package(self, name: str) -> None: ...
+
+    async def change_settings(self, arguments: Json) -> Json: ...
 
 
 class ConsoleCommands:
-    """Owns the `evaluate` request: runs the text as a command, or on the ranks that it names."""
+    """Owns the `evaluate` request: runs the text as a command, or else as Python."""
 
     def __init__(
         self,
-        links: Mapping[ProcessId, RankLink],
+        session: Controlled,
         inspection: Inspection,
-        frame_calls: FrameCalls,
+        expressions: Expressions,
         comparer: Comparer,
-        blocked: BlockedFrames,
+        places: Places,
         watches: Watches,
-        threads: Threads,
         stepping: SteppingRules,
         world_size: int,
         add_ranks: Callable[[Set[int]], None],
         status: Callable[[], Awaitable[Json]],
-        say: Callable[[str], None],
     ) -> None:
-        self._links = links
+        self._session = session
         self._inspection = inspection
-        self._frame_calls = frame_calls
+        self._expressions = expressions
         self._comparer = comparer
-        self._blocked = blocked
+        self._places = places
         self._watches = watches
-        self._threads = threads
         self._stepping = stepping
         self._world_size = world_size
         self._add_ranks = add_ranks
         self._status = status
-        self._say = say
 
-    async def evaluate(self, arguments: Json) -> Json:
-        text, context = arguments["expression"], arguments.get("context")
-        if text.split() == ["distdebug", "status"]:
-            return self._fitted(_text("\n".join(in_full(await self._status()))), arguments)
+    async def evaluate(self, request: Json) -> Json:
         try:
-            command = _COMMAND.fullmatch(text)
-            if command and context in ("repl", None) and not _PYTHON_WORDS.match(command[2]):
-                return _text(self._command(command[1], command[2]))
-            if context != "hover" and (prefixed := _ON_RANKS.fullmatch(text)):
-                return await self._on_ranks(prefixed[1], prefixed[2], arguments)
+            return await self._evaluate(request["expression"], request.get("context"), request)
         except UsageError as error:
             raise Refusal(str(error)) from None
-        on_value = _ON_VALUE.fullmatch(text)
-        # `compare - 1` and `layout = 2` are about the script's own variables.
-        if (
-            on_value
-            and context != "hover"
-            and (on_value[2][0] in "([" or not is_python(text.strip()))
-        ):
-            answer = await self._on_value(on_value[1], on_value[2], arguments)
-            return self._fitted(answer, arguments)
-        try:
-            return await self._on_focus(arguments)
-        except Refusal as error:
-            if context == "repl" and text.strip() in ("compare", "gather", "layout"):
-                raise Refusal(f"write an expression after `{text.strip()}`") from error
-            raise
 
-    def _fitted(self, answer: Json, arguments: Json) -> Json:
-        if arguments.get("context") != "watch":
+    async def _evaluate(self, text: str, context: str | None, request: Json) -> Json:
+        is_typed = context in ("repl", None)
+        if text.split() == ["distdebug", "status"]:
+            return self._fitted(as_answer("\n".join(in_full(await self._status()))), request)
+        if context != "hover" and (prefixed := commands.ON_RANKS.fullmatch(text)):
+            if not prefixed[2].strip():
+                raise Refusal(f"write an expression after `{prefixed[1]}:`")
+            ranks = await self._select(prefixed[1])
+            return await self._expressions.on_ranks(ranks, {**request, "expression": prefixed[2]})
+        command, argument = commands.parse_in_console(text)
+        if command and (is_typed or (context != "hover" and command.console in _FOR_WATCHES)):
+            if not argument and text.strip() != "break":
+                try:  # a variable of the script's comes before a command
+                    return await self._expressions.on_focus(request)
+                except Refusal:
+                    if not is_typed:
+                        raise
+            answer = await getattr(self, f"_{command.console}")(argument, request)
+            return self._fitted(as_answer(answer) if isinstance(answer, str) else answer, request)
+        if is_typed and self._session.addressed is not None:
+            return await self._expressions.on_ranks(self._session.addressed, request)
+        return await self._expressions.on_focus(request)
+
+    def _fitted(self, answer: Json, request: Json) -> Json:
+        if request.get("context") != "watch":
             return answer
-        return self._watches.folded(self._selected(arguments)[0], answer)
+        return self._watches.folded(self._inspection.selected(request)[0], answer)
 
-    async def _on_focus(self, arguments: Json) -> Json:
-        thread, like = self._selected(arguments)
-        if self._blocked.wait_of(thread):
-            return _text(await self._blocked.evaluate(thread, like, arguments))
-        thread, frame = await self._inspection.frame_for(arguments.get("frameId"))
-        return await self._evaluate_in(thread, frame, arguments, DEADLINE_SECONDS)
+    async def _select(self, text: str) -> frozenset[int]:
+        if "=" not in text:
+            return parse_ranks(text, self._world_size)
+        return meshes.select(text, {r["rank"]: r["mesh"] for r in (await self._status())["ranks"]})
 
-    def _command(self, name: str, argument: str) -> str:
-        if name == "debug":
-            ranks = parse_ranks(argument, self._world_size)
-            if not (new := ranks - self._debugged()):
-                return f"{name_ranks(ranks, 'is', 'are')} already in the session"
-            self._add_ranks(new)
-            return f"adding {name_ranks(new)} to the session"
-        if name == "help":
-            return HELP
+    # The commands. Each takes its argument and the `evaluate` request.
+
+    async def _help(self, argument: str, request: Json) -> str:
+        return commands.help_in_console()
+
+    async def _debug(self, argument: str, request: Json) -> str:
+        ranks = await self._select(argument)
+        if not (new := ranks - self._expressions.debugged):
+            return f"{name_ranks(ranks, 'is', 'are')} already in the session"
+        self._add_ranks(new)
+        return f"adding {name_ranks(new)} to the session"
+
+    async def _ranks(self, argument: str, request: Json) -> str:
+        if argument:
+            self._session.addressed = None if argument == "focus" else await self._select(argument)
+        if (ranks := self._session.addressed) is None:
+            return "the console's Python runs on the focused rank"
+        return (
+            f"the console's Python runs on {name_ranks(ranks)}, as after `{format_ranks(ranks)}:`; "
+            "`ranks focus` ends that"
+        )
+
+    async def _lockstep(self, argument: str, request: Json) -> str:
         if argument not in ("on", "off"):
             raise Refusal("write `lockstep on` or `lockstep off`")
         self._stepping.set_lockstep(argument == "on")
@@ -132,123 +135,69 @@ class ConsoleCommands:
             return "a step moves every rank that is stopped on the focused rank's line"
         return "a step moves the focused rank alone; `lockstep on` returns to lock-step"
 
-    async def _on_ranks(self, rank_set: str, expression: str, arguments: Json) -> Json:
-        ranks = parse_ranks(rank_set, self._world_size)
-        if not expression.strip():
-            raise Refusal(f"write an expression after `{rank_set}:`")
-        arguments = {**arguments, "expression": expression}
-        focus, like = self._selected(arguments)
-        async with self._frame_calls.together:
-            frames = await self._inspection.frames_like(focus, like, ranks)
-            guard = self._frame_calls.open_guard({key.rank for key in frames})
-            results = await asyncio.gather(
-                *(self._answer(key, frame, arguments, guard) for key, frame in frames.items())
+    async def _libraries(self, argument: str, request: Json) -> str:
+        if not argument:
+            raise Refusal(
+                "write `libraries on`, `libraries off`, or `libraries` and a package's name"
             )
-        bodies = dict(zip((key.rank for key in frames), results, strict=True))
-        answers = {rank: str(body["result"]) or "None" for rank, body in bodies.items()}
-        for rank in {key.rank for key in self._stepping.stops} & ranks - answers.keys():
-            answers[rank] = "stopped, but shows no frame of your code"
-        # A rank that is not debugged runs an expression only if the user has chosen it.
-        others = (ranks - answers.keys()) & {*self._debugged(), focus.rank}
-        waiting = filter(self._blocked.wait_of, map(ThreadKey.main, others))
-        waits = {key.rank: self._blocked.note_on(key, like) for key in waiting}
-        texts = await asyncio.gather(*(self._read(rank, like, arguments) for rank in waits))
-        answers.update({r: f"{text}  ({waits[r]})" for r, text in zip(waits, texts, strict=True)})
-        for rank in ranks - answers.keys():
-            answers[rank] = f"not stopped ({self._threads.state(rank) or 'running'})"
-        groups = group_ranks(dict(sorted(answers.items())))
-        lines = [f"{name_ranks(group)}: {answer}" for answer, group in groups.items()]
-        if any("..." in answer and len(group) > 1 for answer, group in groups.items()):
-            lines.append("(shortened values that read the same may still differ)")
-        if arguments.get("context") != "watch":
-            return _text("\n".join(lines))
-        rows = [
-            Row(f"rank {rank}", answer, bodies.get(rank, {}).get("variablesReference", 0))
-            for rank, answer in sorted(answers.items())
-        ]
-        return self._watches.with_children(focus, "\n".join(lines), rows)
+        if argument in ("on", "off"):
+            more: Json = {"distdebugPackages": []} if argument == "off" else {}
+            await self._session.change_settings({"justMyCode": argument == "off", **more})
+            return f"steps and breakpoints {'reach' if argument == 'on' else 'skip'} installed code"
+        top = user_code.package_name(argument).partition(".")[0]
+        question = {**request, "expression": _IS_IMPORTABLE.format(top), "context": "watch"}
+        if (await self._expressions.on_focus(question))["result"] != "True":
+            raise Refusal(f"the ranks' Python has no package {top}; give the name that you import")
+        await self._session.debug_package(argument)
+        return f"{argument} now counts as your code"
 
-    async def _on_value(self, command: str, expression: str, arguments: Json) -> Json:
-        if command == "layout":
-            call = f"__import__('distdebug').layout(({expression.strip()}\n))"
-            return await self._on_focus({**arguments, "expression": call, "context": "watch"})
-        await self._inspection.frame_for(arguments.get("frameId"))  # raises if not stopped
-        focus, like = self._selected(arguments)
-        frames = await self._inspection.frames_like(focus, like)
-        if command == "gather":
-            return await self._comparer.gather(frames, focus, expression)
-        return _text(await self._comparer.compare(frames, expression))
+    async def _break(self, argument: str, request: Json) -> str:
+        if not argument:
+            return self._session.console_breakpoints.listing()
+        commas = (found.start() for found in re.finditer(",", argument))
+        end = next((n for n in commas if is_python(argument[:n], "eval")), None)
+        place, condition = (
+            argument.partition(",")[::2] if end is None else (argument[:end], argument[end + 1 :])
+        )
+        found = await self._places.find({**request, "expression": place})
+        return await self._session.console_breakpoints.add(found, condition.strip())
 
-    def _debugged(self) -> set[int]:
-        return {link.rank for link in self._links.values()}
+    async def _clear(self, argument: str, request: Json) -> str:
+        return await self._session.console_breakpoints.clear(argument)
 
-    def _selected(self, arguments: Json) -> tuple[ThreadKey, FrameRef | None]:
-        if arguments.get("frameId") is None:
-            return self._stepping.focus, None
-        return self._inspection.frame(arguments["frameId"])
+    async def _shard(self, argument: str, request: Json) -> str:
+        shards = self._comparer.shards
+        if not argument:
+            return shards.listing()
+        given = None if argument == "clear" else command_arguments.read_shard(argument)
+        frames = (await self._inspection.stopped_frames(request))[1]
+        async with self._comparer.calls_in(frames) as calls:
+            return await (shards.declare(calls, given) if given else shards.clear(calls))
 
-    async def _read(self, rank: int, like: FrameRef | None, arguments: Json) -> str:
-        try:
-            return await self._blocked.evaluate(ThreadKey.main(rank), like, arguments)
-        except Refusal as error:
-            return str(error)
+    async def _layout(self, argument: str, request: Json) -> Json:
+        call = f"__import__('distdebug').layout(({_required(argument, 'layout')}\n))"
+        if self._comparer.shards and self._inspection.selected(request)[0] in self._stepping.stops:
+            frames = (await self._inspection.stopped_frames(request))[1]
+            async with self._comparer.calls_in(frames):
+                pass  # this has applied the declarations
+        return await self._expressions.on_focus({**request, "expression": call, "context": "watch"})
 
-    async def _answer(self, thread: ThreadKey, frame: int, arguments: Json, guard: int) -> Json:
-        try:
-            return await self._evaluate_in(
-                thread, frame, arguments, MANY_RANKS_DEADLINE_SECONDS, guard
-            )
-        except NoAnswer:
-            return _text(f"no answer in {MANY_RANKS_DEADLINE_SECONDS:g} s")
-        except Refusal as error:
-            return _text(str(error).strip().splitlines()[-1])  # a traceback ends in the error
-        except StaleId:
-            return _text("no longer stopped")
+    async def _compare(self, argument: str, request: Json) -> str:
+        given = command_arguments.read(_required(argument, "compare"))
+        if given.is_cut:
+            raise Refusal("write `compare EXPR [over GROUP]`; `shard` says how parameters are cut")
+        frames = (await self._inspection.stopped_frames(request))[1]
+        return await self._comparer.compare(frames, given.subject, given.over)
 
-    async def _evaluate_in(
-        self,
-        thread: ThreadKey,
-        frame: int,
-        arguments: Json,
-        deadline: float,
-        guard: int | None = None,
-    ) -> Json:
-        def leave_guard(_: object = None) -> None:
-            if guard is not None:
-                self._frame_calls.leave_guard(guard, thread.rank)
-
-        link = self._links.get(thread.process)
-        if link is None:
-            leave_guard()
-            raise StaleId
-        expression, stop = arguments["expression"], self._stepping.stops.get(thread)
-        bound = self._inspection.bind(thread, expression)
-        if guard is not None:
-            bound += f"{GUARD_MARK}{guard}"
-        reply = link.request("evaluate", {**arguments, "expression": bound, "frameId": frame})
-        reply.add_done_callback(leave_guard)
-
-        def report_late(late: Reply) -> None:
-            answer = (late.result().get("body") or {}).get("result") or late.result().get("message")
-            self._say(f"rank {thread.rank} has now answered `{expression}`: {answer}")
-
-        try:
-            body = await link.result(reply, deadline)
-        except NoAnswer:
-            reply.add_done_callback(report_late)
-            raise
-        except Refusal as error:
-            raise _without_traceback(error) from None
-        if self._stepping.stops.get(thread) is not stop:
-            body["variablesReference"] = 0
-        return self._inspection.translate(thread, body)
+    async def _gather(self, argument: str, request: Json) -> Json:
+        given = command_arguments.read(_required(argument, "gather"))
+        if given.over and not given.is_cut:
+            raise Refusal("with `over`, say how the parts go together: `dim=D`, or `sum`")
+        focus, frames = await self._inspection.stopped_frames(request)
+        return await self._comparer.gather(frames, focus, given)
 
 
-def _without_traceback(error: Refusal) -> Refusal:
-    """Keep only the reason for a refused collective: torch's frames are of no use to the user."""
-    found = _REFUSED.search(str(error))
-    return Refusal(found[1]) if found else error
-
-
-def _text(result: str) -> Json:
-    return {"result": result, "variablesReference": 0}
+def _required(argument: str, command: str) -> str:
+    if not argument:
+        raise Refusal(f"write an expression after `{command}`")
+    return argument

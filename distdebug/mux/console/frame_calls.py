@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Mapping, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Set
 from typing import Any
 
 from distdebug.dap.framing import Json
@@ -17,6 +17,7 @@ from distdebug.model.leaves import FRAME_CALL_MARK
 from distdebug.model.messages.answers import FrameOrder
 from distdebug.model.messages.from_rank import FrameCallTurn, GuardedCollective
 from distdebug.model.process_id import ProcessId
+from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.wire import Message, Reply
 from distdebug.mux.console.collective_guard import CollectiveGuard
 from distdebug.mux.stepping.effects import ThreadKey
@@ -68,6 +69,9 @@ class FrameCall:
         raise NoAnswer(f"no answer in {deadline:g} s")
 
 
+Calls = dict[int, FrameCall]  # by rank
+
+
 class FrameCalls:
     """Owns one run's open frame calls and collective guards, and routes ranks' questions."""
 
@@ -81,7 +85,7 @@ class FrameCalls:
         self.together = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def running(self, frames: Mapping[ThreadKey, int]) -> AsyncIterator[dict[int, FrameCall]]:
+    async def running(self, frames: Mapping[ThreadKey, int]) -> AsyncIterator[Calls]:
         """Take the lock `together`, start a call in each frame, and yield the calls by rank."""
         started = {}
         async with self.together:
@@ -123,3 +127,24 @@ class FrameCalls:
     def close(self) -> None:
         while self._guards:
             self._guards.popitem()[1].cancel()
+
+
+async def ask_all(
+    calls: Calls, ask: Callable[[FrameCall], Awaitable[Json]]
+) -> tuple[dict[int, Json], dict[int, str]]:
+    answers: dict[int, Json] = {}
+    failures: dict[int, str] = {}
+    outcomes = await asyncio.gather(*map(ask, calls.values()), return_exceptions=True)
+    for rank, outcome in zip(calls, outcomes, strict=True):
+        if isinstance(outcome, Refusal):
+            failures[rank] = str(outcome)
+        elif isinstance(outcome, BaseException):
+            raise outcome
+        else:
+            answers[rank] = outcome
+    return answers, failures
+
+
+def name_failures(failures: Mapping[int, str]) -> str:
+    groups = group_ranks(failures)
+    return "\n".join(f"{name_ranks(ranks)}: {failure}" for failure, ranks in groups.items())

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distdebug.dap.framing import Json
 from distdebug.model.errors import UsageError
@@ -23,6 +24,7 @@ from distdebug.mux.target.link import RankLink, Refusal, Reply
 
 COMMANDS = ("setBreakpoints", "setFunctionBreakpoints", "setExceptionBreakpoints")
 _DEADLINE_SECONDS = 5.0
+_NO_RANK = "No rank is debugged yet."
 _NO_SUCH_FILE = "Breakpoint in file that does not exist."  # debugpy's words
 # Run in a rank, this lists its working folder and its import path without Python's own folders.
 # Until the script begins, its folder is not on that path, and the script is sys.argv[1].
@@ -33,17 +35,43 @@ _LIST_FOLDERS = """(lambda os, sys: '\\n'.join(map(os.path.abspath, [
 ])))(__import__('os'), __import__('sys'))"""
 
 
+class _Point(NamedTuple):
+    """One breakpoint: as it was asked for, and its state as the editor sees it."""
+
+    wanted: Json
+    state: Json  # the id is negative for a breakpoint of the console's, which the editor lacks
+
+
 @dataclass
 class _Group:
-    """What one request set: a file's lines, the functions, or the exception filters."""
+    """What one request sets: a file's lines, the functions, or the exception filters."""
 
     command: str
     arguments: Json
-    states: list[Json]  # the breakpoints, as the editor sees them
+    editors: list[_Point] = field(default_factory=list)
+    consoles: list[_Point] = field(default_factory=list)
     answered: bool = False
-    placements: dict[tuple[ProcessId, int], Json] = field(default_factory=dict)  # by debugpy's id
+    # By debugpy's id: the states that it stands for. debugpy takes only one breakpoint a line.
+    placements: dict[tuple[ProcessId, int], list[Json]] = field(default_factory=dict)
+    sent: dict[ProcessId, dict[int, list[int]]] = field(default_factory=dict)  # ids, by line
     search: Reply | None = None  # for the job's own copy of a file that it lacks
     why_missing: str = _NO_SUCH_FILE
+
+    @property
+    def points(self) -> list[_Point]:
+        return [*self.editors, *self.consoles]
+
+    @property
+    def states(self) -> list[Json]:
+        return [point.state for point in self.points]
+
+    def by_line(self) -> dict[int, list[_Point]]:
+        """A function's breakpoint has no line, and stands under its position in the list."""
+        found: dict[int, list[_Point]] = {}
+        for number, point in enumerate(self.points):
+            is_line = self.command == "setBreakpoints"
+            found.setdefault(point.wanted["line"] if is_line else number, []).append(point)
+        return found
 
 
 class Breakpoints:
@@ -75,21 +103,46 @@ class Breakpoints:
         lines = arguments.get("lines", []) if command == "setBreakpoints" else []
         wanted = arguments.get("breakpoints") or [{"line": n} for n in lines]
         if command == "setExceptionBreakpoints":
-            wanted = []
-        states = [
-            {"id": next(self._ids), "verified": False, "message": "No rank is debugged yet."}
-            | ({"line": point["line"]} if command == "setBreakpoints" else {})
-            for point in wanted
-        ]
-        sound = [pair for pair in zip(wanted, states, strict=True) if self._check(path, *pair)]
-        if command == "setExceptionBreakpoints":
-            arguments = {"filters": [], **arguments}
-            arguments.pop("breakpoints", None)
-        else:
-            arguments = {**arguments, "breakpoints": [point for point, _ in sound]}
+            wanted, arguments = [], {"filters": [], **arguments}
+        group = self._groups.setdefault((command, path), _Group(command, arguments))
+        group.arguments = {k: v for k, v in arguments.items() if k not in ("breakpoints", "lines")}
+        points = self._with_states(wanted, group.editors, 1)
+        group.editors = [p for p in points if p.state["verified"] or self._check(path, *p)]
         self._paths.learn(path)
-        group = _Group(command, arguments, [state for _, state in sound])
-        self._groups[command, path] = group
+        await self._update(group)
+        states = [point.state for point in points]
+        return {} if command == "setExceptionBreakpoints" else {"breakpoints": states}
+
+    async def replace_own(self, path: str, wanted: list[Json]) -> str:
+        """Set the console's breakpoints in a file. Returns why the last cannot hit, if so."""
+        new = _Group("setBreakpoints", {"source": {"path": path}})
+        group = self._groups.setdefault((new.command, path), new)
+        points = group.consoles = self._with_states(wanted, group.consoles, -1)
+        await self._update(group)
+        return str(points[-1].state.get("message", "")).partition("\n")[0] if points else ""
+
+    async def retry_refused(self) -> None:
+        """Set again the breakpoints that debugpy has refused, which new settings may allow."""
+        replies = []
+        for group in self._groups.values():
+            if not all(state["verified"] for state in group.states):
+                group.sent.clear()
+                replies += [self._place(group, link) for link in self._links.values()]
+        if replies:
+            await asyncio.wait(replies, timeout=_DEADLINE_SECONDS)
+
+    def _with_states(self, wanted: list[Json], before: list[_Point], sign: int) -> list[_Point]:
+        """A breakpoint that is in place and unchanged keeps its state, and so is not sent again."""
+        kept = {str(point.wanted): point for point in before if point.state["verified"]}
+
+        def new(point: Json) -> _Point:
+            state = {"id": sign * next(self._ids), "verified": False, "message": _NO_RANK}
+            return _Point(point, state | ({"line": point["line"]} if "line" in point else {}))
+
+        return [kept.pop(str(point)) if str(point) in kept else new(point) for point in wanted]
+
+    async def _update(self, group: _Group) -> None:
+        group.answered, group.search = False, None
         self._note_places()
         if replies := [self._place(group, link) for link in self._links.values()]:
             await asyncio.wait(replies, timeout=_DEADLINE_SECONDS)
@@ -97,7 +150,6 @@ class Breakpoints:
             await asyncio.wait([group.search], timeout=_DEADLINE_SECONDS)
         self._note_places()  # again, since debugpy moves a breakpoint that is on no statement
         group.answered = True
-        return {} if command == "setExceptionBreakpoints" else {"breakpoints": states}
 
     def begin_run(self, world_size: int) -> None:
         self._world_size = world_size
@@ -106,17 +158,17 @@ class Breakpoints:
 
     def withdraw(self) -> None:
         for group in self._groups.values():
-            if "breakpoints" in group.arguments:
+            if group.command != "setExceptionBreakpoints":
                 for link in self._links.values():
                     link.request(group.command, {**group.arguments, "breakpoints": []})
 
     def place_all(self, link: RankLink) -> list[Reply]:
+        for group in self._groups.values():
+            group.sent.pop(link.process, None)
         return [self._place(group, link) for group in self._groups.values()]
 
     def ids_of(self, process: ProcessId, placements: list[int]) -> list[int]:
-        return [
-            state["id"] for n in placements if (state := self._state_of(process, n)) is not None
-        ]
+        return [s["id"] for n in placements for s in self._states_of(process, n) if s["id"] > 0]
 
     def ids_at(self, reason: str, frame: Json) -> list[int]:
         """The breakpoints at a frame, for an older debugpy that does not say which it has hit."""
@@ -125,27 +177,32 @@ class Breakpoints:
         else:
             key, field, value = ("setBreakpoints", frame["source"]["path"]), "line", frame["line"]
         group = self._groups.get(key) if reason.endswith("breakpoint") else None
-        points = zip(group.arguments["breakpoints"], group.states, strict=True) if group else ()
+        points = group.editors if group else ()
         return [state["id"] for point, state in points if {**point, **state}.get(field) == value]
 
     def changed(self, process: ProcessId, placed: Json) -> None:
-        if (state := self._state_of(process, placed.get("id", -1))) and _merge(state, placed):
+        for state in self._states_of(process, placed.get("id", -1)):
+            if _merge(state, placed):
+                self._announce(state)
+
+    def _announce(self, state: Json) -> None:
+        if state["id"] > 0:
             self._on_change(state)
 
     def _note_places(self) -> None:
         places = BreakpointPlaces({}, [])
         for (command, path), group in self._groups.items():
             if command == "setFunctionBreakpoints":
-                places.functions.extend(point["name"] for point in group.arguments["breakpoints"])
+                places.functions.extend(point.wanted["name"] for point in group.points)
             elif command == "setExceptionBreakpoints":
                 modes = [each["breakMode"] for each in group.arguments.get("exceptionOptions", [])]
                 on_raise = "raised" in group.arguments["filters"] or "always" in modes
                 places = places._replace(on_raise=on_raise)
-            elif group.states:
+            elif lines := [state["line"] for state in group.states]:
                 # The editor may be on Windows, and may have the file under a link's name.
                 paths = [re.split(r"[/\\]", each) for each in (path, os.path.realpath(path))]
                 for name in {"/".join(parts[-count:]) for parts in paths for count in (1, 2)}:
-                    places.lines.setdefault(name, []).extend(s["line"] for s in group.states)
+                    places.lines.setdefault(name, []).extend(lines)
         self.places = places
         self._on_replace()
 
@@ -160,17 +217,29 @@ class Breakpoints:
             return False
         return True
 
-    def _state_of(self, process: ProcessId, placement: int) -> Json | None:
+    def _states_of(self, process: ProcessId, placement: int) -> list[Json]:
         found = (group.placements.get((process, placement)) for group in self._groups.values())
-        return next(filter(None, found), None)
+        return next(filter(None, found), [])
 
     def _place(self, group: _Group, link: RankLink) -> Reply:
         arguments = dict(group.arguments)
         numbers = rank_names.numbers(link.rank, link.local_rank, self._world_size)
         bind = functools.partial(rank_names.bind, numbers=numbers)
-        if "breakpoints" in arguments:
+        lines, before = group.by_line(), group.sent.get(link.process)
+        now = group.sent[link.process] = {n: [p.state["id"] for p in lines[n]] for n in lines}
+        if before and lines and link.can_remove_breakpoints and group.command == "setBreakpoints":
+            arguments["distdebugRemoves"] = [
+                line for line in before if before[line] != now.get(line)
+            ]
+            lines = {
+                line: points for line, points in lines.items() if before.get(line) != now[line]
+            }
+        if group.command != "setExceptionBreakpoints":
             arguments["breakpoints"] = [
-                breakpoint_text.for_debugpy(point, bind) for point in arguments["breakpoints"]
+                breakpoint_text.for_debugpy(
+                    breakpoint_text.merged([p.wanted for p in points]), bind
+                )
+                for points in lines.values()
             ]
         if "exceptionOptions" in arguments:
             arguments["exceptionOptions"] = copy.deepcopy(arguments["exceptionOptions"])
@@ -179,14 +248,19 @@ class Breakpoints:
                     details["condition"] = bind(details["condition"])
 
         def record(reply: Reply) -> None:
-            placed = (reply.result().get("body") or {}).get("breakpoints") or []
-            for state, placement in zip(group.states, placed, strict=False):
-                group.placements[link.process, placement.get("id")] = state
+            body = reply.result().get("body") or {}
+            link.can_remove_breakpoints |= body.get("distdebugCanRemove", False)
+            for points, placement in zip(
+                lines.values(), body.get("breakpoints") or [], strict=False
+            ):
+                states = [point.state for point in points]
+                group.placements[link.process, placement.get("id")] = states
                 if placement.get("message") == _NO_SUCH_FILE:
                     group.search = group.search or self._search(group, link)
                     placement["message"] = group.why_missing
-                if _merge(state, placement) and group.answered:
-                    self._on_change(state)
+                for state in states:
+                    if _merge(state, placement) and group.answered:
+                        self._announce(state)
 
         reply = link.request(group.command, arguments)
         reply.add_done_callback(record)
@@ -199,12 +273,12 @@ class Breakpoints:
             listed = reply.result()["body"]["result"] if reply.result().get("success") else ""
             path = group.arguments["source"]["path"]
             group.why_missing = self._paths.explain_missing(path, listed.splitlines())
-            for state in group.states if self._groups[group.command, path] is group else ():
+            for state in group.states:
                 if state.get("message") == _NO_SUCH_FILE:
                     state["message"] = group.why_missing
                     self._say(group.why_missing)
                     if group.answered:
-                        self._on_change(state)
+                        self._announce(state)
 
         whole = {"context": "clipboard", "format": {"rawString": True}}
         reply = link.request("evaluate", {"expression": _LIST_FOLDERS, **whole})

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping, Set
 from typing import NamedTuple
 
 from distdebug.dap.framing import Json
+from distdebug.model.position import Position
 from distdebug.model.process_id import ProcessId
 from distdebug.model.snapshot import Frame
 from distdebug.mux.client.paths import EditorPaths
@@ -56,6 +57,7 @@ class Inspection:
         self._source_ids: dict[str, int] = {}
         self._sources: dict[int, tuple[ProcessId, int]] = {}
         self.settings: Json = {}
+        self.has_gathered = False  # so `_` may stand for a gathered tensor
 
     def expire(self, thread: ThreadKey) -> None:
         for table in (self._frames, self.references, self._jumps):
@@ -64,24 +66,54 @@ class Inspection:
     def frame(self, number: int) -> tuple[ThreadKey, FrameRef]:
         return self._frames.resolve(number)
 
+    def selected(self, request: Json) -> tuple[ThreadKey, FrameRef | None]:
+        """The thread and the frame that a request names. By default, the focused thread."""
+        if request.get("frameId") is None:
+            return self._stepping.focus, None
+        return self.frame(request["frameId"])
+
+    async def stopped_frames(self, request: Json) -> tuple[ThreadKey, dict[ThreadKey, int]]:
+        """The selected thread, which must be stopped, and each stopped rank's like frame."""
+        await self.frame_for(request.get("frameId"))
+        focus, like = self.selected(request)
+        return focus, await self.frames_like(focus, like)
+
+    def position(self, thread: ThreadKey) -> Position | None:
+        known = self._modules_of(thread).get("position")
+        return Position(*known) if known else None
+
+    def unfolded(self, thread: ThreadKey, frames: list[Json]) -> list[Json]:
+        """Drop the frames that lie between a module's call and its forward."""
+        folded = set(self._modules_of(thread).get("folded", ()))
+        return [frame for frame in frames if frame["id"] not in folded]
+
+    def _modules_of(self, thread: ThreadKey) -> Json:
+        link = self._links.get(thread.process)
+        return link.modules_of(thread) if link else {}
+
     async def stack_trace(self, arguments: Json) -> Json:
         thread = self._threads.key_of(arguments["threadId"])
         start = arguments.get("startFrame") or 0
         if thread not in self._stepping.stops:
             return self._stack_from_snapshot(thread, start, arguments.get("levels") or None)
         link = self._links[thread.process]
-        body = await self.ask(thread, "stackTrace", {**arguments, "threadId": link.id_of(thread)})
-        if not arguments.get("levels"):
-            # Without `levels`, debugpy ignores `startFrame`.
-            body["stackFrames"] = body["stackFrames"][start:]
-        self.translate_frames(thread, body["stackFrames"], start)
-        return body
+        whole = {**arguments, "threadId": link.id_of(thread), "startFrame": 0, "levels": 0}
+        stack = self.unfolded(thread, (await self.ask(thread, "stackTrace", whole))["stackFrames"])
+        frames = stack[start:][: arguments.get("levels") or None]
+        self.translate_frames(thread, frames, start)
+        return {"stackFrames": frames, "totalFrames": len(stack)}
 
     def translate_frames(self, thread: ThreadKey, frames: list[Json], start: int = 0) -> None:
         """Give debugpy's frames the editor's ids and paths. The first is at depth `start`."""
+        labels = self._modules_of(thread).get("labels", {})
         for depth, frame in enumerate(frames, start):
             source = frame.get("source") or {}
             ref = FrameRef(frame["id"], frame["name"], source.get("path", ""), depth)
+            if label := labels.get(str(frame["id"])):
+                function, space, rest = ref.function.partition(" ")  # debugpy may add a remark
+                frame.update(
+                    name=f"{function} [{label}]{space}{rest}", distdebugFunction=ref.function
+                )
             frame["id"] = self._frames.issue(thread, ref)
             # With mappings, debugpy gives a reference to each file that it has not mapped.
             is_mapped = self.paths.mappings and not source.get("sourceReference")
@@ -118,7 +150,9 @@ class Inspection:
 
     async def own_stack(self, thread: ThreadKey) -> list[Json]:
         arguments = {"threadId": self._links[thread.process].id_of(thread)}
-        frames: list[Json] = (await self.ask(thread, "stackTrace", arguments))["stackFrames"]
+        frames = self.unfolded(
+            thread, (await self.ask(thread, "stackTrace", arguments))["stackFrames"]
+        )
         if not frames:
             raise Refusal(f"rank {thread.rank} is stopped outside your code")
         return frames
@@ -191,7 +225,7 @@ class Inspection:
         link = self._links.get(thread.process)
         local_rank = link.local_rank if link else thread.rank
         numbers = rank_names.numbers(thread.rank, local_rank, self._world_size)
-        return rank_names.bind(expression, numbers)
+        return rank_names.bind(expression, numbers, self.has_gathered)
 
     async def ask(self, thread: ThreadKey, command: str, arguments: Json) -> Json:
         """Query a stopped thread. Raises StaleId if the stop ends, which voids the answer's ids."""

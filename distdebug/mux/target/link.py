@@ -11,7 +11,7 @@ from distdebug.dap.channel import Channel
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.handshake import RankInfo
 from distdebug.model.process_id import ProcessId
-from distdebug.model.wire import BACKWARD_THREAD_EVENT
+from distdebug.model.wire import BACKWARD_THREAD_EVENT, MODULES_EVENT
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 
 DEADLINE_SECONDS = 30.0
@@ -46,6 +46,8 @@ class RankLink:
         self._callers: dict[int, int] = {}  # by autograd thread: the caller of backward()
         # Each stopped thread's `stopped` event, for a session that takes over.
         self.stops: dict[int, Json] = {}
+        self.can_remove_breakpoints = False  # one by one, and not only all of a file's
+        self._modules: dict[int, Json] = {}  # by thread: the MODULES_EVENT of its latest stop
         self.reading = asyncio.create_task(self._read())
 
     @property
@@ -130,6 +132,10 @@ class RankLink:
         stopped = (number for number in self.stops if self.key_of(number) == thread)
         return next(stopped, self._main_thread if thread.id == MAIN else thread.id)
 
+    def modules_of(self, thread: ThreadKey) -> Json:
+        """What the rank has said of a stopped thread's modules. Empty if it could not tell."""
+        return self._modules.get(self.id_of(thread), {})
+
     def works_for_another(self, thread_id: int) -> bool:
         return thread_id in self._callers
 
@@ -161,6 +167,8 @@ class RankLink:
         elif message.get("type") == "event" and isinstance(body, dict) and self._is_open:
             if message["event"] == BACKWARD_THREAD_EVENT:
                 self._callers[body["threadId"]] = body["callerId"]
+            elif message["event"] == MODULES_EVENT:
+                self._modules[body["threadId"]] = body
             elif message["event"] == "continued":
                 self.stops.pop(body["threadId"], None)
             if self._on_event is not None:

@@ -12,6 +12,7 @@ from distdebug.model.snapshot import Snapshot
 from distdebug.mux.stepping.effects import MAIN, ThreadKey
 from distdebug.mux.target.link import RankLink, Refusal, Reply
 
+NOT_DEBUGGED = "not debugged"
 _DEADLINE_SECONDS = 1.0
 _MISSES_BEFORE_SILENT = 3
 
@@ -39,6 +40,7 @@ class Threads:
         self._ended: dict[int, str] = {}
         self._observed: dict[int, str] = {}
         self._misses: dict[int, int] = {}
+        self._coordinates: dict[int, str] = {}
         self.snapshots: Mapping[int, Snapshot] = {}
 
     def id_of(self, key: ThreadKey) -> int:
@@ -69,12 +71,17 @@ class Threads:
     def state(self, rank: int) -> str:
         if self._host_of(rank) is None:
             return "not joined"
-        outside = "its debugger is starting" if self._will_debug(rank) else "not debugged"
+        outside = "its debugger is starting" if self._will_debug(rank) else NOT_DEBUGGED
         default = "" if ProcessId.of_rank(rank) in self._links else outside
         return self._ended.get(rank) or self._observed.get(rank) or default
 
     def rank_moved(self, rank: int) -> None:
         self._observed.pop(rank, None)
+
+    def note_coordinates(self, rank: int, coordinates: str) -> bool:
+        """Returns whether the rank's name has changed."""
+        before, self._coordinates[rank] = self._coordinates.get(rank, ""), coordinates
+        return before != coordinates
 
     def observe(self, snapshots: Mapping[int, Snapshot], stopped: Set[int]) -> list[int]:
         """Update the ranks' states from snapshots. Return the ranks whose names have changed."""
@@ -92,7 +99,8 @@ class Threads:
                 if is_same:
                     self._observed[rank] = f"waiting in {now.blocked_in.name}, {now.where}"
         self.snapshots = snapshots
-        return [rank for rank, state in enumerate(before) if state != self.state(rank)]
+        moved = [r for r, now in snapshots.items() if self.note_coordinates(r, now.coordinates)]
+        return [r for r, state in enumerate(before) if state != self.state(r) or r in moved]
 
     async def listing(self) -> Json:
         # A rank that has not answered the last request is not waited for again.
@@ -104,7 +112,8 @@ class Threads:
         threads = []
         for rank in range(self._world_size):
             host = self._host_of(rank)
-            state = ", ".join(filter(None, [host and f"on {host}", self.state(rank)]))
+            facts = [self._coordinates.get(rank), host and f"on {host}", self.state(rank)]
+            state = ", ".join(filter(None, facts))
             threads.append(
                 {"id": rank + 1, "name": f"rank {rank}" + (f" ({state})" if state else "")}
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import importlib.util
 import os
 import signal
 import socket
@@ -33,7 +34,7 @@ from distdebug.rank.agent import (
     shutdown,
     stdin,
 )
-from distdebug.rank.c10d import last_calls, rendezvous, timeouts, waits
+from distdebug.rank.c10d import last_calls, meshes, rendezvous, timeouts, waits
 from distdebug.rank.core import (
     backward,
     channel,
@@ -47,6 +48,7 @@ from distdebug.rank.cuda import graph_capture
 from distdebug.rank.debugger import dataloader, eager, native_threads, other_debuggers, stops
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
+from distdebug.rank.modules import counts
 
 _TorchStep = tuple[bool, str, Callable[[Any], None]]  # whether it is wanted, its purpose, the step
 
@@ -124,6 +126,17 @@ def _take_breakpoint_calls(setup: RankSetup) -> None:
     os.environ["PYTHONBREAKPOINT"] = os.environ.get("PYTHONBREAKPOINT") or BREAKPOINT_HOOK
 
 
+def _debug_packages(setup: RankSetup) -> None:
+    frames.debug_packages(())
+    for name in setup.debug_packages:
+        top = name.partition(".")[0]
+        if top not in sys.modules and importlib.util.find_spec(top) is None:
+            channel.notice(
+                f"warning: --debug-package {name} has no effect, since the ranks' Python has no "
+                "such package; give the name that you import"
+            )
+
+
 def _set_up_as_launched(setup: RankSetup) -> None:
     """Do in a rank of `exec` what the environment does in a rank of `run`."""
     if setup.loopback_only:
@@ -144,6 +157,7 @@ _STEPS: list[tuple[set[str], Callable[[RankSetup], object]]] = [
     ({LAUNCHED, SPAWNED, FOUND}, lambda setup: last_calls.share_in(setup.job_folder)),
     ({FOUND, JOINED}, _take_breakpoint_calls),
     ({FOUND}, _set_up_as_launched),
+    ({LAUNCHED, SPAWNED, FOUND, JOINED}, _debug_packages),
     ({LAUNCHED, SPAWNED, FOUND, JOINED}, install_patches),
     ({SPAWNED, FOUND}, lambda _: frames.choose_main_thread()),
     # A child's patches can be older than its channel, and so could not send this.
@@ -163,6 +177,8 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
         (True, "follow destroy_process_group", destroy_group.follow),
         (True, "keep snapshots from changing torch's modes", printing.release_guard_on_time),
         (True, "follow backward", backward.follow),
+        (True, "count steps", lambda torch: counts.count_steps(torch, setup.origin == JOINED)),
+        (True, "follow device meshes", meshes.follow),
         (True, "follow CUDA graphs", graph_capture.follow),
         (True, "take over torch.distributed.breakpoint", stops.replace_torch_breakpoint),
         (

@@ -31,6 +31,7 @@ class Call:
     ended_ns: int | None = None
 
 
+count = 0  # how many calls the rank has made
 _running: dict[int, Call] = {}  # by the caller's thread
 _recent: deque[Call] = deque(maxlen=256)  # the host can be many steps ahead of its GPU
 
@@ -40,11 +41,13 @@ def follow(torch: Any) -> None:
 
 
 def _note_call(_: PatchedCall) -> Around:
+    global count
     if threading.get_ident() in _running or is_in_engine():
         return  # a nested call belongs to the outer one
     call = Call(threading.current_thread(), users_line(sys._getframe(1)), time.time_ns())
     _running[threading.get_ident()] = call
     _recent.append(call)
+    count += 1
     try:
         yield
     finally:

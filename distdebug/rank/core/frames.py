@@ -13,6 +13,7 @@ from types import FrameType
 from distdebug.model import user_code
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.snapshot import Frame
+from distdebug.rank.core import channel
 
 _OURS = PACKAGE_FOLDER + os.sep
 _CHANNEL = os.path.join(PACKAGE_FOLDER, "rank", "core", "channel.py")
@@ -72,6 +73,13 @@ def is_users(frame: FrameType) -> bool:
 @functools.lru_cache(maxsize=4096)  # this runs at each NCCL call, on several frames
 def is_users_file(file: str) -> bool:
     return user_code.is_users(file) and not (is_ours(file) or is_debugger(file))
+
+
+def debug_packages(names: Iterable[str]) -> None:
+    """Count these installed packages as the user's code, along with those of --debug-package."""
+    setup = channel.setup or channel.worker_of
+    user_code.debugged_packages = frozenset([*names, *(setup.debug_packages if setup else ())])
+    is_users_file.cache_clear()
 
 
 def is_suspended(top: FrameType | None) -> bool:

@@ -22,6 +22,7 @@ from distdebug.model.snapshot import short_place
 from distdebug.rank.core import backward, channel, frames, import_hook, shadowing, unobtrusive
 from distdebug.rank.core.patching import Around, Bracket, hidden_from_compiler, observe
 from distdebug.rank.debugger import paused_signals
+from distdebug.rank.modules import counts
 from distdebug.rank.status.reachable import reachable_code
 
 if TYPE_CHECKING:
@@ -80,6 +81,12 @@ def start(order: StartDebugger) -> None:
         with channel.degrading("stop tracing while there is no breakpoint"):
             _backend.trace_only_on_need()
             _is_prepared = True
+        if has_session:
+            with channel.degrading("step by modules"):
+                _backend.step_by_modules()
+            if channel.setup is not None:  # a DataLoader worker has no steps to count calls in
+                with channel.degrading("count the calls of modules"):
+                    counts.count_calls()
         channel.send(DebuggerStarted())
 
 

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 
 SHOWING = "showing"  # the thread is stopped, and the editor lists its values
 EXPRESSION = "expression"  # the console, a watch or a hover
@@ -22,6 +23,7 @@ class Evaluation:
     purpose: str
     source: str = ""
     guard_number: int | None = None  # set when other ranks run the same expression
+    frame: FrameType | None = None  # where a breakpoint's condition is being tested
     only_reads: bool = False  # no tensor may change, as in a thread that is blocked in a call
     has_communicated: bool = False
     idle_gpus: set[object] = field(default_factory=set)

@@ -13,17 +13,36 @@ from types import FrameType
 from typing import Any
 
 from distdebug.model.errors import UsageError
-from distdebug.model.leaves import MAX_LEAVES, MAX_LOCALS, Leaf
+from distdebug.model.leaves import MAX_LEAVES, MAX_LOCALS, Declaration, Leaf
 from distdebug.model.messages.answers import FrameOrder
 from distdebug.model.messages.from_rank import FrameCallTurn
-from distdebug.model.sharding import global_index
+from distdebug.model.sharding import Sharding, global_index
 from distdebug.model.viewing import Viewing
 from distdebug.model.wire import Json
+from distdebug.rank.c10d import meshes
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import loaded_torch, short_name
-from distdebug.rank.evaluate import context, refusals, view_array
+from distdebug.rank.core.unobserved import unobserved
+from distdebug.rank.evaluate import (
+    context,
+    gathered,
+    hand_shards,
+    interrupts,
+    places,
+    refusals,
+    view_array,
+)
 from distdebug.rank.evaluate.guard import evaluate_in
-from distdebug.rank.tensors import digests, examine, numerics, readiness, summary
+from distdebug.rank.modules import paths
+from distdebug.rank.tensors import (
+    declared,
+    digests,
+    examine,
+    numerics,
+    readiness,
+    shard_formats,
+    summary,
+)
 from distdebug.rank.tensors.gather import Gather
 
 
@@ -51,6 +70,8 @@ class _FrameCall:
         self._walks: dict[str, digests.Walk] = {}
         self._measuring: tuple[examine.Examined, int, numerics.Spread] | None = None
         self._gathering: Gather | None = None
+        self._cut: Sharding | None = None  # how the user says that `_value` is cut
+        self._declaring = hand_shards.Declaring(frame)
         self.gathered: Any = None
 
     def digest_locals(self, seconds: float) -> Json:
@@ -76,24 +97,54 @@ class _FrameCall:
 
     def evaluate(self, expression: str, guard: int) -> Json:
         evaluation = context.Evaluation(context.EXPRESSION, expression, guard)
-        self._value = evaluate_in(self._frame, evaluation)
+        with interrupts.interruptible():
+            self._value = evaluate_in(self._frame, evaluation)
         return {"note": evaluation.note}
 
     def view(self, expression: str, viewing: Json) -> Json:
         return {"result": view_array.answer(self._frame, expression, Viewing(**viewing))}
 
     def digest_value(self, seconds: float) -> Json:
-        found = self._digest("", self._value, MAX_LEAVES, seconds, "; compare a part of it")
-        return {"values": {"": found}, "is_module": digests.is_module(self._value)}
+        with declared.marked(self._value, self._cut):
+            found = self._digest("", self._value, MAX_LEAVES, seconds, "; compare a part of it")
+        is_module = paths.is_module(self._value)
+        return {"values": {"": found}, "is_module": is_module, "mesh": meshes.dimensions()}
+
+    def find_place(self, text: str, number: int) -> Json:
+        return places.find(text, number, self._frame)
+
+    def find_group(self, over: str) -> Json:
+        return {"members": hand_shards.members_of(over, self._frame)}
+
+    def match_shards(self, declarations: list[Any]) -> Json:
+        return self._declaring.match([Declaration(*fields) for fields in declarations])
+
+    def resize_shards(self, uneven: dict[str, list[int]]) -> Json:
+        self._declaring.mark(uneven)
+        return {}
+
+    def cut_value(self, dim: int | None, members: list[int], over: str, sizes: list[int]) -> Json:
+        """Take the value for a part of a tensor, and return its size along `dim`."""
+        if not examine.is_tensor(self._value):
+            raise UsageError(f"gather needs a tensor, and not {type(self._value).__name__}")
+        if shard_formats.is_dtensor(self._value):
+            raise UsageError("a DTensor knows how it is cut, so write only `gather EXPR`")
+        with unobserved():
+            self._cut = declared.cut(self._value.shape, dim, members, over, sizes)
+            return {"size": 0 if dim is None else self._value.shape[dim]}
+
+    def forget_gathered(self) -> Json:
+        gathered.value = None
+        return {}
 
     def read(self, name: str, path: str, chunk: int) -> Json:
-        with examine.unobserved():
+        with unobserved():
             values = self._chunk(name, path, chunk)[1]
             content = base64.b64encode(numerics.to_bytes(values)).decode()
         return {"content": content, "dtype": short_name(values.dtype)}
 
     def begin_measuring(self, name: str, path: str, chunk: int, rank: int) -> Json:
-        with examine.unobserved():
+        with unobserved():
             start, mine = self._chunk(name, path, chunk)
             self._measuring = (self._walks[name].tensors[path], start, numerics.Spread(rank, mine))
         return {}
@@ -101,7 +152,7 @@ class _FrameCall:
     def measure(self, rank: int, content: str, dtype: str) -> Json:
         assert self._measuring is not None
         found, start, spread = self._measuring
-        with examine.unobserved():
+        with unobserved():
             gap, position, values = spread.add(rank, _decode(content, dtype))
         for digits in (6, 9, 17):  # use the fewest digits that tell the values apart
             shown = {owner: summary.number(value, digits) for owner, value in values.items()}
@@ -117,7 +168,7 @@ class _FrameCall:
         return {"gap": gap, "index": index, "values": list(shown.items())}
 
     def begin_gathering(self) -> Json:
-        with examine.unobserved():
+        with unobserved(), declared.marked(self._value, self._cut):
             is_tensor = examine.is_tensor(self._value)
             found = examine.examine(self._value, read=False) if is_tensor else None
             self._gathering = Gather(found)
@@ -125,14 +176,14 @@ class _FrameCall:
 
     def take(self, rank: int, content: str, dtype: str) -> Json:
         assert self._gathering is not None
-        with examine.unobserved():
+        with unobserved():
             self._gathering.take(rank, _decode(content, dtype))
         return {}
 
     def finish_gathering(self) -> Json:
         assert self._gathering is not None
-        with examine.unobserved():
-            self.gathered = self._gathering.whole()
+        with unobserved():
+            self.gathered = gathered.value = self._gathering.whole()
             with context.entering(context.Evaluation(context.EXPRESSION)):
                 printed = repr(self.gathered)
         is_small = self.gathered.numel() <= summary.SMALL_ELEMENTS

@@ -15,8 +15,10 @@ from typing import Any
 from distdebug.rank.c10d import calls
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, replace
+from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.evaluate import context, gpu_guard, guard_patches, presentation, refusals
 from distdebug.rank.evaluate.context import Evaluation
+from distdebug.rank.modules import counts
 from distdebug.rank.tensors import examine, on_host, readiness, shard_formats
 
 PART_NOTE = "only this rank's part of a sharded or partial value"
@@ -46,6 +48,7 @@ def guarding(evaluation: Evaluation) -> Iterator[Evaluation]:
     try:
         with (
             context.entering(evaluation),
+            counts.ignoring_calls(),
             guard_patches.checking_reads(evaluation),
             gpu_guard.checking_copies(evaluation),
         ):
@@ -131,7 +134,7 @@ def _gpu_to_avoid(
         or on_host.launches_no_kernel(operator)
     ):
         return None
-    with examine.unobserved():
+    with unobserved():
         devices = [*filter(None, [kwargs.get("device")]), *(t.device for t in given if t.is_cuda)]
     is_on_gpu = any(device.type == "cuda" for device in devices)
     return devices[0] if is_on_gpu and readiness.kernel_could_block() else None
@@ -143,7 +146,7 @@ def _run_on_host(
     if operator.namespace not in ("aten", "prims"):
         gpu_guard.refuse_busy(evaluation, "the GPU")
     try:
-        with examine.unobserved():
+        with unobserved():
             return on_host.run(operator, args, kwargs, device)
     except on_host.CannotCopy as error:
         refusals.refuse(evaluation, f"{error}; step the other ranks past it")
@@ -157,7 +160,7 @@ def _check(
     namespace, _, name = operator._schema.name.partition("::")
     if kwargs.get("device") is not None:
         gpu_guard.require_usable(evaluation, kwargs["device"])
-    with examine.unobserved():
+    with unobserved():
         for tensor in given:
             if not operator.is_view:
                 gpu_guard.require_usable(evaluation, tensor.device)

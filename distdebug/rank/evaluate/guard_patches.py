@@ -13,6 +13,7 @@ from distdebug.model.calls import Call
 from distdebug.rank.c10d import groups, nccl_calls
 from distdebug.rank.core import identity
 from distdebug.rank.core.patching import Function, PatchedCall, Refusal, loaded_torch, observe
+from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.evaluate import context, gpu_guard, refusals
 from distdebug.rank.evaluate.context import Evaluation
 from distdebug.rank.tensors import examine, readiness
@@ -63,7 +64,7 @@ def _if_evaluating(check: Function, call: PatchedCall) -> None:
 
 
 def _raw_read(evaluation: Evaluation, tensor: Any) -> None:
-    with examine.unobserved():
+    with unobserved():
         if examine.is_freed(tensor):
             refusals.refuse(evaluation, refusals.FREED)
 

@@ -10,7 +10,16 @@ from typing import Any
 from distdebug.model.leaves import FRAME_CALL_MARK, GUARD_MARK
 from distdebug.model.snapshot import short_place
 from distdebug.rank.core import channel
-from distdebug.rank.evaluate import context, frame_calls, guard, nodes, presentation, refusals
+from distdebug.rank.core.unobserved import unobserved
+from distdebug.rank.evaluate import (
+    context,
+    frame_calls,
+    guard,
+    interrupts,
+    nodes,
+    presentation,
+    refusals,
+)
 from distdebug.rank.evaluate.context import Evaluation
 from distdebug.rank.tensors import examine, readiness
 
@@ -48,7 +57,10 @@ class Hooks:
             evaluation = Evaluation(context.EXPRESSION, text)
         with guard.guarding(evaluation):
             try:
-                result = evaluate(evaluation.source)
+                with interrupts.interruptible():
+                    result = evaluate(evaluation.source)
+            except interrupts.Interrupted:
+                return nodes.Text("interrupted")
             except SystemExit:  # the debugger would never answer the request
                 return nodes.Text("an expression cannot end a rank; stop the job, or detach")
         note = evaluation.note or (
@@ -76,7 +88,7 @@ class Hooks:
 
     def condition(self, test: Callable[[], Any], source: str | None, frame: FrameType) -> Any:
         """Guard a breakpoint's condition. A refused one stops the thread, so no hit is missed."""
-        with guard.guarding(Evaluation(context.CONDITION, source or "")) as evaluation:
+        with guard.guarding(Evaluation(context.CONDITION, source or "", frame=frame)) as evaluation:
             result = test()
             try:
                 result = bool(result)  # else the debugger would call bool() outside the guard
@@ -97,6 +109,6 @@ def _shows_sharding(result: Any) -> bool:
     """Whether the result's own summary already shows that it is sharded."""
     if not examine.is_tensor(result):
         return False
-    with examine.unobserved():
+    with unobserved():
         found = examine.examine(result, read=False)
     return bool(found.sharding or found.sharded_by)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.tensors import examine, numerics, summary
 
 Children = dict[str, Any]
@@ -42,7 +43,7 @@ class LocalPart(Node):
 
 
 def of_tensor(tensor: Any) -> Children:
-    with examine.unobserved():
+    with unobserved():
         found = examine.examine(tensor)
         children: Children = {
             "data": Text(found.unread) if found.data is None else _block(found.data),
@@ -78,7 +79,7 @@ def _lines(text: str) -> Node:
 
 
 def _statistics(tensor: Any) -> Children:
-    with examine.unobserved():
+    with unobserved():
         found = examine.examine(tensor)
         if found.data is None:
             return {"values": Text(found.unread)}
@@ -107,7 +108,7 @@ def _block(data: Any, first: int = 0) -> Text:
 
 
 def _rows(data: Any, first: int) -> Children:
-    with examine.unobserved():
+    with unobserved():
         # The tensor may have changed since it was listed.
         if unread := examine.examine(data).unread:
             return {"values": Text(unread)}

@@ -1,4 +1,4 @@
-"""Gives the debugger distdebug's text and children for tensors, even inside other values."""
+"""Gives the debugger distdebug's text for tensors and groups, even inside other values."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from distdebug.rank.c10d import meshes
 from distdebug.rank.core.patching import Function, loaded_torch, replace
+from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.evaluate import context, nodes
 from distdebug.rank.evaluate.show_layout import Drawing
 from distdebug.rank.tensors import examine, readiness, summary
@@ -24,7 +26,9 @@ class Presenter:
         self._own_kinds = own_kinds
 
     def can_provide(self, kind: type, name: str) -> bool:
-        return issubclass(kind, self._own_kinds + _torch_types())
+        return issubclass(kind, self._own_kinds + _torch_types()) or (
+            self is FOR_TEXT and meshes.is_group_or_mesh(kind)
+        )
 
     def get_str(self, value: Any, *_: object) -> str:
         return repr(value) if isinstance(value, self._own_kinds) else describe(value)
@@ -66,8 +70,10 @@ CHILDLESS = (nodes.Text, Drawing)
 
 
 def describe(value: Any) -> str:
-    """Summarise a tensor or storage. Never raises, or the debugger would use the unsafe repr."""
+    """Summarise a value of torch's. Never raises, or the debugger would use the unsafe repr."""
     try:
+        if meshes.is_group_or_mesh(type(value)):
+            return meshes.describe(value)
         if examine.is_tensor(value):
             return summary.one_line(value)
         storage = nodes.of_storage(value)
@@ -88,6 +94,10 @@ def cover_reprs() -> None:
                 ):
                     replace(kind, name, _repr)
             _covered.add(id(kind))
+        for kind in meshes.classes():
+            if id(kind) not in _covered:
+                replace(kind, "__repr__", _repr)
+                _covered.add(id(kind))
 
 
 def _repr(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,9 +112,9 @@ def _repr(original: Function, value: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_printable(value: Any) -> bool:
-    if not examine.is_tensor(value):
-        return False
-    with examine.unobserved():
+    if not examine.is_tensor(value):  # torch's text for a group is only an address
+        return meshes.is_group_or_mesh(type(value)) and not meshes.is_group(value)
+    with unobserved():
         data = examine.examine(value).data
         # torch's repr launches kernels, which no guard sees.
         return data is not None and not (data.is_cuda and readiness.kernel_could_block())
@@ -125,7 +135,7 @@ def shape_and_dtype(value: Any) -> list[str]:
     value = value.result if type(value) is nodes.LocalPart else value
     with contextlib.suppress(Exception):  # a nested tensor has no shape
         if examine.is_tensor(value):
-            with examine.unobserved():
+            with unobserved():
                 return [f"shape: {tuple(value.shape)}", f"dtype: {value.dtype}"]
         if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
             return [f"shape: {value.shape}", f"dtype: {value.dtype}"]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from distdebug.rank.evaluate import context
-from distdebug.rank.tensors import examine, summary
+from distdebug.rank.modules import paths
+from distdebug.rank.tensors import examine, module_layout, summary
 
 
 class Drawing(str):
@@ -14,9 +15,13 @@ class Drawing(str):
 
 
 def show_layout(tensor: object) -> str:
-    if not examine.is_tensor(tensor):
-        raise TypeError(f"layout needs a tensor, and was given a {type(tensor).__name__}")
-    text = Drawing(summary.layout(tensor))
+    if paths.is_module(tensor):
+        text = Drawing(module_layout.table(tensor))
+    elif examine.is_tensor(tensor):
+        text = Drawing(summary.layout(tensor))
+    else:
+        kind = type(tensor).__name__
+        raise TypeError(f"layout needs a tensor or a module, and was given a {kind}")
     evaluation = context.current()
     if evaluation is None or evaluation.purpose == context.CONDITION:
         print(text)

@@ -9,7 +9,7 @@ from types import FrameType
 
 from distdebug.model.hang_evidence import COLLECTIVE
 from distdebug.model.snapshot import DESTROYING, Snapshot
-from distdebug.rank.c10d import call_log, flight_recorder, groups
+from distdebug.rank.c10d import call_log, flight_recorder, groups, meshes
 from distdebug.rank.core import backward, frames
 from distdebug.rank.status import blocking, crashes, stop_signals
 from distdebug.rank.status.unchanged import Unchanged
@@ -72,6 +72,7 @@ def take(is_urgent: bool = True) -> Snapshot:
         handled_signals=stop_signals.handled(),
         is_unwinding=handler is not None or in_flight() is not None,
         is_held=_is_held(stack, handler),
+        coordinates=meshes.coordinates(),
     )
 
 

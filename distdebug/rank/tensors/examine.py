@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,24 +40,10 @@ def is_tensor(value: object) -> bool:
     return issubclass(type(value), getattr(loaded_torch(), "Tensor", ()))
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide our reads from the program's modes, subclasses, autograd and autocast."""
-    torch = loaded_torch()
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
-
-
 def examine(tensor: Any, owner: Any = None, read: bool = True) -> Examined:
     """Describe a tensor. Call this inside `unobserved`.
 
-    For a gradient, `owner` is its parameter, whose sharding a plain gradient shares.
+    For a gradient or an optimizer's state, `owner` is the parameter whose sharding it shares.
     """
     name = type(tensor).__name__
     found = Examined(
@@ -69,15 +53,16 @@ def examine(tensor: Any, owner: Any = None, read: bool = True) -> Examined:
         device=str(tensor.device),
         requires_grad=tensor.requires_grad,
     )
-    marked = tensor if owner is None or shard_formats.is_dtensor(tensor) else owner
+    is_own = owner is None or shard_formats.is_dtensor(tensor) or shard_formats.is_zero3(owner)
+    marked = tensor if is_own else owner
     with channel.degrading("read how a tensor is sharded"):
         found.sharding = shard_formats.sharding_of(marked)
     if found.sharding is not None:
-        found.shape = list(found.sharding.shape)
+        found.shape = list(found.sharding.whole_shape)
     else:
         is_dtensor = shard_formats.is_dtensor(tensor)
         found.sharded_by = "DTensor" if is_dtensor else shard_formats.sharded_by(marked)
-    local = tensor._local_tensor if shard_formats.is_dtensor(tensor) else tensor
+    local = shard_formats.local_part(tensor, found.sharding)
     found.local_shape = _shape(local)
     if read:
         try:

@@ -17,12 +17,13 @@ _COMBINATIONS = {"sum": "add", "avg": "add", "product": "mul", "max": "maximum",
 
 
 class Gather:
-    """Collects one tensor's shards, and assembles them. Use it inside `examine.unobserved`."""
+    """Collects one tensor's shards, and assembles them. Use it inside `unobserved`."""
 
     def __init__(self, found: Examined | None) -> None:
         if found is None or found.sharding is None:
             raise UsageError(
-                "gather needs a DTensor or a ColossalAI shard; "
+                "gather needs a DTensor or another marked shard. For a tensor that the script cuts "
+                "by hand, write `gather EXPR dim=D` or `gather EXPR sum`; "
                 "for other values use `all: EXPR` or `compare EXPR`"
             )
         self._sharding = sharding = found.sharding
@@ -67,7 +68,7 @@ class Gather:
             reduced = self._reduce(parts)
             for block in itertools.product(*map(_slices, region)):
                 whole[tuple(to for to, _ in block)] = reduced[tuple(of for _, of in block)]
-        return whole
+        return whole.reshape(self._sharding.whole_shape)
 
     def _reduce(self, terms: list[Any]) -> Any:
         if len(terms) == 1:

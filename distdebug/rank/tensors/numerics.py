@@ -29,6 +29,16 @@ class Statistics(NamedTuple):
     inf: int
 
 
+class Digests(NamedTuple):
+    """A digest for each chunk of a tensor, and what was seen on the way."""
+
+    chunks: list[str]
+    nan: int
+    inf: int
+    low: float  # the range of its floating-point values, in the chunks that have only finite ones
+    high: float
+
+
 def views(data: Any) -> Iterator[Any]:
     """Yield views that cover the tensor in row-major order. The cuts depend on its shape alone."""
     if data.numel() <= CHUNK_ELEMENTS:
@@ -94,18 +104,21 @@ def statistics(data: Any, deadline: float) -> Statistics:
     )
 
 
-def digests(data: Any, deadline: float) -> list[str]:
-    """Return a digest for each chunk. All NaNs count as equal, and so do 0.0 and -0.0."""
-    found = []
+def digests(data: Any, deadline: float) -> Digests:
+    """All NaNs count as equal, and so do 0.0 and -0.0."""
+    found, nan, inf, ends = [], 0, 0, []
     is_exact = not (data.is_floating_point() or data.is_complex() or data.is_quantized)
     for chunk in chunks(data, deadline, widen=not is_exact):
         values = loaded_torch().view_as_real(chunk) if chunk.is_complex() else chunk
         if values.is_floating_point():
             values = values + 0.0
-            if values.sum().isnan():
+            if not values.sum().isfinite():
+                nan, inf = nan + int(chunk.isnan().sum()), inf + int(chunk.isinf().sum())
                 values.masked_fill_(values.isnan(), math.nan)
+            elif len(values):
+                ends += [end.item() for end in values.aminmax()]
         found.append(digest(to_bytes(values)))
-    return found
+    return Digests(found, nan, inf, min(ends, default=0.0), max(ends, default=0.0))
 
 
 def digest(content: bytes) -> str:

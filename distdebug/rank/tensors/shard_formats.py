@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from distdebug.model.sharding import Placement, Sharding
+from distdebug.model.leaves import GATHERED
+from distdebug.model.sharding import Placement, Sharding, length
+from distdebug.rank.c10d import groups, meshes
 from distdebug.rank.core import identity
 from distdebug.rank.core.patching import loaded_torch
+from distdebug.rank.tensors import declared
 
-# Attributes that mark a tensor as a shard without saying which one, and their frameworks.
+# Attributes that mark a tensor as a shard, for when `sharding_of` cannot tell which one it is.
 _MARKS = {
     "shard_fn": "ColossalAI",
     "is_moe_tensor": "ColossalAI",
@@ -23,7 +26,29 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def has_mark(tensor: Any) -> bool:
-    return "dist_layout" in vars(tensor) or bool(sharded_by(tensor))
+    """Whether a tensor that is no DTensor holds only a part of its values."""
+    if (sharding := sharding_of(tensor)) is not None:
+        return sharding.is_sharded or sharding.is_partial
+    return bool(sharded_by(tensor))
+
+
+def is_zero3(tensor: Any) -> bool:
+    return vars(tensor).get("ds_tensor") is not None
+
+
+def local_part(tensor: Any, sharding: Sharding | None) -> Any:
+    """The plain tensor that has this rank's values."""
+    if is_dtensor(tensor):
+        return tensor._local_tensor
+    if sharding is not None and sharding.unflattened is not None:  # ZeRO-3 pads the last parts
+        return tensor.ds_tensor[: length(sharding.region(sharding.rank)[0])]
+    return tensor
+
+
+def stage_of(parameter: Any) -> str:
+    """What tells a parameter from others of its name: its pipeline stage, and Megatron's expert."""
+    expert = meshes.index_along("ep") if _is_experts(parameter) else 0
+    return f"{meshes.index_along('pp')} {expert}"
 
 
 def sharded_by(tensor: Any) -> str:
@@ -49,11 +74,57 @@ def fsdp_shards(module: Any) -> dict[int, str]:
     return found
 
 
+def replicated_by_ddp(module: Any) -> set[int]:
+    """The ids of the parameters that torch's DDP keeps equal on every rank of the job."""
+    return {
+        id(parameter)
+        for wrapper in module.modules()
+        if isinstance(wrapper, loaded_torch().nn.parallel.DistributedDataParallel)
+        and wrapper.process_group.size() == identity.world_size()
+        for name, parameter in wrapper.module.named_parameters()
+        if name not in wrapper.parameters_to_ignore
+    }
+
+
 def sharding_of(tensor: Any) -> Sharding | None:
     if is_dtensor(tensor):
         return _of_dtensor(tensor._spec)
-    layout = vars(tensor).get("dist_layout")
-    return _of_colossalai(layout) if layout is not None else None
+    if (sharding := declared.sharding_of(tensor)) is not None:
+        return sharding
+    if (layout := vars(tensor).get("dist_layout")) is not None:
+        return _of_colossalai(layout)
+    if is_zero3(tensor):
+        return _of_zero3(tensor)
+    return _of_megatron(tensor) if vars(tensor).get("tensor_model_parallel") else None
+
+
+def _of_megatron(tensor: Any) -> Sharding | None:
+    """The marks do not name a group. Megatron's layers use those of parallel_state by default."""
+    name = "etp" if _is_experts(tensor) and meshes.megatron_members("etp") else "tp"
+    members, shape = meshes.megatron_members(name), list(tensor.shape)
+    dim, stride = (vars(tensor).get(f"partition_{mark}") for mark in ("dim", "stride"))
+    if not members or dim is None or not declared.has_dim(shape, dim):
+        return None
+    shape[dim] *= len(members)
+    placement = Placement(dim % len(shape), stride or 1)
+    mesh = ((len(members),), members, identity.rank(), (name,))
+    return Sharding(tuple(shape), (placement,), *mesh, source="by Megatron")
+
+
+def _is_experts(tensor: Any) -> bool:
+    return vars(tensor).get("allreduce") is False
+
+
+def _of_zero3(tensor: Any) -> Sharding | None:
+    """ZeRO-3 keeps a flat part in `ds_tensor`. The parameter itself is empty until it is used."""
+    group = vars(tensor).get("ds_process_group") or groups.world().default_pg
+    if not (members := groups.members(group) if group else None):
+        return None
+    shape, mesh = tuple(tensor.ds_shape), ((len(members),), members, identity.rank())
+    if tensor.ds_status.name == "AVAILABLE":
+        return Sharding(shape, (Placement(),), *mesh, source=GATHERED)
+    flat = (math.prod(shape),)
+    return Sharding(flat, (Placement(0),), *mesh, unflattened=shape, source="flattened by ZeRO-3")
 
 
 def _of_dtensor(spec: Any) -> Sharding:

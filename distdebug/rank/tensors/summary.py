@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from distdebug.model.sharding import length, name_region
+from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.tensors import examine, numerics
 from distdebug.rank.tensors.examine import Examined
 from distdebug.rank.tensors.layout import draw
@@ -43,22 +44,23 @@ _allowance = _Allowance()
 
 
 def one_line(tensor: Any) -> str:
-    with examine.unobserved():
+    with unobserved():
         found = examine.examine(tensor)
         content = ", ".join(filter(None, [found.encoding, _content(found)]))
-    held = _held(found)
-    line = f"{_heading(found)}; {held}: {content}" if held else f"{_heading(found)}: {content}"
+    part = held(found)
+    line = f"{_heading(found)}; {part}: {content}" if part else f"{_heading(found)}: {content}"
     return f"{line}, requires_grad" if found.requires_grad else line
 
 
 def layout(tensor: Any) -> str:
-    with examine.unobserved():
+    with unobserved():
         found = examine.examine(tensor, read=False)
     if found.sharding is None:
         how = (
             f"this rank's shard of a tensor that {found.sharded_by} has cut; it does not say where"
             if found.sharded_by
-            else "a plain tensor: this rank holds all of it, and it records no sharding"
+            else "a plain tensor, which records no sharding. If the script cuts it by hand, "
+            "`gather EXPR dim=D` puts it together"
         )
         return f"{_heading(found)}\n{how}"
     lines = [_heading(found), draw(found.sharding)]
@@ -103,7 +105,7 @@ def _heading(found: Examined) -> str:
     return f"{heading}, {found.sharding}" if found.sharding else heading
 
 
-def _held(found: Examined) -> str:
+def held(found: Examined) -> str:
     """Say which part of a distributed tensor this rank holds, or return "" for a plain one."""
     sharding = found.sharding
     if sharding is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from distdebug.model.errors import UsageError
 from distdebug.rank.core.patching import short_name
+from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.tensors import examine, numerics, on_host, readiness, shard_formats
 
 MAX_SCANNED = 1 << 22  # for the range of values, which the answer for each window repeats
@@ -48,7 +49,7 @@ class Grid(abc.ABC):
 def grid_of(value: Any) -> Grid:
     """Raises UsageError, with the reason, if the value is no array or cannot be read now."""
     if examine.is_tensor(value):
-        with examine.unobserved():
+        with unobserved():
             return _TensorGrid(value)
     if issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ())):
         return _NumpyGrid(value)
@@ -94,7 +95,7 @@ class _TensorGrid(Grid):
             self.plane_suffix = ".to_local()" + self.plane_suffix
 
     def read(self, rows: range, columns: range) -> list[list[Any]]:
-        with examine.unobserved():
+        with unobserved():
             window = self._plane[rows.start : rows.stop, columns.start : columns.stop]
             try:
                 chunks = numerics.chunks(window, math.inf, widen=self.kind in "fc")
@@ -106,7 +107,7 @@ class _TensorGrid(Grid):
 
     def _scan(self) -> tuple[float, float] | None:
         try:
-            with examine.unobserved():
+            with unobserved():
                 found = numerics.statistics(self._plane, math.inf)
         except on_host.CannotCopy:  # a window may still be small enough
             return None

@@ -122,17 +122,11 @@ class BackwardThreads:
     def _announce(self, worker: threading.Thread, caller: threading.Thread) -> None:
         """Send the event that makes the session show the worker's stop as the caller's."""
         if self._has_session:
-            numbering = part("_debug_adapter.pydevd_base_schema").BaseSchema
             own, callers = (
-                numbering._translate_id_to_dap(self._backend.constants.get_thread_id(thread))
+                self._backend.dap_id(self._backend.constants.get_thread_id(thread))
                 for thread in (worker, caller)
             )
-            body = {"threadId": own, "callerId": callers}
-            event = {"type": "event", "event": BACKWARD_THREAD_EVENT, "body": body}
-            command = part("pydevd_net_command").NetCommand
-            self._backend.pydb.writer.add_command(
-                command(self._backend.commands.CMD_RETURN, 0, event, is_json=True)
-            )
+            self._backend.send_event(BACKWARD_THREAD_EVENT, threadId=own, callerId=callers)
 
 
 def _add_callers_frames(call: PatchedCall) -> Around:

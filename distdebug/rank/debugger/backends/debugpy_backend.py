@@ -15,8 +15,9 @@ from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.rank.core import channel, import_hook
 from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
-from distdebug.rank.debugger.backends import exception_details, idle_tracing
+from distdebug.rank.debugger.backends import exception_details, idle_tracing, session_requests
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
+from distdebug.rank.debugger.backends.module_steps import ModuleSteps
 from distdebug.rank.debugger.backends.pydevd_core import (
     Pydevd,
     frames_of,
@@ -72,6 +73,11 @@ class Debugpy(Pydevd):
         replace(sys.modules["_pydev_bundle.pydev_log"], "critical", log)
         with channel.degrading("use the settings of PyCharm's exception breakpoints"):
             exception_details.install(self)
+        with channel.degrading("debug installed packages as the user's code"):
+            session_requests.debug_packages(self)
+        if self.is_first_in_process:
+            with channel.degrading("change one breakpoint at a time"):
+                session_requests.change_single_breakpoints()
 
     def route_evaluations(self, hooks: Hooks) -> None:
         def expression(original: Function, pydb: Any, frame: Any, text: str, is_exec: bool) -> Any:
@@ -121,6 +127,9 @@ class Debugpy(Pydevd):
 
     def join_backward_threads(self, has_session: bool) -> None:
         self.backward_threads = BackwardThreads(self, has_session)
+
+    def step_by_modules(self) -> None:
+        ModuleSteps(self)
 
     def trace_only_on_need(self) -> None:
         if self._idle is None and idle_tracing.is_possible(self):

@@ -117,11 +117,23 @@ class Pydevd(abc.ABC):
     def join_backward_threads(self, has_session: bool) -> None:  # noqa: B027 (only debugpy can)
         pass
 
+    def step_by_modules(self) -> None:  # noqa: B027 (only debugpy can)
+        pass
+
     def trace_only_on_need(self) -> None:  # noqa: B027 (PyCharm's debugger always traces)
         pass
 
     def thread_info(self, thread: threading.Thread | None = None) -> Any:
         return self._thread_info(thread or threading.current_thread())
+
+    def dap_id(self, own: object) -> int:
+        """The number by which debugpy's messages name a thread or a frame."""
+        return int(part("_debug_adapter.pydevd_base_schema").BaseSchema._translate_id_to_dap(own))
+
+    def send_event(self, name: str, **body: Any) -> None:
+        event = {"type": "event", "event": name, "body": body}
+        command = part("pydevd_net_command").NetCommand
+        self.pydb.writer.add_command(command(self.commands.CMD_RETURN, 0, event, is_json=True))
 
     def is_tracing(self) -> bool:
         return self.uses_monitoring or sys.gettrace() is not None

@@ -1,0 +1,1 @@
+"""Where the rank is in its model: module paths, steps and calls."""

@@ -1,0 +1,152 @@
+"""Counts the rank's optimizer steps, and each module's calls within a step.
+
+Steps are always counted. Calls are counted only once the rank has a debugger.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from distdebug.rank.core import backward, frames
+from distdebug.rank.core.patching import assign, hidden_from_compiler, loaded_torch, weak_table
+from distdebug.rank.modules import paths
+
+step: int | None = None  # None if steps may have been missed
+_backwards_before_step = 0
+_first_optimizer = 0  # its id
+_calls: dict[tuple[int, bool], _Count] = {}  # by the module's id, and whether it is a recompute
+_are_calls_whole = False  # whether calls have been counted since this step began
+_origins = weak_table()  # by an autograd Function's ctx: the module and call that made it
+_ignoring: set[int] = set()  # threads that run an expression for the debugger
+_has_torch = _wants_calls = False
+_MAX_COUNTED = 100_000
+
+
+class _Count(weakref.ref):  # type: ignore[type-arg]
+    """Refers to a module, and holds the number of its calls."""
+
+    calls = 0
+
+
+def count_steps(torch: Any, may_be_late: bool) -> None:
+    """`may_be_late` means that the script may have trained before it became a rank."""
+    global step, _has_torch
+    is_being_compiled = torch.compiler.is_dynamo_compiling
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        global step
+        if is_being_compiled():  # a count in compiled code would compile it again at each step
+            step = None
+        else:
+            _note_step(optimizer)
+
+    if not (may_be_late and paths.instances(torch.optim.Optimizer)):
+        hooks = sys.modules["torch.optim.optimizer"]
+        hooks.register_optimizer_step_post_hook(hidden_from_compiler(after_step))
+        step = 0
+    _has_torch = True
+    if _wants_calls:
+        _count_calls(torch, may_be_late)
+
+
+def count_calls() -> None:
+    """Begin to count calls, now or as soon as the script has imported torch."""
+    global _wants_calls
+    _wants_calls = True
+    if _has_torch:
+        _count_calls(loaded_torch(), may_be_late=True)
+
+
+def _note_step(optimizer: Any) -> None:
+    """A step ends when the first optimizer steps after a backward.
+
+    So a second optimizer for the same gradients, or an inner one, ends no step of its own. In a
+    script that never calls backward, the first optimizer to step ends each step.
+    """
+    global step, _are_calls_whole, _backwards_before_step, _first_optimizer
+    _first_optimizer = _first_optimizer or id(optimizer)
+    has_new_gradients = backward.count > _backwards_before_step
+    if step is not None and (
+        has_new_gradients or (not backward.count and id(optimizer) == _first_optimizer)
+    ):
+        step += 1
+        _calls.clear()
+        _are_calls_whole, _backwards_before_step = True, backward.count
+
+
+def _count_calls(torch: Any, may_be_late: bool) -> None:
+    """Count without a hook or a wrapper, since either would change how torch calls a module.
+
+    Each call of a module begins by reading its `_compiled_call_impl`, which is None by default.
+    A descriptor in place of that default sees every call, and adds no frame to the stack.
+    """
+    global _are_calls_whole
+    calling = torch.nn.Module._wrapped_call_impl.__code__
+    is_being_compiled = torch.compiler.is_dynamo_compiling
+    graph_task = torch._C._current_graph_task_id
+
+    class CallCounter:
+        def __get__(self, module: Any, kind: type | None = None) -> None:
+            if is_being_compiled() or sys._getframe(1).f_code is not calling:
+                return
+            if _ignoring and threading.get_ident() in _ignoring:
+                return
+            key = (id(module), graph_task() != -1)
+            if (count := _calls.get(key)) is None or count() is not module:
+                if len(_calls) >= _MAX_COUNTED:  # the script makes modules, and takes no step
+                    _forget_dead()
+                count = _calls[key] = _Count(module)
+            count.calls += 1
+
+    def note_origin(context: Any, *_: object, **__: object) -> None:
+        for frame in frames.outward(sys._getframe(1)):
+            if frame.f_code is calling:
+                module = frame.f_locals["self"]
+                _origins[context] = weakref.ref(module), call_of(module, graph_task() != -1)
+                return
+
+    hidden_from_compiler(CallCounter.__get__)
+    _are_calls_whole = not (may_be_late and paths.instances(torch.nn.Module))
+    _calls.clear()
+    assign(torch.nn.Module, _compiled_call_impl=CallCounter())
+    assign(torch.autograd.function.BackwardCFunction, __init__=note_origin)
+
+
+def call_of(module: Any, is_recompute: bool) -> int | None:
+    count = _calls.get((id(module), is_recompute))
+    return count.calls if _are_calls_whole and count is not None and count() is module else None
+
+
+def backward_call() -> int | None:
+    """Which call of backward() in this step is the latest."""
+    return None if step is None else backward.count - _backwards_before_step
+
+
+def origin_of(context: object) -> tuple[Any, int | None]:
+    """The module whose forward applied an autograd Function, and the number of that call."""
+    is_context = issubclass(type(context), loaded_torch().autograd.function.BackwardCFunction)
+    module, call = _origins.get(context, (None, None)) if is_context else (None, None)
+    return (module() if module else None), call
+
+
+@contextlib.contextmanager
+def ignoring_calls() -> Iterator[None]:
+    """Leave out this thread's calls, which are the user's expressions and not the script's."""
+    is_outermost = (thread := threading.get_ident()) not in _ignoring
+    _ignoring.add(thread)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            _ignoring.discard(thread)
+
+
+def _forget_dead() -> None:
+    for key, count in list(_calls.items()):
+        if count() is None:
+            _calls.pop(key, None)
