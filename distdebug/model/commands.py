@@ -173,7 +173,7 @@ _CONSOLE_FOOTER = (
     "RANK, LOCAL_RANK and WORLD_SIZE can be used here, in conditions and in logpoints."
 )
 _STRING_OR_SEPARATOR = re.compile(
-    r"""('''|"{3}|'|")(?:\\.|(?!\1)[^\\])*(?:\1|$)|(?P<separator>;;)""", re.DOTALL
+    r"""('''|"{3}|'|")(?:\\.|(?!\1)[^\\])*(?:\1|$)|#.*|(?P<separator>;;)""", re.DOTALL
 )
 _GOES_ON_AS_PYTHON = re.compile(r"[-+*/%@&|^<>!:]*=|[-+*/%@&|^<>,]+\s|(if|and|or|in|is)\s")
 
@@ -205,7 +205,7 @@ def parse_in_console(text: str) -> tuple[Command | None, str]:
 
 
 def split(line: str) -> list[str]:
-    """Split a line at each `;;` that is outside a string."""
+    """Split a line at each `;;` that is outside strings and comments."""
     cuts = (
         [found.start() for found in _STRING_OR_SEPARATOR.finditer(line) if found["separator"]]
         if ";;" in line

@@ -70,7 +70,7 @@ class HangEvidence(NamedTuple):
     # treats one as the rank's wait if a peer has not started that operation.
     last_calls: Sequence[Record] = ()
     is_partial: bool = False  # the rank does not answer, so `issued` holds only lower bounds
-    position: Position = Position()
+    position: Position = Position()  # the launcher adds this, for a report
     mesh: Mapping[str, Sequence[int]] = {}  # as in model/meshes.py
 
 

@@ -132,15 +132,15 @@ class Breakpoints:
             if path not in self._texts:
                 self._texts[path] = _lines(path)
             self._points[point.key] = point
-            placed = (await self._place(path))[line]
+            placed = (await self._place(path, line))[line]
             if not placed.get("verified"):
                 self._points = before
-                await self._place(path)
+                await self._place(path, line)
                 raise CommandError(_why_not(point, placed))
             if placed.get("line", line) != line:  # debugpy moved it off a line with no code
                 point.line = placed["line"]
                 self._points = {**before, point.key: point}
-                await self._place(path)
+                await self._place(path, line, point.line)
             replaced = before.get(point.key)
             point.number = replaced.number if replaced else next(self._numbers)
             why_moved = f", since line {line} has no code" if point.line != line else ""
@@ -160,8 +160,7 @@ class Breakpoints:
             points = self._numbered(argument) if argument else list(self._points.values())
         for point in points:
             del self._points[point.key]
-        for path in {point.path for point in points}:
-            await self._place(path)
+        await self._place_each(points)
         self._show(
             "\n".join(f"deleted {point}" for point in points) or "there is no such breakpoint"
         )
@@ -179,7 +178,7 @@ class Breakpoints:
         if more or count is None:
             raise CommandError("write `ignore N COUNT`, as in `ignore 1 40`")
         point.ignoring = in_condition("is_past", next(_tokens), count) if count else ""
-        await self._place(point.path)
+        await self._place_each([point])
         times = "time" if count == 1 else f"{count} times"
         outcome = f"passes it the next {times}" if count else "stops there the next time"
         self._show(f"{point}; each rank {outcome}")
@@ -193,9 +192,12 @@ class Breakpoints:
         await self.enable(argument, is_enabled=False)
 
     async def _changed(self, points: list[Breakpoint]) -> None:
-        for path in {point.path for point in points}:
-            await self._place(path)
+        await self._place_each(points)
         self._show("\n".join(map(str, points)))
+
+    async def _place_each(self, points: list[Breakpoint]) -> None:
+        for path in {point.path for point in points}:
+            await self._place(path, *(point.line for point in points if point.path == path))
 
     def _numbered(self, argument: str) -> list[Breakpoint]:
         known = {str(point.number): point for point in self._points.values()}
@@ -204,12 +206,13 @@ class Breakpoints:
             raise CommandError(f"there is no breakpoint {unknown[0]}; `b` lists them")
         return [known[number] for number in numbers]
 
-    async def _place(self, path: str) -> dict[int, Json]:
-        """Send a file's breakpoints to the launcher, and return its answer for each line."""
-        wanted = [p.as_sent for p in self._points.values() if p.path == path and p.is_enabled]
-        wanted += [{"line": line} for line in self._passing.get(path, ())]
+    async def _place(self, path: str, *lines: int) -> dict[int, Json]:
+        """Send a file's breakpoints, or those at `lines`. Returns the answer for each line."""
+        points = [p for p in self._points.values() if not lines or p.line in lines]
+        wanted = [point.as_sent for point in points if point.path == path and point.is_enabled]
+        wanted += [{"line": n} for n in self._passing.get(path, ()) if not lines or n in lines]
         answer = await self._view.connection.call(
-            "setBreakpoints", source={"path": path}, breakpoints=wanted
+            "setBreakpoints", source={"path": path}, breakpoints=wanted, distdebugLines=lines
         )
         return {w["line"]: placed for w, placed in zip(wanted, answer["breakpoints"], strict=True)}
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -169,6 +170,25 @@ def lockstep():
     }
 
 
+def breakpoints():
+    """The time to set and clear each of many breakpoints at the prompt, on two ranks."""
+
+    def measure(count):
+        with tempfile.TemporaryDirectory() as folder:
+            script, typed = Path(folder, "long.py"), Path(folder, "commands")
+            script.write_text("def unused():\n" + "    x = 1\n" * 1000)
+            clock = "0: print('at', __import__('time').perf_counter())\n"
+            numbers = range(1, count + 1)
+            commands = [*(f"b {n + 1}\n" for n in numbers), *(f"cl {n}\n" for n in numbers)]
+            typed.write_text("".join([clock, *commands, clock]))
+            with typed.open() as keys, jobs.ours(2, "--terminal", script, stdin=keys) as running:
+                assert running.wait() == 0, running.err
+                began, ended = map(float, re.findall(r"\] at (\S+)", running.out))
+        return {"breakpoint ms": 1000 * (ended - began) / count}
+
+    return {"100": partial(measure, 100), "500": partial(measure, 500)}
+
+
 def pycharm():
     """As `lockstep` on 8 ranks, under PyCharm's Debug button. Needs scripts/setup-editors."""
 
@@ -323,6 +343,7 @@ ALL = [
     step,
     debugged,
     lockstep,
+    breakpoints,
     pycharm,
     served,
     rerun,

@@ -1,6 +1,7 @@
 """The prompt's commands, given as a script on standard input."""
 
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -186,10 +187,10 @@ def test_each_mistake_gets_one_message(plain, play):
         "shard w": "write `shard PATTERN dim=D",
         "shard w dim=0": "has built no such module",
         "gather rank dim=x": "dim=x cannot work",
-        "gather rank dim=0": "needs a tensor, and not int",
+        "gather RANK dim=0": "needs a tensor, and not int",
         "gather rank over tp": "say how the parts go together",
-        "compare rank over tp": "there is no mesh dimension tp",
-        "compare rank over os": "after `over`, write a process group",
+        "compare RANK over tp": "there is no mesh dimension tp",
+        "compare RANK over 5": "after `over`, write a process group",
         "compare": "write `compare EXPR`",
         "undisplay x": "is not displayed",
         "p " + "1" * (2 << 20): "over 1 MiB",
@@ -270,3 +271,93 @@ def test_errors_set_trace_and_threads(plain, play):
     assert "an expression cannot end a rank" in job.out and "rank 0: 0\nrank 1: 1\n" in job.out
     assert sum(" (work)" in line and "stopped" not in line for line in answers) == 2
     assert job.err.count(f"condition at {script.place('join')} raised NameError") == 1
+
+
+def test_pdbs_other_commands_and_the_variables_that_come_first(plain, play, write):
+    write(
+        "def double(x, *rest, shard=0):\n    y = 2 * x\n    return y\n", name="pkg/deep/blocks.py"
+    )
+    script = plain("""
+        import pkg.deep.blocks
+        total = 0  # @loaded
+        for step in range(9):
+            total += pkg.deep.blocks.double(step)  # @call
+        args = "the script's"
+        print("total", total)  # @end
+        print("again")  # @again
+    """)
+    job, answers = play(
+        script,
+        f"""
+        tbreak {script.line("loaded")} ;; c
+        b blocks.py:3 ;; b pkg.deep.blocks.double ;; disable 2
+        ignore 3 2
+        condition 3 x % 2
+        c
+        args
+        shard
+        all: x + RANK
+        1: ";;"
+        r
+        retval
+        cl ;; b {script.line("again")} ;; c
+        args
+        jump {script.line("end")}
+        ranks 0 ;; cl ;; n ;; j {script.line("end")} ;; c
+        """,
+    )
+    text = "\n".join(answers)
+    assert "breakpoint 2 at blocks.py:3\nbreakpoint 3 at blocks.py:2\n" in text
+    assert (
+        "x = ranks 0-1: 5\nrest = ranks 0-1: ()\nshard = ranks 0-1: 0\n"
+        "ranks 0-1: 0\nrank 0: 5\nrank 1: 6\nrank 1: ';;'\n"
+    ) in text
+    assert text.count("double returned: ranks 0-1: 10") == 2
+    assert f'ranks 0-1: "the script\'s"\nranks 0-1 stopped at {script.place("end")}' in text
+    assert (job.out.count("[rank 0] total 72"), job.out.count("[rank 1] total 72")) == (3, 2)
+
+
+def test_a_breakpoint_changes_without_the_others_being_sent_again(plain, launch, typed, tmp_path):
+    script = plain("".join(f"x = {number}  # @x{number}\n" for number in range(30)))
+    commands = [f"b {script.line(f'x{number}')}" for number in range(30)]
+    commands += [f"cl {number}" for number in range(1, 31) if number != 21]
+    log = tmp_path / "log"
+    job = launch(
+        *("-n", 1, "--terminal", script),
+        stdin=typed(*commands, "c", "p x", "c"),
+        env={"DISTDEBUG_LOG": str(log)},
+    )
+    assert job.wait() == 0
+    assert job.out.count(" stopped at ") == 2 and "rank 0: 19" in job.out
+    requests = [line for line in log.read_text().splitlines() if "'type': 'request'" in line]
+    assert sum(line.count("{'line': ") for line in requests) == 3 * 30  # sent, received, passed on
+
+
+def test_one_installed_package_becomes_the_users_code(plain, launch, typed, write, tmp_path):
+    packages = tmp_path / "env/lib/python3.99/site-packages"
+    for name in ("first", "second"):
+        write("def run():\n    return 1\n", name=packages / name / "__init__.py")
+    script = plain("""
+        import first, second
+        first.run()  # @first
+        second.run()  # @second
+        second.run()  # @third
+    """)
+    job = launch(
+        *("-n", 1, "--terminal", "--debug-package", "first", "--debug-package", "absent", script),
+        stdin=typed(
+            f"tbreak {script.line('first')} ;; c ;; s ;; status",
+            f"tbreak {script.place('second')} ;; c ;; s ;; b second.run",
+            "libraries second ;; s",
+        ),
+        env={"PYTHONPATH": str(packages), "LIBRARY_ROOTS": f"{packages}:{sys.base_prefix}"},
+    )
+    assert job.wait() == 0
+    assert [line.split()[4] for line in stops(job.out.splitlines())[1:]] == [
+        *(script.place("first"), "first/__init__.py:2"),
+        *(script.place("second"), script.place("third"), "second/__init__.py:2"),
+    ]
+    assert "rank 0 is stopped in the debugger at __init__.py:2" in job.out
+    assert "type `libraries on`, or `libraries second`, first" in job.out
+    assert "--debug-package absent has no effect" in job.err
+    assert "launch.json" not in job.out + job.err

@@ -241,3 +241,28 @@ def test_a_deadlock_brings_the_prompt_back(gloo, on_terminal):
     assert "(waiting in recv)" in again and "distdebug: " not in again
     terminal.type("q\r")
     assert terminal.job.wait() == 143
+
+
+@pytest.mark.parametrize(
+    ("marker", "statement"), [("main", "time.sleep(1000)"), ("thread", "exec('while True: pass')")]
+)
+def test_control_c_interrupts_a_running_statement(plain, on_terminal, tmp_path, marker, statement):
+    script = plain("""
+        import threading
+        def work():
+            pass  # @thread
+        thread = threading.Thread(target=work)  # @main
+        thread.start()
+        thread.join()
+        print("finished")
+    """)
+    terminal = on_terminal("-n", 1, "--terminal", "--cold", script)
+    terminal.command(f"tbreak {script.line(marker)} ;; c")
+    terminal.type(f"open('running', 'w'); {statement}; open('after', 'w') ;; c\r")
+    wait_until((tmp_path / "running").exists, "the statement")
+    terminal.type(CONTROL_C)
+    terminal.expect(r"\*\*\* interrupted")
+    assert "rank 0: 42" in terminal.command("p 6 * 7")
+    terminal.type("c\r")
+    assert terminal.job.wait() == 0
+    assert not (tmp_path / "after").exists()

@@ -55,7 +55,13 @@ class Sampler:
         evidence = await probes.hang_evidence(self._table)
         if with_stacks:
             answering = {rank for rank, each in evidence.items() if not each.is_partial}
-            await self._dump_stacks([p for p in self._table if p.pid and p.rank not in answering])
+            silent_ones = [p for p in self._table if p.pid and p.rank not in answering]
+            found, _ = await asyncio.gather(
+                probes.positions(self._table), self._dump_stacks(silent_ones)
+            )
+            evidence |= {
+                r: evidence[r]._replace(position=found[r]) for r in answering & found.keys()
+            }
         held = self._held()
         if held or any(each.is_paused for each in evidence.values()):
             self.note_pause()

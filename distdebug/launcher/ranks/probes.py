@@ -11,6 +11,7 @@ from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.messages import to_rank
 from distdebug.model.messages.answers import Pulse, Usage
+from distdebug.model.position import Position
 from distdebug.model.snapshot import Snapshot
 from distdebug.model.wire import Message
 
@@ -18,6 +19,7 @@ T = TypeVar("T", bound=Message)
 
 _DEADLINE_SECONDS = 0.5
 _EVIDENCE_DEADLINE_SECONDS = 0.45  # `status` must answer within a second
+_POSITION_DEADLINE_SECONDS = 0.3
 _USAGE_DEADLINE_SECONDS = 0.25
 
 
@@ -37,6 +39,10 @@ async def pulses(table: ProcessTable) -> dict[int, Pulse]:
 
 async def usages(table: ProcessTable) -> dict[int, Usage]:
     return await _collect(table, to_rank.GetUsage(), Usage, _USAGE_DEADLINE_SECONDS)
+
+
+async def positions(table: ProcessTable) -> dict[int, Position]:
+    return await _collect(table, to_rank.GetPosition(), Position, _POSITION_DEADLINE_SECONDS)
 
 
 async def heartbeat(table: ProcessTable) -> None:

@@ -37,6 +37,10 @@ class GetHangEvidence(NamedTuple):
     """A question, whose answer is HangEvidence."""
 
 
+class GetPosition(NamedTuple):
+    """A question, whose answer is a Position."""
+
+
 class GetUsage(NamedTuple):
     """A question, whose answer is Usage."""
 

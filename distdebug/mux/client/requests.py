@@ -27,6 +27,7 @@ _TYPES: dict[str, Any] = {
     **{name: [dict] for name in ["breakpoints", "pathMappings", "rules"]},
     "clientOS": re.compile("(windows|win|unix)?", re.IGNORECASE),
     "debugOptions": [str],
+    "distdebugLines": [int],
     "distdebugPackages": [str],
     "exceptionOptions": [
         {"breakMode": _BREAK_MODE, "distdebugDetails": dict, "path": [{"names": [str]}]}

@@ -31,7 +31,7 @@ def read(text: str) -> Arguments:
     text = text.strip()
     if is_python(text, "eval"):
         return Arguments(text)
-    if text.split()[-1] == "over":
+    if text.split()[-1] == "over" and text.split()[-2:] != ["over", "over"]:
         raise UsageError("after `over`, write a mesh dimension such as tp, or a process group")
     rest, dim, is_sum = _without_cut(text)
     for found in list(re.finditer(r"\sover\s", rest))[:_MAX_TRIES]:

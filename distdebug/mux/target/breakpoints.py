@@ -24,6 +24,7 @@ from distdebug.mux.target.link import RankLink, Refusal, Reply
 
 COMMANDS = ("setBreakpoints", "setFunctionBreakpoints", "setExceptionBreakpoints")
 _DEADLINE_SECONDS = 5.0
+_LISTS = ("breakpoints", "lines", "distdebugLines")
 _NO_RANK = "No rank is debugged yet."
 _NO_SUCH_FILE = "Breakpoint in file that does not exist."  # debugpy's words
 # Run in a rank, this lists its working folder and its import path without Python's own folders.
@@ -42,6 +43,9 @@ class _Point(NamedTuple):
     state: Json  # the id is negative for a breakpoint of the console's, which the editor lacks
 
 
+_Lines = dict[int, list[_Point]]
+
+
 @dataclass
 class _Group:
     """What one request sets: a file's lines, the functions, or the exception filters."""
@@ -50,10 +54,11 @@ class _Group:
     arguments: Json
     editors: list[_Point] = field(default_factory=list)
     consoles: list[_Point] = field(default_factory=list)
+    lines: _Lines = field(default_factory=dict)  # both kinds, as `by_line` last gave them
     answered: bool = False
     # By debugpy's id: the states that it stands for. debugpy takes only one breakpoint a line.
     placements: dict[tuple[ProcessId, int], list[Json]] = field(default_factory=dict)
-    sent: dict[ProcessId, dict[int, list[int]]] = field(default_factory=dict)  # ids, by line
+    sent: dict[ProcessId, _Lines] = field(default_factory=dict)
     search: Reply | None = None  # for the job's own copy of a file that it lacks
     why_missing: str = _NO_SUCH_FILE
 
@@ -65,11 +70,11 @@ class _Group:
     def states(self) -> list[Json]:
         return [point.state for point in self.points]
 
-    def by_line(self) -> dict[int, list[_Point]]:
+    def by_line(self) -> _Lines:
         """A function's breakpoint has no line, and stands under its position in the list."""
-        found: dict[int, list[_Point]] = {}
+        found: _Lines = {}
+        is_line = self.command == "setBreakpoints"
         for number, point in enumerate(self.points):
-            is_line = self.command == "setBreakpoints"
             found.setdefault(point.wanted["line"] if is_line else number, []).append(point)
         return found
 
@@ -105,9 +110,13 @@ class Breakpoints:
         if command == "setExceptionBreakpoints":
             wanted, arguments = [], {"filters": [], **arguments}
         group = self._groups.setdefault((command, path), _Group(command, arguments))
-        group.arguments = {k: v for k, v in arguments.items() if k not in ("breakpoints", "lines")}
-        points = self._with_states(wanted, group.editors, 1)
-        group.editors = [p for p in points if p.state["verified"] or self._check(path, *p)]
+        group.arguments = {name: value for name, value in arguments.items() if name not in _LISTS}
+        # The prompt names the lines that it changes, and leaves out the breakpoints on all others.
+        changed = arguments.get("distdebugLines") if command == "setBreakpoints" else None
+        others = [p for p in group.editors if p.wanted["line"] not in changed] if changed else []
+        points = self._with_states(wanted, [] if changed else group.editors, 1)
+        sound = [point for point in points if point.state["verified"] or self._check(path, *point)]
+        group.editors = others + sound
         self._paths.learn(path)
         await self._update(group)
         states = [point.state for point in points]
@@ -142,7 +151,7 @@ class Breakpoints:
         return [kept.pop(str(point)) if str(point) in kept else new(point) for point in wanted]
 
     async def _update(self, group: _Group) -> None:
-        group.answered, group.search = False, None
+        group.answered, group.search, group.lines = False, None, group.by_line()
         self._note_places()
         if replies := [self._place(group, link) for link in self._links.values()]:
             await asyncio.wait(replies, timeout=_DEADLINE_SECONDS)
@@ -225,8 +234,8 @@ class Breakpoints:
         arguments = dict(group.arguments)
         numbers = rank_names.numbers(link.rank, link.local_rank, self._world_size)
         bind = functools.partial(rank_names.bind, numbers=numbers)
-        lines, before = group.by_line(), group.sent.get(link.process)
-        now = group.sent[link.process] = {n: [p.state["id"] for p in lines[n]] for n in lines}
+        lines = now = group.lines
+        before, group.sent[link.process] = group.sent.get(link.process), now
         if before and lines and link.can_remove_breakpoints and group.command == "setBreakpoints":
             arguments["distdebugRemoves"] = [
                 line for line in before if before[line] != now.get(line)

@@ -75,6 +75,7 @@ HANDLERS: dict[type, Callable[[Any, Reply], None]] = {
     ),
     to_rank.GetPulse: lambda _, reply: reply(_pulse()),
     to_rank.GetHangEvidence: lambda _, reply: reply(hang_evidence.take()),
+    to_rank.GetPosition: lambda _, reply: reply(hang_evidence.position_in_model()),
     to_rank.GetUsage: lambda _, reply: reply(_usage()),
     to_rank.Heartbeat: lambda _, reply: reply(),
     to_rank.ReadFrame: _read_frame,

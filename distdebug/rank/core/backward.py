@@ -55,6 +55,10 @@ def _note_call(_: PatchedCall) -> Around:
         del _running[threading.get_ident()]
 
 
+def is_running() -> bool:
+    return bool(_running)
+
+
 def is_running_on(thread: threading.Thread) -> bool:
     return thread.ident in _running
 

@@ -7,12 +7,10 @@ import fcntl
 import os
 import signal
 from collections.abc import Iterator
-from typing import Any
 
 # These come from the thread that has crashed, and must reach faulthandler there.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _BLOCKED = signal.valid_signals() - _CRASHES
-_SIGACTION_BYTES = 256  # more than any platform's `struct sigaction`
 
 
 @contextlib.contextmanager
@@ -43,15 +41,3 @@ def renumbered(descriptor: int) -> int:
         return descriptor
     os.close(descriptor)
     return moved
-
-
-def swap_handler(number: int, handler: Any) -> Any:
-    """Change a signal's Python handler, and keep the native one, which may be faulthandler's."""
-    import ctypes
-
-    sigaction, native = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
-    sigaction(number, None, native)
-    previous = signal.signal(number, handler)
-    if callable(handler):
-        sigaction(number, native, None)
-    return previous

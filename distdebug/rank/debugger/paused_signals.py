@@ -19,6 +19,7 @@ from distdebug.rank.core.patching import Around, PatchedCall
 # These tell a rank to end, so they must reach a rank that is stopped too.
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _LEAVING_SECONDS = 0.02  # time for the main thread to leave the debugger's trace function
+_SIGACTION_BYTES = 256  # more than any platform's `struct sigaction`
 
 
 def during_stop(_: PatchedCall) -> Around:
@@ -32,15 +33,13 @@ def during_stop(_: PatchedCall) -> Around:
 
     timer = signal.setitimer(signal.ITIMER_REAL, 0) if setup.lift_timeouts else (0, 0)
     numbers = [n for n in signal.valid_signals() - _ENDING if callable(signal.getsignal(n))]
-    handlers: dict[int, Any] = {
-        number: unobtrusive.swap_handler(number, note) for number in numbers
-    }
+    handlers: dict[int, Any] = {number: _swap_handler(number, note) for number in numbers}
     try:
         yield
     finally:
         for number, handler in handlers.items():
             if signal.getsignal(number) is note:  # else the user has set one in the console
-                unobtrusive.swap_handler(number, handler)
+                _swap_handler(number, handler)
         for number, frame in arrived.items():
             try:
                 handlers[number](number, frame)
@@ -54,7 +53,7 @@ def _raise_in_script(number: int, error: BaseException) -> None:
     """Raise a handler's exception a moment from now, when the script's own code is running."""
 
     def raise_once(number: int, frame: FrameType | None) -> None:
-        unobtrusive.swap_handler(number, handler)
+        _swap_handler(number, handler)
         raise error
 
     def signal_later(thread: int) -> None:
@@ -65,3 +64,15 @@ def _raise_in_script(number: int, error: BaseException) -> None:
     handler = signal.signal(number, raise_once)
     with unobtrusive.signals_blocked():
         _thread.start_new_thread(signal_later, (threading.get_ident(),))
+
+
+def _swap_handler(number: int, handler: Any) -> Any:
+    """Change a signal's Python handler, and keep the native one, which may be faulthandler's."""
+    import ctypes
+
+    sigaction, native = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(number, None, native)
+    previous = signal.signal(number, handler)
+    if callable(handler):
+        sigaction(number, native, None)
+    return previous

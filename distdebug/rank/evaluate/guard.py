@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from distdebug.rank.c10d import calls
 from distdebug.rank.core import channel
+from distdebug.rank.core.frames import outward
 from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, replace
 from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.evaluate import context, gpu_guard, guard_patches, presentation, refusals
@@ -22,6 +24,7 @@ from distdebug.rank.modules import counts
 from distdebug.rank.tensors import examine, on_host, readiness, shard_formats
 
 PART_NOTE = "only this rank's part of a sharded or partial value"
+_CHECKPOINT = "/torch/utils/checkpoint.py"
 _TO_PYTHON = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _PLAIN_KINDS = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
 
@@ -49,6 +52,7 @@ def guarding(evaluation: Evaluation) -> Iterator[Evaluation]:
         with (
             context.entering(evaluation),
             counts.ignoring_calls(),
+            _outside_checkpoint(evaluation),
             guard_patches.checking_reads(evaluation),
             gpu_guard.checking_copies(evaluation),
         ):
@@ -56,6 +60,21 @@ def guarding(evaluation: Evaluation) -> Iterator[Evaluation]:
     finally:
         if mode is not None:
             loaded_torch()._C._pop_torch_dispatch_stack(None)
+
+
+def _outside_checkpoint(evaluation: Evaluation) -> Any:
+    """Keep activation checkpointing from counting the tensors that an expression saves.
+
+    It would miss them when it recomputes the forward, and fail the script's backward.
+    """
+    files = (frame.f_code.co_filename for frame in outward(sys._getframe()))
+    if evaluation.purpose != context.SHOWING and any(file.endswith(_CHECKPOINT) for file in files):
+        torch = loaded_torch()
+        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # not so inside torch.func
+            return torch.autograd.graph.saved_tensors_hooks(
+                torch.Tensor.detach, lambda saved: saved
+            )
+    return contextlib.nullcontext()
 
 
 @functools.cache

@@ -69,6 +69,7 @@ class Declaring:
             for held in paths.tensors(model)
             if not shard_formats.is_dtensor(held.tensor)
         ]
+        self._matches = {}
         outcomes = [self._match_one(declaration, every) for declaration in declarations]
         declared.forget()
         self.mark({})

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from distdebug.rank.core import frames, unobtrusive
+from distdebug.rank.core import frames
 
 # Only a signal ends a sleep or a read. This one is ignored by default, so a late one is harmless.
 _SIGNAL = signal.SIGWINCH
@@ -28,7 +28,7 @@ class Interrupted(KeyboardInterrupt):
 def interruptible() -> Iterator[None]:
     thread = threading.get_ident()
     is_main = thread == threading.main_thread().ident and signal.getsignal(_SIGNAL) is not None
-    handler = unobtrusive.swap_handler(_SIGNAL, _raise_if_wanted) if is_main else None
+    handler = signal.signal(_SIGNAL, _raise_if_wanted) if is_main else None
     try:
         _running[thread] = False
         yield
@@ -36,7 +36,7 @@ def interruptible() -> Iterator[None]:
         with _changing:
             _running.pop(thread, None)
         if is_main and signal.getsignal(_SIGNAL) is _raise_if_wanted:
-            unobtrusive.swap_handler(_SIGNAL, handler)
+            signal.signal(_SIGNAL, handler)
 
 
 def interrupt() -> None:

@@ -24,6 +24,7 @@ _are_calls_whole = False  # whether calls have been counted since this step bega
 _origins = weak_table()  # by an autograd Function's ctx: the module and call that made it
 _ignoring: set[int] = set()  # threads that run an expression for the debugger
 _has_torch = _wants_calls = False
+_COMPILED = "_compiled_call_impl"
 _MAX_COUNTED = 100_000
 
 
@@ -83,25 +84,31 @@ def _count_calls(torch: Any, may_be_late: bool) -> None:
     """Count without a hook or a wrapper, since either would change how torch calls a module.
 
     Each call of a module begins by reading its `_compiled_call_impl`, which is None by default.
-    A descriptor in place of that default sees every call, and adds no frame to the stack.
+    A property in place of that default sees every call, and adds no frame to the stack.
     """
     global _are_calls_whole
     calling = torch.nn.Module._wrapped_call_impl.__code__
     is_being_compiled = torch.compiler.is_dynamo_compiling
     graph_task = torch._C._current_graph_task_id
 
-    class CallCounter:
-        def __get__(self, module: Any, kind: type | None = None) -> None:
-            if is_being_compiled() or sys._getframe(1).f_code is not calling:
-                return
-            if _ignoring and threading.get_ident() in _ignoring:
-                return
+    def read(module: Any) -> Any:
+        compiled = module.__dict__.get(_COMPILED)
+        if is_being_compiled():
+            return compiled
+        caller = sys._getframe(1)
+        # For a module that has been compiled in place, torch reads the attribute a second time.
+        is_first = compiled is None or caller.f_lineno == calling.co_firstlineno + 1
+        if caller.f_code is calling and is_first and threading.get_ident() not in _ignoring:
             key = (id(module), graph_task() != -1)
             if (count := _calls.get(key)) is None or count() is not module:
                 if len(_calls) >= _MAX_COUNTED:  # the script makes modules, and takes no step
                     _forget_dead()
                 count = _calls[key] = _Count(module)
             count.calls += 1
+        return compiled
+
+    def write(module: Any, compiled: Any) -> None:
+        module.__dict__[_COMPILED] = compiled
 
     def note_origin(context: Any, *_: object, **__: object) -> None:
         for frame in frames.outward(sys._getframe(1)):
@@ -110,10 +117,10 @@ def _count_calls(torch: Any, may_be_late: bool) -> None:
                 _origins[context] = weakref.ref(module), call_of(module, graph_task() != -1)
                 return
 
-    hidden_from_compiler(CallCounter.__get__)
+    torch.jit.unused(hidden_from_compiler(read))  # else TorchScript would compile the property
     _are_calls_whole = not (may_be_late and paths.instances(torch.nn.Module))
     _calls.clear()
-    assign(torch.nn.Module, _compiled_call_impl=CallCounter())
+    assign(torch.nn.Module, **{_COMPILED: property(read, write)})
     assign(torch.autograd.function.BackwardCFunction, __init__=note_origin)
 
 

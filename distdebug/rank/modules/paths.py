@@ -6,7 +6,6 @@ tracks. That takes tens of milliseconds, and is done only when a path is asked f
 
 from __future__ import annotations
 
-import functools
 import gc
 import itertools
 from collections import Counter
@@ -57,8 +56,11 @@ def instances(kind: type) -> list[Any]:
     """
     lazily = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
     objects, same_objects = itertools.tee(lazily)
-    is_wanted = functools.partial(type.__subclasscheck__, kind)
-    return list(itertools.compress(objects, map(is_wanted, map(type, same_objects))))
+    kinds = [kind]
+    for each in kinds:
+        kinds += type.__subclasses__(each)
+    is_wanted = set(map(id, kinds)).__contains__
+    return list(itertools.compress(objects, map(is_wanted, map(id, map(type, same_objects)))))
 
 
 def children(module: Any) -> dict[str, Any]:

@@ -39,13 +39,13 @@ def of_stack(stack: Sequence[FrameType], calls: Sequence[Call], is_stopped: bool
 def name_of(module: Any, running: Sequence[Any] = ()) -> Name:
     """`running` are the modules that are being called, outermost first.
 
-    One search serves a whole call of the model, since no script regroups its modules meanwhile.
+    One search serves a whole forward or backward, since no script regroups its modules meanwhile.
     """
     global _names, _searched_in
     outermost = [(id(each), counts.call_of(each, False)) for each in running[:1]]
     now = (outermost, counts.step, backward.count)
-    known = _names.get(id(module))
-    if known is None or known[0]() is not module or now != _searched_in or not running:
+    known, is_in_call = _names.get(id(module)), bool(running) or backward.is_running()
+    if known is None or known[0]() is not module or now != _searched_in or not is_in_call:
         found = reversed(list(paths.names([*running, module])))
         _names, _searched_in = {id(each): (weakref.ref(each), name) for each, name in found}, now
         known = _names.get(id(module))

@@ -18,7 +18,7 @@ from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.messages.answers import Pulse
 from distdebug.model.position import Position
 from distdebug.rank.c10d import call_log, flight_recorder, groups, meshes, waits
-from distdebug.rank.core import backward, channel, frames
+from distdebug.rank.core import backward, frames
 from distdebug.rank.modules import position
 from distdebug.rank.modules import stack as module_stack
 from distdebug.rank.status import blocking
@@ -101,16 +101,15 @@ def take() -> HangEvidence:
         is_paused=is_paused,
         needs_all=blocked.needs_all,
         last_calls=blocked.last_calls,
-        position=_position_in_model(stack),
         mesh=meshes.dimensions(),
     )
 
 
-def _position_in_model(stack: list[FrameType]) -> Position:
+def position_in_model() -> Position:
+    """This may search all of Python's objects, and so is asked for apart from the evidence."""
+    stack, _ = _leading_stack(frames.other_threads())
     shown = frames.visible_frames(stack)  # without what a debugger's expression has called
-    with channel.degrading("find the module that is running"):
-        return position.of_stack(shown, module_stack.calls(shown, False), False)
-    return Position()
+    return position.of_stack(shown, module_stack.calls(shown, False), False)
 
 
 def _leading_stack(tops: dict[int, FrameType]) -> tuple[list[FrameType], bool]:

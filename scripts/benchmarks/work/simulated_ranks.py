@@ -15,6 +15,7 @@ from distdebug.model.handshake import RankInfo
 from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.messages.answers import Proceed, Pulse, Usage
 from distdebug.model.messages.from_rank import DebuggerStarted, Ready
+from distdebug.model.position import Position
 from distdebug.model.snapshot import Frame, Snapshot
 from distdebug.rank.agent.handshake import ServeConnector
 
@@ -23,6 +24,7 @@ ANSWERS = {
     "GetPulse": lambda: Pulse(still_for=0.0, is_paused=True, trains_alone=False),
     "GetSnapshot": lambda: Snapshot(STACK),
     "GetHangEvidence": lambda: HangEvidence(STACK, is_paused=True),
+    "GetPosition": Position,
     "GetUsage": lambda: Usage(time.monotonic(), 0.0, 1 << 30),
 }
 

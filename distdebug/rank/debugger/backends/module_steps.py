@@ -23,11 +23,13 @@ from distdebug.rank.modules.stack import Call, calls, forward_code, wrapper_dept
 if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.pydevd_core import Pydevd
 
+_INTO = "CMD_STEP_INTO"
+
 
 class _Step(NamedTuple):
     """The step that a thread is making, and where it began."""
 
-    is_into: bool
+    command: str  # the name of pydevd's command
     # The id of each frame that was on the stack, and of its module if it was calling one.
     entered: frozenset[tuple[int, int]]
     frame: int  # the id of the frame that it began in
@@ -41,12 +43,13 @@ class ModuleSteps:
     def __init__(self, backend: Pydevd) -> None:
         self._backend = backend
         self._steps = threading.local()
-        names = ("CMD_STEP_INTO", "CMD_STEP_OVER", "CMD_STEP_RETURN")
+        names = (_INTO, "CMD_STEP_OVER", "CMD_STEP_RETURN")
         self._commands = {
             getattr(backend.commands, name + end): name
             for name in names
             for end in ("", "_MY_CODE")
         }
+        self._commands[backend.commands.CMD_SMART_STEP_INTO] = _INTO
         wait = backend.pydb.do_wait_suspend
 
         # This goes outside the observers of `wait`, which must see only real stops.
@@ -83,17 +86,12 @@ class ModuleSteps:
                 return None
         self._announce(thread, stack, found, wrappers)
         return _Step(
-            False, frozenset(_entered(stack, call) for call in found), id(frame), is_in_wrapper
+            "", frozenset(_entered(stack, call) for call in found), id(frame), is_in_wrapper
         )
 
     def _leave(self, step: _Step | None, frame: FrameType) -> None:
         command = self._commands.get(self._backend.thread_info().pydev_step_cmd)
-        is_into = command == "CMD_STEP_INTO" or (
-            self._backend.thread_info().pydev_step_cmd == self._backend.commands.CMD_SMART_STEP_INTO
-        )
-        self._steps.current = (
-            step._replace(is_into=is_into) if step and (command or is_into) else None
-        )
+        self._steps.current = step._replace(command=command) if step and command else None
         if self._steps.current and self._backend.pydb.show_return_values:
             with channel.degrading("keep the value that a module returns"):
                 self._share_returned_values(frame)
@@ -110,10 +108,9 @@ class ModuleSteps:
 
     def _step_on(self, step: _Step, frame: FrameType) -> None:
         backend, info = self._backend, self._backend.thread_info()
-        kind = "CMD_STEP_INTO" if step.is_into else "CMD_STEP_OVER"
         suffix = "_MY_CODE" if backend.skips_libraries() else ""
-        info.pydev_step_cmd = getattr(backend.commands, kind + suffix)
-        info.pydev_step_stop = None if step.is_into else frame
+        info.pydev_step_cmd = getattr(backend.commands, step.command + suffix)
+        info.pydev_step_stop = None if step.command == _INTO else frame
         info.step_in_initial_location = None
         info.pydev_state = backend.constants.STATE_RUN
         info.update_stepping_info()
