@@ -79,6 +79,7 @@ _DEBUGGING_OPTIONS = [
         help=f"Report a wait that lasts this many seconds: {DEFAULT_HANG_AFTER:g}.",
     ),
     _flag("--exit-on-hang", "End the job after a hang's report, with exit code 124."),
+    _flag("--exit-on-stall", "As --exit-on-hang, and also when no rank makes progress."),
     _flag("--check-collectives", "Compare each collective across its group before it runs."),
     _flag("--keep-timeouts", "Leave the script's timeouts as they are."),
     _flag("--keep-compile", "Leave torch.compile on while debugging."),

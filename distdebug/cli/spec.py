@@ -24,6 +24,7 @@ _TAKEN_AS_GIVEN = (
     "check_collectives",
     "debug_host",
     "exit_on_hang",
+    "exit_on_stall",
     "keep_compile",
     "keep_timeouts",
     "port",
@@ -116,7 +117,9 @@ def build_served_spec(values: dict[str, Any]) -> JobSpec:
         )
     # Once `serve` has exited, only the script's own timeouts can end a hang.
     is_only_watched = not (values["debug_rank"] or values["terminal"] or values["post_mortem"])
-    values["keep_timeouts"] |= values["exit_on_hang"] and is_only_watched
+    values["keep_timeouts"] |= (
+        values["exit_on_hang"] or values["exit_on_stall"]
+    ) and is_only_watched
     return JobSpec(
         "", "", False, (), size, str(uuid.uuid4()), grace=None, **_debugging(values, size)
     )

@@ -8,7 +8,14 @@ from typing import Any
 from distdebug.diagnosis import hangs
 from distdebug.diagnosis.hangs import Rank, Verdict
 from distdebug.model import meshes
-from distdebug.model.hang_evidence import LONG_WAIT_SECONDS, STORE, TRANSFER, Record, users_frame
+from distdebug.model.hang_evidence import (
+    LONG_WAIT_SECONDS,
+    STORE,
+    TRANSFER,
+    Record,
+    Thread,
+    users_frame,
+)
 from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.snapshot import INIT_PROCESS_GROUP, Frame, short_place
 
@@ -25,6 +32,8 @@ def summary(verdict: Verdict, ranks: Mapping[int, Rank]) -> str:
     )
     if verdict.kind == hangs.RUNNING:
         return "; ".join([f"no rank has waited {LONG_WAIT_SECONDS:g} s", *absent])
+    if verdict.kind == hangs.STALL:
+        return "; ".join([*_clauses(verdict.culprits, lambda rank: _stalled(ranks[rank])), *absent])
     is_in_init = any(
         w.name == INIT_PROCESS_GROUP for r in verdict.waiters for w in ranks[r].evidence.waits
     )
@@ -82,6 +91,8 @@ def as_json(verdict: Verdict, ranks: Mapping[int, Rank]) -> dict[str, Any]:
             "summary": summary(verdict, ranks),
             "reason": verdict.reason,
             "seconds": round(verdict.seconds, 1),
+            "cause": verdict.cause or _in_workers(verdict, ranks) or None,
+            "evidence": [*verdict.evidence, *_lifted_timeouts(ranks)],
         },
         "ranks": [
             _rank_as_json(number, rank, len(ranks)) for number, rank in sorted(ranks.items())
@@ -117,7 +128,58 @@ def _rank_as_json(number: int, rank: Rank, world_size: int) -> dict[str, Any]:
             "started_at": wait.started_at and wait.started_at._asdict(),
         },
         "stack": [frame._asdict() for frame in rank.evidence.stack],
+        "threads": list(map(_thread_as_json, rank.evidence.threads)),
+        "workers": list(map(_thread_as_json, rank.evidence.workers)),
     }
+
+
+def _thread_as_json(thread: Thread) -> dict[str, Any]:
+    return {
+        "name": thread.name,
+        "operation": thread.wait and thread.wait.name,
+        "group": (thread.wait and thread.wait.group) or None,
+        "stack": [frame._asdict() for frame in thread.stack],
+    }
+
+
+def _stalled(rank: Rank) -> Phrase:
+    what = "for a batch" if waits_for_a_batch(rank) else "without progress"
+    return f"waits {what}{_at(place_of(rank))}", f"wait {what}{_at(place_of(rank))}"
+
+
+def waits_for_a_batch(rank: Rank) -> bool:
+    return any(frame.library and frame.function == "_next_data" for frame in rank.evidence.stack)
+
+
+def _in_workers(verdict: Verdict, ranks: Mapping[int, Rank]) -> str:
+    """Name the lines of the user's code on which the culprits' DataLoader workers are."""
+    places = {
+        rank: ", ".join(list(dict.fromkeys(found))[:3])
+        for rank in verdict.culprits
+        if (
+            found := [
+                f"{worker.name} is{_at(frame)} in {frame.function}"
+                for worker in ranks[rank].evidence.workers
+                if (frame := users_frame(worker.stack)) and not frame.library
+            ]
+        )
+    }
+    groups = list(group_ranks(places).items())[:3]
+    return "; ".join(f"on {name_ranks(group)}, DataLoader {text}" for text, group in groups)
+
+
+def _lifted_timeouts(ranks: Mapping[int, Rank]) -> list[str]:
+    lifted = {
+        r: (rank.evidence.loader_timeout, hangs.has_timed_out(rank))
+        for r, rank in ranks.items()
+        if rank.evidence.loader_timeout and rank.evidence.loader_seconds >= LONG_WAIT_SECONDS
+    }
+    outcomes = {True: "would have fired by now, but", False: "has not run out yet, and"}
+    return [
+        f"on {name_ranks(group)}, the DataLoader's timeout of {seconds:g} s {outcomes[is_over]} "
+        "distdebug has lifted it"
+        for (seconds, is_over), group in group_ranks(lifted).items()
+    ]
 
 
 def _clauses(ranks: Iterable[int], phrase: Callable[[int], Phrase]) -> list[str]:

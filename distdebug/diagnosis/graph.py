@@ -32,15 +32,15 @@ class Needs(NamedTuple):
 
 def family(record: Record) -> str:
     """Return the name that all spellings of an operation share, or "" if it is unknown."""
-    return _family_of(record.operation or record.name)
+    return family_of(record.operation or record.name)
 
 
 def can_end_early(name: str) -> bool:
     """Whether one rank can finish its part in this operation before another has begun."""
-    return _family_of(name) in _ROOTED or name.startswith(("send", "recv"))
+    return family_of(name) in _ROOTED or name.startswith(("send", "recv"))
 
 
-def _family_of(name: str) -> str:
+def family_of(name: str) -> str:
     squeezed = name.replace("_", "").lower()
     return next((known for known in _FAMILIES if known in squeezed), "")
 

@@ -10,9 +10,18 @@ from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distdebug.diagnosis import graph
+from distdebug.diagnosis import causes, graph
 from distdebug.diagnosis.mismatch import minority
-from distdebug.model.hang_evidence import COLLECTIVE, LONG_WAIT_SECONDS, STORE, HangEvidence, Record
+from distdebug.model.hang_evidence import (
+    COLLECTIVE,
+    LONG_WAIT_SECONDS,
+    STORE,
+    TRANSFER,
+    HangEvidence,
+    Record,
+    users_frame,
+)
+from distdebug.model.history import History
 
 # The kinds of verdict. RUNNING and PAUSED are also states of a rank.
 RUNNING, PAUSED, STRAGGLER, DEADLOCK, UNKNOWN = (
@@ -26,7 +35,9 @@ RUNNING, PAUSED, STRAGGLER, DEADLOCK, UNKNOWN = (
 WAITING, STARTING, EXITING, FINISHED = "waiting", "starting", "exiting", "finished"
 SUSPENDED, UNRESPONSIVE, LOST = "stopped", "unresponsive", "lost"
 
-HANGS = (STRAGGLER, DEADLOCK, UNKNOWN)
+STALL = "stall"  # a verdict: no rank waits for another, and none makes progress
+
+HANGS = (STRAGGLER, DEADLOCK, UNKNOWN, STALL)
 _SAME_SIZE = ("allreduce", "broadcast", "reduce")
 
 
@@ -50,10 +61,51 @@ class Verdict(NamedTuple):
     waiters: tuple[int, ...] = ()
     seconds: float = 0.0  # the longest wait
     calls: Mapping[int, Record] = {}  # each rank's call, if the ranks disagree on a collective
+    cause: str = ""  # what has led to the hang, if the ranks' histories show it
+    evidence: tuple[str, ...] = ()  # further facts, a sentence each
 
 
-def judge(ranks: Mapping[int, Rank]) -> Verdict:
-    return _Analysis(ranks).verdict()
+def judge(ranks: Mapping[int, Rank], stall_after: float = math.inf) -> Verdict:
+    """`stall_after` is how many seconds all ranks must have been idle for that to be a stall."""
+    verdict = _Analysis(ranks).verdict()
+    alive = {r: rank for r, rank in ranks.items() if rank.state not in (FINISHED, LOST)}
+    seconds = min((rank.evidence.idle_for for rank in alive.values()), default=0.0)
+    are_running = all(rank.state == RUNNING for rank in alive.values())
+    if verdict.kind == RUNNING and are_running and seconds >= max(stall_after, LONG_WAIT_SECONDS):
+        reason = "no rank waits for another, and none computes or moves data"
+        return _blame(STALL, set(alive), reason)._replace(seconds=seconds)
+    return verdict
+
+
+def with_cause(
+    verdict: Verdict, ranks: Mapping[int, Rank], histories: Mapping[int, History]
+) -> Verdict:
+    """Add what the histories show. They choose the culprits only where the waits cannot."""
+    ended = {r for r, rank in ranks.items() if rank.state in (FINISHED, EXITING)}
+    if verdict.kind == DEADLOCK or set(verdict.culprits) & ended:
+        kinds = {rank: ranks[rank].evidence.waits[0].kind for rank in verdict.waiters}
+        cause = causes.explain(histories, {r for r in kinds if kinds[r] == COLLECTIVE}, ended)
+    elif verdict.kind == UNKNOWN:
+        cause = causes.explain(histories, set(), ended)
+    else:  # a rank that is only late has made fewer calls too, which explains nothing
+        cause = causes.disagreeing_groups(histories)
+    has_transfer = any(w.kind == TRANSFER for r in verdict.waiters for w in ranks[r].evidence.waits)
+    verdict = verdict._replace(
+        evidence=tuple(causes.unequal_pairs(histories) if has_transfer else ())
+    )
+    if cause is None:
+        return verdict
+    is_tie = not verdict.culprits or set(verdict.culprits) == set(verdict.calls)
+    return verdict._replace(
+        cause=cause.text,
+        culprits=cause.culprits if is_tie and cause.culprits else verdict.culprits,
+        reason="" if cause.replaces_reason or verdict.kind == UNKNOWN else verdict.reason,
+    )
+
+
+def has_timed_out(rank: Rank) -> bool:
+    """Whether the rank's DataLoader would have raised by now, had its timeout not been lifted."""
+    return rank.evidence.loader_seconds >= (rank.evidence.loader_timeout or math.inf)
 
 
 class _Analysis:
@@ -203,10 +255,23 @@ class _Analysis:
             return _blame(PAUSED, paused)
         if possible:
             return Verdict(UNKNOWN, reason="it cannot be told which rank they need")
+        if not self._are_in_one_call():
+            return Verdict(UNKNOWN, reason="they are in different calls, and it cannot be told why")
         return Verdict(
             UNKNOWN,
             reason="every rank that is needed has arrived; the transfer may be slow or stuck",
         )
+
+    def _are_in_one_call(self) -> bool:
+        """Whether all waiters are in one collective from one line, or at both ends of transfers."""
+        waits = {rank: self._evidence[rank].waits[0] for rank in self._long_waiters}
+        if all(wait.kind == TRANSFER for wait in waits.values()):
+            return True
+        places = {w.started_at or users_frame(self._evidence[r].stack) for r, w in waits.items()}
+        calls = {
+            (w.counter, w.number, graph.family(w), tuple(w.members or ())) for w in waits.values()
+        }
+        return len(places) == len(calls) == 1
 
     def _ends(self, follow: Callable[[graph.Needs], Set[int]]) -> set[int]:
         """Return the ranks that long waits lead to, and that wait for no rank themselves."""

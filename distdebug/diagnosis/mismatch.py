@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
-from distdebug.model.calls import Call
+from distdebug.model.calls import NEW_GROUP, Call
 
 _MUST_AGREE = {
     "name": "operation",
@@ -20,7 +20,7 @@ def mismatch(calls: Mapping[int, Call]) -> str | None:
     """Return what the calls disagree on, or None. `calls` need not cover the whole group."""
     for field, title in _MUST_AGREE.items():
         if len({getattr(call, field) for call in calls.values()}) > 1:
-            return title
+            return "members" if any(c.name == NEW_GROUP for c in calls.values()) else title
     splits = [(call.members.index(rank), call) for rank, call in calls.items() if call.sends]
     if any(a.sends[j] != b.receives[i] for i, a in splits for j, b in splits):
         return "split sizes"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from distdebug.diagnosis import stacks
+from distdebug.model import user_code
 from distdebug.model.meshes import name_coordinates
 from distdebug.model.position import Position
 from distdebug.model.ranks import format_ranks, group_ranks, name_ranks
@@ -12,6 +13,8 @@ from distdebug.model.snapshot import Frame, short_place
 
 Status = dict[str, Any]
 
+_MAX_ROWS, _MAX_STACK_LINES, _MAX_THREAD_LINES = 8, 22, 10  # so that a report fits a screen
+_LIBRARY_FRAMES = 6
 _OPTIONAL_COLUMNS = ("host", "mesh", "in the model")
 
 
@@ -40,7 +43,15 @@ def in_full(status: Status) -> list[str]:
         )
     columns = (c for c in zip(*rows, strict=True) if any(c[1:]) or c[0] not in _OPTIONAL_COLUMNS)
     rows = [list(row) for row in zip(*columns, strict=True)]
-    return [headline(status), *_reason(status), "", *_table(rows), "", *_stacks(status)]
+    return [
+        headline(status),
+        *_reason(status),
+        "",
+        *table(rows),
+        "",
+        *_stacks(status),
+        *_other_stacks(status),
+    ]
 
 
 def in_short(status: Status) -> list[str]:
@@ -51,22 +62,36 @@ def in_short(status: Status) -> list[str]:
             for rank in status["ranks"]
         }
     )
+    ordered, culprits = list(groups.items()), set(status["verdict"]["culprits"])
+    if len(ordered) > _MAX_ROWS:
+        ordered.sort(key=lambda item: culprits.isdisjoint(item[1]))
     rows = [
         [name_ranks(ranks) + (f" on {host}" if host else ""), *facts]
-        for (host, *facts), ranks in groups.items()
+        for (host, *facts), ranks in ordered
     ]
-    details = [*_reason(status), *_table(rows), *_stacks(status)]
+    details = [
+        *_reason(status),
+        *_at_most(_MAX_ROWS, table(rows)),
+        *_at_most(_MAX_STACK_LINES, _stacks(status)),
+        *_at_most(_MAX_THREAD_LINES, _other_stacks(status)),
+    ]
     return [headline(status), *(f"  {line}" for line in details)]
 
 
 def _reason(status: Status) -> list[str]:
+    """The cause if it is known, the reason for the verdict, and any further evidence."""
     verdict = status["verdict"]
-    parts = [verdict["reason"]]
-    if verdict["seconds"]:
-        parts.append(f"it has lasted {verdict['seconds']:.0f} s")
-    if verdict["culprits"] and verdict["kind"] != "paused":
-        parts.append(f"look at {name_ranks(verdict['culprits'])}")
-    return ["; ".join(filter(None, parts))] if any(parts) else []
+    lasted = f"it has lasted {verdict['seconds']:.0f} s" if verdict["seconds"] else ""
+    is_blamed = verdict["culprits"] and verdict["kind"] not in ("paused", "stall")
+    look = f"look at {name_ranks(verdict['culprits'])}" if is_blamed else ""
+    cause = verdict.get("cause")
+    parts = (
+        [(cause, look), (verdict["reason"], lasted)]
+        if cause
+        else [(verdict["reason"], lasted, look)]
+    )
+    lines = ["; ".join(filter(None, line)) for line in parts]
+    return [*filter(None, lines), *verdict.get("evidence", ())]
 
 
 def _place(found: Status) -> str:
@@ -107,6 +132,40 @@ def _stacks(status: Status) -> list[str]:
     return ["stacks, outermost first:", *tree] if tree else []
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def _other_stacks(status: Status) -> list[str]:
+    """The stacks of threads that wait in communication, and of DataLoader workers."""
+    by_title: dict[str, dict[int, list[Frame]]] = {}
+    for rank in status["ranks"]:
+        for thread in (*rank.get("threads", ()), *rank.get("workers", ())):
+            title = f"DataLoader {thread['name']}"
+            if thread["operation"]:
+                group = f" in group {thread['group']}" if thread["group"] else ""
+                title = f"the thread {thread['name']}, in {thread['operation']}{group}"
+            by_title.setdefault(title, {})[rank["rank"]] = [Frame(**f) for f in thread["stack"]]
+    # Workers that are in the user's code come first. The others only wait for work.
+    ordered = sorted(
+        by_title.items(), key=lambda i: all(f.library for s in i[1].values() for f in s)
+    )
+    return [
+        line
+        for title, own in ordered
+        for line in (f"{title}:", *stacks.merged({r: _telling(stack) for r, stack in own.items()}))
+    ]
+
+
+def _telling(stack: list[Frame]) -> list[Frame]:
+    """A library's own thread has no frame of the user's, so show those that lead to its call."""
+    if not all(frame.library for frame in stack):
+        return stack
+    own = [f for f in stack if user_code.is_installed(f.file) and f.function != "wrapper"]
+    return [frame._replace(library=False) for frame in own[:_LIBRARY_FRAMES]] or stack
+
+
+def _at_most(count: int, lines: list[str]) -> list[str]:
+    more = f"... and {len(lines) - count + 1} more lines, which `distdebug status` shows"
+    return lines if len(lines) <= count else [*lines[: count - 1], more]
+
+
+def table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+NEW_GROUP = "new_group"  # is checked as a collective of all ranks, with its members as `shapes`
+
 
 class Call(NamedTuple):
     """The arguments of one rank's collective, send or recv, as they are compared across ranks."""

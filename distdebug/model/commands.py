@@ -110,6 +110,14 @@ SECTIONS = {
         Command("thread", "[N]", "inspect.choose_thread", "list stopped threads, or focus one"),
         Command("status", "", "inspect.status", "what every rank is doing, and why the job waits"),
         Command(
+            "history",
+            "[N]",
+            _AS_IN_CONSOLE,
+            "each rank's latest communication, side by side",
+            "history",
+            yields=True,
+        ),
+        Command(
             "compare",
             "EXPR [over GROUP]",
             _AS_IN_CONSOLE,

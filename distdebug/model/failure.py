@@ -31,6 +31,9 @@ class Crash(NamedTuple):
     # An older exception that was being handled at the time: the true cause, or a StopIteration.
     handling: str | None = None
     at: str = ""  # " (raised at train.py:41)", for the oldest error
+    lost_at: str = ""  # the user's line on which the peer was lost
+    is_mismatch: bool = False  # gloo has aborted the rank, on receiving more data than it expected
+    is_workers_death: bool = False
 
 
 def is_lost_peer(type_name: str, text: str) -> bool:

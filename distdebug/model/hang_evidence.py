@@ -34,7 +34,7 @@ class Record(NamedTuple):
     is_done: bool = False
     is_connecting: bool = False  # the host is still in the call, while NCCL connects to the peers
     is_queued: bool = False  # cannot begin on the GPU until the rank's present wait has ended
-    started_ns: int = 0  # by the rank's wall clock; only for a GPU
+    started_ns: int = 0  # by the rank's wall clock
     started_at: Frame | None = None  # the user's line
 
     @property
@@ -47,6 +47,14 @@ class Record(NamedTuple):
         peers = None if self.members is None else tuple(self.members)
         numbering = (self.counter, self.number) if self.on_gpu else ()
         return Operation(self.name, group, peers, *numbering)
+
+
+class Thread(NamedTuple):
+    """A thread besides a rank's main one, or a DataLoader worker."""
+
+    name: str
+    stack: Sequence[Frame]
+    wait: Record | None = None
 
 
 class HangEvidence(NamedTuple):
@@ -70,6 +78,13 @@ class HangEvidence(NamedTuple):
     # treats one as the rank's wait if a peer has not started that operation.
     last_calls: Sequence[Record] = ()
     is_partial: bool = False  # the rank does not answer, so `issued` holds only lower bounds
+    idle_for: float = 0.0  # seconds in which the rank and its children have done nothing
+    threads: Sequence[Thread] = ()  # the other threads that wait in communication
+    loader_timeout: float | None = (
+        None  # the lifted timeout of a DataLoader that the rank waits for
+    )
+    loader_seconds: float = 0.0  # how long it has waited for that batch
+    workers: Sequence[Thread] = ()  # the launcher adds these, for a report
     position: Position = Position()  # the launcher adds this, for a report
     mesh: Mapping[str, Sequence[int]] = {}  # as in model/meshes.py
 

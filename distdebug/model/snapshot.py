@@ -60,6 +60,7 @@ class Snapshot(NamedTuple):
     handled_signals: tuple[int, ...] = ()
     is_unwinding: bool = False  # the main thread is in such a handler, or handles any exception
     is_held: bool = False  # the main thread is stopped in the debugger, or waits for the launcher
+    is_stuck: bool = False  # the main thread has been in one native call for a while, and is idle
     coordinates: str = ""  # such as `dp=1 tp=0`
 
     @property

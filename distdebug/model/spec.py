@@ -35,6 +35,7 @@ class JobSpec:
     is_from_adapter: bool = False  # an editor has started the job, through `distdebug adapter`
     hang_after: float = DEFAULT_HANG_AFTER
     exit_on_hang: bool = False
+    exit_on_stall: bool = False
     grace: float | None = DEFAULT_GRACE  # None if another launcher ends the ranks
     check_collectives: bool = False
     gpus: tuple[str, ...] | None = None  # the ranks' GPUs; None until nvidia-smi is asked

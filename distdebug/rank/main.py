@@ -21,6 +21,7 @@ from distdebug.rank.agent import children, joining, shutdown, startup
 from distdebug.rank.core import channel, shadowing, unobtrusive
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import preloading, program
+from distdebug.rank.status import dead_workers
 
 
 def main(argv: list[str], installed: bool) -> None:
@@ -48,6 +49,7 @@ def main(argv: list[str], installed: bool) -> None:
         exec(code, namespace)
     except BaseException as error:
         failure = error
+        dead_workers.ignore_later_deaths()
     else:
         shutdown.report_success()
         return

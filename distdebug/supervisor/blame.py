@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from distdebug.diagnosis import waits
 from distdebug.model.failure import Crash
@@ -30,6 +30,7 @@ class Ending:
     by_its_launcher: bool = False  # ended by SIGTERM, as another launcher does after a failure
     # The last GPU operations of a rank that NCCL's watchdog has aborted.
     last_calls: tuple[Operation, ...] = ()
+    exit_place: str = ""
 
     @property
     def lost_peer(self) -> bool:
@@ -39,7 +40,7 @@ class Ending:
     def headline(self) -> str:
         if self.how:
             return self.how
-        if self.crash and (self.raised or self.code < 0):
+        if self.crash and (self.raised or self.code < 0 or self.crash.is_workers_death):
             return self.crash.summary
         if self.code < 0:
             return _signal_name(-self.code)
@@ -57,6 +58,9 @@ class Failure:
     signal: int | None = None
     notes: tuple[str, ...] = ()
     is_late: bool = False  # the rank is still running, and the others have timed out without it
+    # If the rank has left early: the line on which each of its peers was waiting.
+    waiters: Mapping[int, str] = field(default_factory=dict, compare=False)
+    evidence_from: int | None = None  # the rank whose stack is shown, if that is another
 
 
 def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failure | None:
@@ -92,9 +96,11 @@ def judge(endings: Sequence[Ending], snapshots: Mapping[int, Snapshot]) -> Failu
     for suspects, action in ((finished, "exited"), (leavers, "destroyed its process group")):
         for crash in lost.values():
             if involved := [r for r in suspects if crash.peers is None or r in crash.peers]:
-                victims = {r for r, c in lost.items() if c.operation in (crash.operation, None)}
+                victims = {
+                    r: c.lost_at for r, c in lost.items() if c.operation in (crash.operation, None)
+                }
                 victims |= {
-                    r
+                    r: s.where
                     for r, s in snapshots.items()
                     if s.blocked_in and s.blocked_in.name == crash.operation
                 }
@@ -135,8 +141,12 @@ def _late_rank(
     return None
 
 
-def abandoned(rank: int, victims: Set[int], operation: str, action: str = "exited") -> Failure:
-    return Failure(rank, f"{action} while {name_ranks(victims, 'was', 'were')} in {operation}", 1)
+def abandoned(
+    rank: int, victims: Mapping[int, str], operation: str, action: str = "exited"
+) -> Failure:
+    """`victims` has the line of each rank that waits."""
+    headline = f"{action} while {name_ranks(victims, 'was', 'were')} in {operation}"
+    return Failure(rank, headline, 1, waiters=victims)
 
 
 def _blame(first: Ending, others: Sequence[Ending], secondary: Sequence[Ending]) -> Failure:

@@ -1,4 +1,4 @@
-"""Reads faulthandler's dumps, of a crash or of a stack, and the last words of NCCL's watchdog."""
+"""Reads faulthandler's dumps, of a crash or of a stack, and the last words of gloo and NCCL."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _SIGNALS = {
 FATAL = "Fatal Python error"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_GLOO_MISMATCH = "op.preamble.length <= op.nbytes"
 _WATCHDOG_REASONS = {
     "lost a peer": re.compile(r"ncclRemoteError|remote process exited"),
     "timed out": re.compile(
@@ -31,8 +32,12 @@ _WATCHDOG_REASONS = {
 }
 
 
-def watchdog_abort(errors: Sequence[str]) -> Crash | None:
-    """Read an aborted rank's standard error. Returns a crash if it aborted for want of a peer."""
+def reason_for_abort(errors: Sequence[str]) -> Crash | None:
+    """Read an aborted rank's standard error. Returns a crash if gloo or NCCL has said why."""
+    if any(_GLOO_MISMATCH in line[:1000] for line in errors):
+        return Crash(
+            "SIGABRT, from gloo, which got more data than it expected", "", is_mismatch=True
+        )
     for reason, pattern in _WATCHDOG_REASONS.items():
         if any(pattern.search(line[:1000]) for line in errors):
             return Crash(f"SIGABRT, from NCCL's watchdog, which {reason}", "", lost_peer=True)

@@ -160,5 +160,5 @@ def test_a_rank_that_has_done_its_part_on_the_gpu_may_exit(
     ],
 )
 def test_an_abort_is_a_consequence_only_if_a_peer_was_missing(line, reason):
-    abort = faults.watchdog_abort(["other output", line])
+    abort = faults.reason_for_abort(["other output", line])
     assert abort.summary.endswith(reason) and abort.lost_peer if reason else abort is None

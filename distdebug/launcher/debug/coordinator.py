@@ -335,8 +335,8 @@ class DebugCoordinator(Debugging):
             raise Refusal("it has ended")
         return process.peer.ask(question, FrameContents)
 
-    async def status(self) -> Json:
-        return await self._job.status()
+    async def status(self, history: int = 0) -> Json:
+        return await self._job.status(history)
 
     def is_ending(self) -> bool:
         return self._job.is_ending()

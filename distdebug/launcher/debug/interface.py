@@ -37,7 +37,7 @@ class ControlledJob(Protocol):
     def restart(self) -> None:
         """Raises UsageError if the job cannot be rerun."""
 
-    async def status(self) -> Json: ...
+    async def status(self, history: int = 0) -> Json: ...
 
     def is_ending(self) -> bool:
         """Whether the current run is ending, because the job is over or is to be rerun."""

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from distdebug.aio import first_of
 from distdebug.dap.framing import Json
+from distdebug.diagnosis.history_text import DEFAULT_CALLS
 from distdebug.host import jobs
 from distdebug.launcher.debug.interface import Debugging
 from distdebug.launcher.jobs import control_socket
@@ -136,8 +137,8 @@ class Job(abc.ABC):
     def is_ending(self) -> bool:
         return self._run.is_ending
 
-    async def status(self) -> Json:
-        return await self._run.hangs.status()
+    async def status(self, history: int = 0) -> Json:
+        return await self._run.hangs.status(history)
 
     # The job's start and end
 
@@ -190,7 +191,7 @@ class Job(abc.ABC):
 
     async def _answer_command(self, message: Json) -> Json:
         if message["kind"] == "status":
-            return {"status": await self.status()}
+            return {"status": await self.status(DEFAULT_CALLS if message.get("history") else 0)}
         if message["kind"] == control_socket.SESSION:
             self._debugging.check_is_free()
             return {}
@@ -229,9 +230,9 @@ class Job(abc.ABC):
         prompt_host = self._debugging.prompt_host
         return prompt_host is not None and prompt_host.takes_interrupt()
 
-    def _hung(self, headline: str) -> None:
-        if self._spec.exit_on_hang:
-            self._interrupt(_HANG_EXIT_CODE, f"ended by --exit-on-hang: {headline}")
+    def _hung(self, headline: str, ending_option: str) -> None:
+        if ending_option:
+            self._interrupt(_HANG_EXIT_CODE, f"ended by {ending_option}: {headline}")
         elif not self._debugging.has_client:
             self._screen.say(
                 f"the job is left to wait. To look inside: distdebug attach {os.getpid()}"

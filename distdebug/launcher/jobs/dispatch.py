@@ -54,7 +54,8 @@ _ALWAYS, _IGNORE = WhenEnding.HANDLE, WhenEnding.IGNORE
 ROUTES: dict[type, Route] = {
     m.Notice: Route(lambda r: r.run.handle_notice, _ALWAYS, from_parent=True, from_worker=True),
     m.ReadInput: Route(lambda r: r.run.handle_input, from_parent=True),
-    m.LastCallsFile: Route(lambda r: r.run.handle_last_calls, _ALWAYS),
+    m.SharedFile: Route(lambda r: r.run.handle_shared_file, _ALWAYS),
+    m.FinalHistory: Route(lambda r: r.run.handle_final_history, _ALWAYS),
     # The debugger
     m.Ready: Route(lambda r: r.run.handle_ready, _ALWAYS, from_worker=True),
     m.Hold: Route(lambda r: r.run.handle_hold, from_parent=True, from_worker=True),

@@ -20,7 +20,8 @@ def print_failure(
     killed_for_memory: bool,
 ) -> None:
     """`advise` takes a description of the failure, and returns a hint or None."""
-    culprit = ProcessId(Role.PARENT) if failure.rank is None else ProcessId.of_rank(failure.rank)
+    rank = failure.rank if failure.evidence_from is None else failure.evidence_from
+    culprit = ProcessId(Role.PARENT) if rank is None else ProcessId.of_rank(rank)
     evidence = failure.traceback.splitlines() or crashed_stack(output.fault_dump(culprit))
     if not failure.traceback:  # the reason may be in output that --show-ranks hid
         evidence = [*output.hidden_errors(culprit), *evidence]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from distdebug.launcher.debug.interface import Debugging
 from distdebug.launcher.debug.links import ENDING
+from distdebug.launcher.monitors import histories
 from distdebug.launcher.monitors.collective_check import CollectiveCheck
 from distdebug.launcher.monitors.exits import ExitMonitor
 from distdebug.launcher.monitors.hangs import HangMonitor
@@ -45,7 +46,7 @@ class Run:
         debugging: Debugging,
         ownership: Ownership,
         dispatch: Callable[[Run, Process, Message, Reply], None],
-        on_hang: Callable[[str], None],
+        on_hang: Callable[[str, str], None],
     ) -> None:
         self.spec = spec
         self.debugging = debugging
@@ -116,9 +117,10 @@ class Run:
         """Wait until the run is over. Return its first failure, or None if every rank succeeded."""
         watching = asyncio.create_task(self.hangs.run())
         try:
-            return await self.exits.wait()
+            failure = await self.exits.wait()
         finally:
             watching.cancel()
+        return failure and await histories.explained(failure, self.table)
 
     def first_cause(self, failure: Failure | None) -> Failure | None:
         """Prefer a collective mismatch, which can crash a rank before its peers' calls arrive."""
@@ -131,10 +133,15 @@ class Run:
             debug_log.log.error("in %s: %s\n%s", process.id.label, message.text, message.traceback)
         self._reporter.say_once(message.text, message.topic)
 
-    def handle_last_calls(
-        self, process: Process, message: from_rank.LastCallsFile, reply: Reply
+    def handle_shared_file(
+        self, process: Process, message: from_rank.SharedFile, reply: Reply
     ) -> None:
-        self._ownership.open_last_calls(process, message.path)
+        self._ownership.open_shared_file(process, message.kind, message.path)
+
+    def handle_final_history(
+        self, process: Process, message: from_rank.FinalHistory, reply: Reply
+    ) -> None:
+        process.final_history = message.history
 
     def handle_ready(self, process: Process, message: from_rank.Ready, reply: Reply) -> None:
         if process.id.is_worker:
@@ -223,7 +230,7 @@ class Run:
         abort = None
         if code == -signal.SIGABRT:
             self._output.drain()
-            abort = faults.watchdog_abort(self._output.last_errors(process.id))
+            abort = faults.reason_for_abort(self._output.last_errors(process.id))
         ending = Ending(0, code) if self.is_ending else self.exits.exited(process, code, abort)
         self._note_exit(process, ending)
 

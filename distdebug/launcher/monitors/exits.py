@@ -117,12 +117,17 @@ class ExitMonitor:
 
     def script_ended(self, process: Process, ended: Ended) -> None:
         ending = Ending(
-            process.id.rank or 0, ended.code, ended.crash, ended.raised, held=ended.held
+            process.id.rank or 0,
+            ended.code,
+            ended.crash,
+            ended.raised,
+            held=ended.held,
+            exit_place=ended.exit_place,
         )
         self._record(process, ending, is_new=process.ending is None)
 
     def exited(self, process: Process, code: int, abort: Crash | None = None) -> Ending:
-        """Record an exit. `abort` is the reason, if NCCL's watchdog has aborted the rank."""
+        """Record an exit. `abort` is the reason, if gloo or NCCL has aborted the rank."""
         ending = process.ending or (_in_destroy(process) if code != 0 else None)
         if ending is None or (ending.code == 0 and code != 0):  # an exit handler can still fail
             ending = Ending(process.id.rank or 0, code, abort)
@@ -329,7 +334,7 @@ class ExitMonitor:
             victims = {other for other in found if _is_same(snapshots[other].blocked_in, wait)}
             gone = [ending.rank for ending in missing if ending.exited]
             if gone and not self._is_deadlocked():
-                return blame.abandoned(gone[0], victims, wait.name)
+                return blame.abandoned(gone[0], {r: snapshots[r].where for r in victims}, wait.name)
             if not gone:
                 self._say(
                     f"{name_ranks(victims, 'waits', 'wait')} in {wait.name} "

@@ -103,7 +103,7 @@ class Sampler:
         if not answered:
             detail = "not answering (native code may hold the GIL)"
             return Rank(hangs.UNRESPONSIVE, evidence, silent_for, detail, False)
-        return Rank(hangs.RUNNING, evidence)
+        return Rank(hangs.RUNNING, evidence._replace(idle_for=min(evidence.idle_for, since_pause)))
 
     async def _dump_stacks(self, silent: list[Process]) -> None:
         ownership = self._ownership

@@ -10,14 +10,15 @@ from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model import last_calls
 from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.last_calls import LastCalls
+from distdebug.model.messages.from_rank import LAST_CALLS
 from distdebug.model.snapshot import Snapshot
 
 
 def read(process: Process) -> LastCalls:
-    if process.last_calls is None:
+    if (file := process.shared_files.get(LAST_CALLS)) is None:
         return LastCalls([], {})
     size = last_calls.SLOTS * last_calls.SLOT_BYTES
-    return last_calls.decode(os.pread(process.last_calls.fileno(), size, 0))
+    return last_calls.decode(os.pread(file.fileno(), size, 0))
 
 
 def complete_snapshots(table: ProcessTable, answers: Mapping[int, Snapshot]) -> dict[int, Snapshot]:

@@ -28,7 +28,7 @@ class Ownership(Protocol):
     def request_stack_dump(self, process: Process) -> None:
         """Make faulthandler write the process's stack, which works even while the GIL is held."""
 
-    def open_last_calls(self, process: Process, path: str) -> None: ...
+    def open_shared_file(self, process: Process, kind: str, path: str) -> None: ...
 
 
 class OwnRanks:
@@ -47,9 +47,9 @@ class OwnRanks:
             with contextlib.suppress(OSError):
                 os.kill(process.pid, getattr(signal, STACK_SIGNAL))
 
-    def open_last_calls(self, process: Process, path: str) -> None:
+    def open_shared_file(self, process: Process, kind: str, path: str) -> None:
         with contextlib.suppress(OSError):  # the job's folder has gone
-            process.last_calls = open(path, "rb", buffering=0)  # noqa: SIM115
+            process.shared_files[kind] = open(path, "rb", buffering=0)  # noqa: SIM115
             os.unlink(path)
 
 
@@ -69,5 +69,5 @@ class ServedRanks:
             with contextlib.suppress(OSError):
                 process.faults.send(b"!", socket.MSG_OOB)  # urgent data raises SIGURG in the rank
 
-    def open_last_calls(self, process: Process, path: str) -> None:
+    def open_shared_file(self, process: Process, kind: str, path: str) -> None:
         """Do nothing: the file may be on another machine."""

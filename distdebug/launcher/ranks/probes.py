@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Set
 from typing import TypeVar
 
 from distdebug.launcher.ranks import last_calls
 from distdebug.launcher.ranks.table import Process, ProcessTable
-from distdebug.model.hang_evidence import HangEvidence
-from distdebug.model.messages import to_rank
+from distdebug.model.hang_evidence import HangEvidence, Thread
+from distdebug.model.history import History
+from distdebug.model.messages import to_rank, to_worker
 from distdebug.model.messages.answers import Pulse, Usage
 from distdebug.model.position import Position
 from distdebug.model.snapshot import Snapshot
@@ -34,7 +36,30 @@ async def snapshots_if_unwinding(table: ProcessTable) -> dict[int, Snapshot]:
 
 
 async def pulses(table: ProcessTable) -> dict[int, Pulse]:
-    return await _collect(table, to_rank.GetPulse(), Pulse)
+    answers = await _collect(table, to_rank.GetPulse(), Pulse)
+    for process in table:
+        if process.rank in answers:
+            process.last_pulse = (time.monotonic(), answers[process.rank])
+    return answers
+
+
+async def histories(table: ProcessTable, deadline: float) -> dict[int, History]:
+    return await _collect(table, to_rank.GetHistory(), History, deadline)
+
+
+async def workers_stacks(table: ProcessTable, ranks: Set[int]) -> dict[int, list[Thread]]:
+    """The stacks of these ranks' DataLoader workers."""
+    workers = sorted((w for w in table.workers if w.rank in ranks), key=lambda w: w.id)
+    asked = {worker: worker.peer.ask(to_worker.GetStack(), Thread) for worker in workers}
+    if asked:
+        await asyncio.wait(asked.values(), timeout=_POSITION_DEADLINE_SECONDS)
+    found: dict[int, list[Thread]] = {}
+    for worker, answer in asked.items():
+        if answer.done() and (thread := answer.result()) is not None:
+            found.setdefault(worker.rank, []).append(
+                thread._replace(name=f"worker {worker.id.worker}")
+            )
+    return found
 
 
 async def usages(table: ProcessTable) -> dict[int, Usage]:

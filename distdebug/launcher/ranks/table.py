@@ -12,7 +12,9 @@ from typing import Any, BinaryIO
 
 from distdebug.model import wire
 from distdebug.model.handshake import RankInfo
+from distdebug.model.history import History
 from distdebug.model.messages import from_rank
+from distdebug.model.messages.answers import Pulse
 from distdebug.model.preloads import Preload
 from distdebug.model.process_id import ProcessId, Role
 from distdebug.model.rank_setup import RankSetup
@@ -82,7 +84,11 @@ class Process:
 
     # The latest question of each kind, with the time that it was asked.
     questions: dict[type, tuple[asyncio.Future[Any], float]] = field(default_factory=dict)
-    last_calls: BinaryIO | None = None  # the file of the rank's latest NCCL calls
+    shared_files: dict[str, BinaryIO] = field(
+        default_factory=dict
+    )  # by from_rank.SharedFile's kind
+    final_history: History | None = None  # under `serve`, once the script has ended
+    last_pulse: tuple[float, Pulse | None] = (0.0, None)  # with the time that it came
     faults: socket.socket | None = None  # under `serve`: urgent data here requests a stack dump
     stack_dump: tuple[float, list[Frame]] = (0.0, [])  # when the rank fell silent, and its stack
 

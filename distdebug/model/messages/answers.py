@@ -66,6 +66,9 @@ class Pulse(NamedTuple):
     still_for: float
     is_paused: bool
     trains_alone: bool  # the rank is in backward, with no process group as large as the job
+    idle_for: float = 0.0
+    place: str = ""  # the user's line, and the memory, for the report if the rank is killed
+    resident_bytes: int | None = None
 
 
 class Usage(NamedTuple):

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 from distdebug.model.calls import Call
 from distdebug.model.failure import Crash
+from distdebug.model.history import History
 from distdebug.model.preloads import Preload
 from distdebug.model.snapshot import RendezvousArgs
+
+LAST_CALLS, HISTORY = "last GPU calls", "history"
 
 
 class Notice(NamedTuple):
@@ -68,6 +71,7 @@ class Ended(NamedTuple):
     crash: Crash | None = None
     raised: bool = False  # False if the script caught the crash, and exited by itself
     held: bool = False  # the rank may stop in the debugger, and sends Released afterwards
+    exit_place: str = ""  # where the script has called sys.exit
 
 
 class Released(NamedTuple):
@@ -116,10 +120,17 @@ class FormedGroup(NamedTuple):
     """The rank has a process group as large as the job."""
 
 
-class LastCallsFile(NamedTuple):
-    """Where the rank keeps its latest NCCL calls, in the format of model/last_calls.py."""
+class SharedFile(NamedTuple):
+    """The rank keeps this file up to date, so that the launcher can read it without asking."""
 
+    kind: str  # LAST_CALLS or HISTORY
     path: str
+
+
+class FinalHistory(NamedTuple):
+    """The history of a rank that can share no file, sent as its script ends."""
+
+    history: History
 
 
 class Collective(NamedTuple):

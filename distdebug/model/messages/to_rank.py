@@ -37,6 +37,10 @@ class GetHangEvidence(NamedTuple):
     """A question, whose answer is HangEvidence."""
 
 
+class GetHistory(NamedTuple):
+    """A question, whose answer is a History."""
+
+
 class GetPosition(NamedTuple):
     """A question, whose answer is a Position."""
 

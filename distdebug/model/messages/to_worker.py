@@ -9,3 +9,7 @@ class BreakpointPlaces(NamedTuple):
     lines: dict[str, list[int]]  # by a file's name, and also by `folder/name`
     functions: list[str]
     on_raise: bool = False  # an exception breakpoint can stop in any function
+
+
+class GetStack(NamedTuple):
+    """A question, whose answer is a hang_evidence.Thread."""

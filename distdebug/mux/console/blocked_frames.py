@@ -1,4 +1,4 @@
-"""Reads the variables of a rank that waits in a collective, over the rank's probe channel."""
+"""Reads the variables of a rank that waits in a collective or a library, over its probe channel."""
 
 from __future__ import annotations
 
@@ -51,6 +51,9 @@ class BlockedFrames:
         is_free = thread.id == MAIN and thread not in self._stepping.stops
         if is_free and snapshot and snapshot.blocked_in and snapshot.stack:
             return f"waiting in {snapshot.blocked_in.name}"
+        if is_free and snapshot and snapshot.is_stuck and snapshot.stack and not snapshot.is_held:
+            innermost = snapshot.stack[0]
+            return f"waiting in {innermost.function if innermost.library else 'a native call'}"
         return None
 
     async def evaluate(self, thread: ThreadKey, like: FrameRef | None, arguments: Json) -> str:

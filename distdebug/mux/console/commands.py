@@ -7,11 +7,12 @@ from collections.abc import Awaitable, Callable, Set
 from typing import Protocol
 
 from distdebug.dap.framing import Json
+from distdebug.diagnosis import history_text
 from distdebug.diagnosis.status_text import in_full
 from distdebug.model import commands, meshes, user_code
 from distdebug.model.errors import UsageError
 from distdebug.model.python_text import is_python
-from distdebug.model.ranks import format_ranks, name_ranks, parse_ranks
+from distdebug.model.ranks import as_count, format_ranks, name_ranks, parse_ranks
 from distdebug.mux.console import arguments as command_arguments
 from distdebug.mux.console.compare import Comparer
 from distdebug.mux.console.expressions import Expressions, as_answer
@@ -53,7 +54,7 @@ class ConsoleCommands:
         stepping: SteppingRules,
         world_size: int,
         add_ranks: Callable[[Set[int]], None],
-        status: Callable[[], Awaitable[Json]],
+        status: Callable[..., Awaitable[Json]],
     ) -> None:
         self._session = session
         self._inspection = inspection
@@ -109,6 +110,14 @@ class ConsoleCommands:
 
     async def _help(self, argument: str, request: Json) -> str:
         return commands.help_in_console()
+
+    async def _history(self, argument: str, request: Json) -> str:
+        count = as_count(argument) if argument else history_text.DEFAULT_CALLS
+        if not count or count > history_text.MAX_CALLS:
+            raise Refusal(
+                f"write `history`, or `history N` for 1 to {history_text.MAX_CALLS} calls"
+            )
+        return "\n".join(history_text.lines(await self._status(count)))
 
     async def _debug(self, argument: str, request: Json) -> str:
         ranks = await self._select(argument)

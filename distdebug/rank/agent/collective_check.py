@@ -12,13 +12,15 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from distdebug.model.calls import NEW_GROUP, Call
 from distdebug.model.messages.answers import Mismatch
 from distdebug.model.messages.from_rank import Collective, MismatchSeen
 from distdebug.model.snapshot import short_place
-from distdebug.rank.c10d import calls
+from distdebug.rank.c10d import calls, groups
 from distdebug.rank.core import backward, channel, frames
-from distdebug.rank.core.patching import Function, hidden_from_compiler
+from distdebug.rank.core.patching import Function, PatchedCall, hidden_from_compiler, observe
 from distdebug.rank.debugger import stops
+from distdebug.rank.status import history_log
 
 _numbers: dict[tuple[object, ...], Iterator[int]] = defaultdict(itertools.count)
 _libraries: list[Any] = []  # kernels stay registered only while their Library is alive
@@ -32,6 +34,14 @@ def check_collectives(torch: Any) -> None:
         if hasattr(torch.ops.c10d, name):
             kernel = _kernel(torch, getattr(torch.ops.c10d, name).default, below)
             _libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
+    observe(torch.distributed.distributed_c10d, "_new_group_with_tag", _check_new_group)
+
+
+def _check_new_group(call: PatchedCall) -> None:
+    if channel.setup is None or (world := groups.world().default_pg) is None:
+        return
+    if world.size() > 1 and (ranks := history_log.ranks_of_new_group(call)) is not None:
+        _report(Call(NEW_GROUP, NEW_GROUP, tuple(range(world.size())), ranks), on_gpu=False)
 
 
 def _kernel(torch: Any, operator: Any, below: Any) -> Function:
@@ -49,15 +59,20 @@ def _kernel(torch: Any, operator: Any, below: Any) -> Function:
 
 def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu: bool) -> None:
     call = calls.read(operator, args, kwargs)
-    if call is None or len(call.members) < 2:
-        return
+    if call is not None and len(call.members) > 1:
+        _report(call, on_gpu)
+
+
+def _report(call: Call, on_gpu: bool) -> None:
     # Leave out this frame: the cycle would keep the script's tensors and groups alive.
     stack = [*frames.outward(sys._getframe(1)), *backward.callers_frames()]
     caller = _callers_frame(stack)
     place = short_place(caller.f_code.co_filename, caller.f_lineno) if caller else "a native thread"
     # A group can have a CPU and a GPU backend, whose collectives need no common order.
     series = (call.group, call.members, on_gpu)
-    question = Collective(call, place, next(_numbers[series]), on_gpu, _blocks(stack))
+    question = Collective(
+        call, place, next(_numbers[series]), on_gpu, call.name == NEW_GROUP or _blocks(stack)
+    )
     if (mismatch := channel.ask(question, Mismatch)) is not None:
         if caller is not None:
             stops.at_mismatch(caller, place, mismatch.is_culprit)

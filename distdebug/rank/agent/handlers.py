@@ -17,7 +17,7 @@ from distdebug.rank.core import channel, frames
 from distdebug.rank.cuda import graph_capture, streams
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
-from distdebug.rank.status import hang_evidence, snapshots
+from distdebug.rank.status import hang_evidence, history, snapshots
 
 
 def handle(message: Message, reply: Reply) -> None:
@@ -33,7 +33,7 @@ def handle(message: Message, reply: Reply) -> None:
 def _pulse() -> Pulse:
     imports.note_other_sources()
     debugger.reconsider_tracing()
-    return hang_evidence.pulse()
+    return hang_evidence.pulse()._replace(resident_bytes=_usage().resident_bytes)
 
 
 def _usage() -> Usage:
@@ -75,6 +75,7 @@ HANDLERS: dict[type, Callable[[Any, Reply], None]] = {
     ),
     to_rank.GetPulse: lambda _, reply: reply(_pulse()),
     to_rank.GetHangEvidence: lambda _, reply: reply(hang_evidence.take()),
+    to_rank.GetHistory: lambda _, reply: reply(history.take()),
     to_rank.GetPosition: lambda _, reply: reply(hang_evidence.position_in_model()),
     to_rank.GetUsage: lambda _, reply: reply(_usage()),
     to_rank.Heartbeat: lambda _, reply: reply(),

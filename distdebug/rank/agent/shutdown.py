@@ -12,13 +12,14 @@ import traceback
 from types import FrameType, TracebackType
 from typing import Any
 
-from distdebug.model.messages.from_rank import Ended, Leaving, Released
+from distdebug.model.messages.from_rank import Ended, FinalHistory, Leaving, Released
+from distdebug.rank.c10d import shared_files
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import PatchedCall, assign, observe
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.debugger import stops
 from distdebug.rank.loading import imports
-from distdebug.rank.status import crashes
+from distdebug.rank.status import crashes, dead_workers, history_log
 
 _GLOO_SETTLES_SECONDS = 1.0
 
@@ -222,18 +223,24 @@ def _unwrap_spawn_error(error: BaseException) -> BaseException:
 def _send_end(message: Ended) -> None:
     global _ended_in
     _ended_in = os.getpid()
+    if not shared_files.is_possible() and (logged := history_log.read()).sites:
+        channel.send(FinalHistory(logged))
     channel.send(message)
 
 
 def _send_error(error: BaseException, code: int) -> None:
     if code == 0:
-        _send_end(Ended(0))
+        _send_end(Ended(0, exit_place=crashes.raised_at(error)))
         return
     cause: BaseException | None = error
     if isinstance(error, SystemExit):
         # Hydra and many scripts catch an error, print it and exit.
         cause = next((e for e in crashes.chain(error) if isinstance(e, Exception)), None)
     crash = None if cause is None else crashes.with_suggestion(crashes.describe(cause), cause)
+    if crash and (
+        death := dead_workers.behind([e for e in crashes.chain(cause) if isinstance(e, Exception)])
+    ):
+        crash = crash._replace(summary=f"{death} ({crash.summary})", is_workers_death=True)
     _send_end(Ended(code, crash, raised=cause is error, held=True))
     if channel.is_open() and _standard_error() == _launchers_pipe:
         _reported.append(error)

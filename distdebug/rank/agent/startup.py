@@ -34,7 +34,7 @@ from distdebug.rank.agent import (
     shutdown,
     stdin,
 )
-from distdebug.rank.c10d import last_calls, meshes, rendezvous, timeouts, waits
+from distdebug.rank.c10d import meshes, rendezvous, shared_files, timeouts, waits
 from distdebug.rank.core import (
     backward,
     channel,
@@ -49,6 +49,7 @@ from distdebug.rank.debugger import dataloader, eager, native_threads, other_deb
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
 from distdebug.rank.modules import counts
+from distdebug.rank.status import history_log
 
 _TorchStep = tuple[bool, str, Callable[[Any], None]]  # whether it is wanted, its purpose, the step
 
@@ -154,7 +155,7 @@ _STEPS: list[tuple[set[str], Callable[[RankSetup], object]]] = [
     ({LAUNCHED}, lambda setup: stdin.relay() if setup.relays_input else None),
     ({LAUNCHED}, lambda _: shutdown.silence_reported_errors()),
     ({SPAWNED, FOUND, JOINED}, lambda _: shutdown.report_abrupt_exit()),
-    ({LAUNCHED, SPAWNED, FOUND}, lambda setup: last_calls.share_in(setup.job_folder)),
+    ({LAUNCHED, SPAWNED, FOUND}, lambda setup: shared_files.share_in(setup.job_folder)),
     ({FOUND, JOINED}, _take_breakpoint_calls),
     ({FOUND}, _set_up_as_launched),
     ({LAUNCHED, SPAWNED, FOUND, JOINED}, _debug_packages),
@@ -177,6 +178,7 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
         (True, "follow destroy_process_group", destroy_group.follow),
         (True, "keep snapshots from changing torch's modes", printing.release_guard_on_time),
         (True, "follow backward", backward.follow),
+        (True, "keep a history of communication", history_log.follow),
         (True, "count steps", lambda torch: counts.count_steps(torch, setup.origin == JOINED)),
         (True, "follow device meshes", meshes.follow),
         (True, "follow CUDA graphs", graph_capture.follow),

@@ -1,16 +1,19 @@
 """Connects a rank's DataLoader workers to the launcher, so that they can be debugged.
 
-A worker is no rank: it has a channel, but no `channel.setup`, and answers no question about hangs.
+A worker is no rank: it has a channel, but no `channel.setup`. For a hang report, it
+gives only its stack.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 from typing import Any
 
 from distdebug.model.following import Arrival
+from distdebug.model.hang_evidence import Thread
 from distdebug.model.messages import to_worker
 from distdebug.model.messages.from_rank import EndingWorker, WorkerStarted
 from distdebug.model.rank_setup import RankSetup
@@ -20,7 +23,7 @@ from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe
 from distdebug.rank.debugger import dataloader, stops
 from distdebug.rank.debugger import lifecycle as debugger
-from distdebug.rank.status import crashes
+from distdebug.rank.status import crashes, dead_workers
 
 # An attribute of a worker's Process object. It holds only plain values, since spawn pickles it.
 _MARK = "_distdebug_worker"
@@ -33,6 +36,8 @@ def mark(process: Any) -> bool:
     if code is None or code.co_name != "_worker_loop":
         return False
     arguments = dict(zip(code.co_varnames, process._args, strict=False))
+    if "worker_id" in arguments:
+        dead_workers.note(process, arguments["worker_id"])
     if (setup := channel.setup) and setup.follows_workers and "worker_id" in arguments:
         setattr(process, _MARK, (tuple(setup), arguments["worker_id"], debugger.is_running()))
     return "worker_id" in arguments
@@ -70,7 +75,14 @@ def begin_if_marked(process: Any) -> None:
 def _handle(message: Message, reply: Reply) -> None:
     if isinstance(message, to_worker.BreakpointPlaces):
         dataloader.expect_breakpoints(message)
-    reply()
+    if isinstance(message, to_worker.GetStack):
+        top = frames.other_threads().get(frames.main_thread().ident or 0)
+        stack = frames.visible_frames(frames.outward(top))
+        # A forked worker's stack goes on into the frames of its rank.
+        own = itertools.takewhile(lambda frame: frame.f_code.co_name != "_bootstrap", stack)
+        reply(Thread("", tuple(map(frames.describe, own))))
+    else:
+        reply()
 
 
 def _stop_at_error(_: PatchedCall) -> None:

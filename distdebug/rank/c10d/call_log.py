@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class _Notes:
         default_factory=lambda: deque(maxlen=_ROOTS_KEPT)
     )
     has_gaps: bool = False  # gloo's sequence numbers count transfers too, so may differ by rank
+    transfers: int | None = 0  # how many of those numbers are transfers; None if that is unknown
 
 
 class _Transfer(NamedTuple):
@@ -50,6 +52,7 @@ class _Transfer(NamedTuple):
     on_gpu: bool  # through NCCL
 
 
+on_transfer: Callable[..., None] | None = None  # the history's, called as each one starts
 transfers_started = 0
 has_functional_transfers = False  # C++ starts these, so they cannot be counted
 destroyed: Counter[str] = Counter()  # calls of destroy_process_group, by counter
@@ -87,6 +90,14 @@ def group_of_cpu_transfer(work: Any) -> Any:
 def counts_alike(group: Any) -> bool:
     """Whether the group's CPU sequence numbers count only collectives, as NCCL's always do."""
     return not (has_functional_transfers or _notes(group, on_gpu=False).has_gaps)
+
+
+def collectives_started(group: Any, on_gpu: bool) -> int | None:
+    """How many collectives the group has had, which is the same count on all of its ranks."""
+    number, transfers = groups.sequence_number(group, on_gpu), _notes(group, on_gpu).transfers
+    if on_gpu or number is None:
+        return number
+    return None if transfers is None or has_functional_transfers else number - transfers
 
 
 def issued() -> dict[str, int]:
@@ -189,6 +200,7 @@ def _count(direction: str, group: Any, given: dict[str, Any]) -> _Transfer | Non
     tag = 0 if on_gpu or peer is None else given["tag"]  # NCCL ignores tags
     notes, number = _notes(group, on_gpu), None
     notes.has_gaps = True
+    notes.transfers = None if notes.transfers is None else notes.transfers + 1
     if peer is None or notes.posted is None or len(notes.posted) > _MAX_LANES:
         notes.posted = None
     else:
@@ -196,6 +208,8 @@ def _count(direction: str, group: Any, given: dict[str, Any]) -> _Transfer | Non
         number = notes.posted[key] = notes.posted.get(key, 0) + 1
     if tensor is None:
         return None
+    if on_transfer is not None:
+        on_transfer(direction, group, on_gpu, peer, number, tensor)
     facts = (tensor.shape, tensor.dtype, on_gpu)
     return _Transfer(direction, weakref.ref(group), peer, tag, number, *facts)
 
@@ -212,7 +226,8 @@ def _note_root(call: PatchedCall) -> Around:
 
 
 def _note_gap(call: PatchedCall) -> None:
-    _notes(call.args[0], on_gpu=False).has_gaps = True
+    notes = _notes(call.args[0], on_gpu=False)
+    notes.has_gaps, notes.transfers = True, None
 
 
 def _follow_functional(module: Any) -> None:

@@ -91,6 +91,18 @@ def recent() -> list[Record]:
     return (_read(CPU, with_lines=True) if _status(CPU) else []) + _on_gpu(with_lines=True)
 
 
+def whole() -> list[Record]:
+    """All that the recorders still have, with source lines. This can take a second."""
+    known, found = groups.by_name(), nccl2.records()
+    members = {name: groups.members(group) for name, group in known.items()}
+    for recorder in filter(_is_in_use, (CPU, GPU)):
+        with graph_capture.held_off() as may_query:
+            if may_query and "torch" in sys.modules:
+                entries = list(_dump(recorder, True, with_lines=True).get("entries") or ())
+                found += [_with_notes(r, known) for r in parse(entries, members, len(entries))]
+    return found
+
+
 def last() -> Record | None:
     return next(reversed((_read(CPU) if _status(CPU) else []) or _on_gpu(with_lines=False)), None)
 
@@ -101,7 +113,11 @@ def completions() -> object:
     return counts, nccl2.completions()
 
 
-def parse(entries: Sequence[Any], members_of: Mapping[str, Sequence[int] | None]) -> list[Record]:
+def parse(
+    entries: Sequence[Any],
+    members_of: Mapping[str, Sequence[int] | None],
+    done_of_a_group: int = _KEPT_OF_A_GROUP,
+) -> list[Record]:
     """Turn a recorder's entries into records, oldest first, dropping those of no use."""
     records = []
     kept: Counter[str] = Counter()
@@ -129,12 +145,12 @@ def parse(entries: Sequence[Any], members_of: Mapping[str, Sequence[int] | None]
             batches[counts] = (state, name != "coalesced")
             if name == "coalesced":
                 continue
-        if state == "retired" and (transfer or kept[group] >= _KEPT_OF_A_GROUP):
+        if state == "retired" and (transfer or kept[group] >= done_of_a_group):
             continue
         kept[group] += 1
         members = members_of.get(group)
         dtype = next(iter(entry.get("input_dtypes") or entry.get("output_dtypes") or ()), "")
-        during = backward.call_at(started_ns) if on_gpu and state != "retired" else None
+        during = backward.call_at(started_ns) if on_gpu else None
         record = Record(
             name.strip("_").replace("all_reduce_barrier", "barrier") or "a collective",
             group=group,
@@ -146,7 +162,7 @@ def parse(entries: Sequence[Any], members_of: Mapping[str, Sequence[int] | None]
             on_gpu=on_gpu,
             is_done=state == "retired",
             is_connecting=state == "completed",
-            started_ns=started_ns if on_gpu else 0,
+            started_ns=started_ns,
             started_at=_users_line(entry.get("frames") or ()) or (during.place if during else None),
         )
         if transfer:

@@ -12,6 +12,9 @@ from distdebug.model.messages.from_rank import FormedGroup, UsesTorch
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe, weak_table
 
+_COLLECTIVE_METHODS = ("all", "_allgather", "barrier", "broadcast", "gather", "scatter")
+_REDUCING_METHODS = ("reduce", "_reduce_scatter")
+
 is_followed = False
 has_full_group = False
 _ever_joined = False
@@ -64,6 +67,16 @@ def _note_default(group: Any) -> None:
         if channel.setup is not None and group.size() >= channel.setup.world_size:
             has_full_group = True
             channel.send(FormedGroup())
+
+
+def collective_methods(group_class: type) -> list[str]:
+    return [m for m in vars(group_class) if m.startswith(_COLLECTIVE_METHODS + _REDUCING_METHODS)]
+
+
+@functools.cache
+def usual_name(method: str) -> str:
+    name = method.strip("_").removesuffix("_base").replace("alltoall", "all_to_all")
+    return name.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
 
 
 def has_left() -> bool:

@@ -5,24 +5,17 @@ from __future__ import annotations
 import functools
 import mmap
 import os
-import tempfile
 import time
 
 from distdebug.model import last_calls
 from distdebug.model.hang_evidence import Record
 from distdebug.model.last_calls import CALL, COUNT, RECORD_OFFSET, SLOT_BYTES, SLOTS
-from distdebug.model.messages.from_rank import LastCallsFile
+from distdebug.model.messages.from_rank import LAST_CALLS
 from distdebug.model.snapshot import Frame
-from distdebug.rank.core import channel
+from distdebug.rank.c10d import shared_files
 
-_folder: str | None = None  # the job folder; None if the launcher may be on another machine
 _slots: dict[str, int] = {}  # each counter's offset in the shared memory
 _NOWHERE = Frame("", 0, "", False)
-
-
-def share_in(job_folder: str | None) -> None:
-    global _folder
-    _folder = job_folder
 
 
 def publish(
@@ -57,13 +50,4 @@ def forget() -> None:
 
 @functools.cache
 def _memory() -> mmap.mmap:
-    size = SLOTS * SLOT_BYTES
-    if _folder is not None:
-        with channel.degrading("share this rank's last GPU calls"):
-            descriptor, path = tempfile.mkstemp(prefix="calls", dir=_folder)
-            with open(descriptor, "r+b"):
-                os.posix_fallocate(descriptor, 0, size)  # a full disk would otherwise be a SIGBUS
-                memory = mmap.mmap(descriptor, size)
-            channel.send(LastCallsFile(path))
-            return memory
-    return mmap.mmap(-1, size)
+    return shared_files.create(LAST_CALLS, SLOTS * SLOT_BYTES)

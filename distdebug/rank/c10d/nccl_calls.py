@@ -34,8 +34,6 @@ from distdebug.rank.core.patching import (
 )
 from distdebug.rank.cuda import graph_capture, stream_order, streams
 
-_COLLECTIVE_METHODS = ("all", "_allgather", "barrier", "broadcast", "gather", "scatter")
-_REDUCING_METHODS = ("reduce", "_reduce_scatter")
 _HOOK_ID = 0x64697374  # any number that the script's own hooks are unlikely to use
 _MAX_NOTES = 4096
 _WRAPPER_DEPTH = 12  # the most frames between a hook and the patched method of its group
@@ -156,21 +154,14 @@ def _publish_counts(is_awaited: bool) -> None:
 @functools.cache
 def _install(torch: Any) -> None:
     group_class = c10d(torch).ProcessGroup
-    for method in list(vars(group_class)):
-        if method.startswith(_COLLECTIVE_METHODS + _REDUCING_METHODS):
-            observe(group_class, method, _start_collective)
+    for method in groups.collective_methods(group_class):
+        observe(group_class, method, _start_collective)
     observe(group_class, "_start_coalescing", _start_batch)
     observe(group_class, "_end_coalescing", _end_batch)
     if not hasattr(group_class, "register_post_hook"):
         observe(torch.autograd, backward.ENGINE, _after_backward)
     streams.follow(torch)
     atexit.register(_before_exit)
-
-
-@functools.cache
-def _usual_name(method: str) -> str:
-    name = method.strip("_").removesuffix("_base").replace("alltoall", "all_to_all")
-    return name.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
 
 
 def _start_collective(call: PatchedCall) -> Around:
@@ -183,7 +174,7 @@ def _start_collective(call: PatchedCall) -> Around:
         nccl2.abandon()
     # In a group with two backends, the number stays as it was for an operation on the CPU.
     if (number := backend.sequence_number()) != before:
-        note_start(backend.constant, _usual_name(call.patch.name), number, call.result)
+        note_start(backend.constant, groups.usual_name(call.patch.name), number, call.result)
 
 
 def _start_batch(call: PatchedCall) -> Around:

@@ -10,6 +10,7 @@ import os
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 from distdebug.model.limits import LIFTED_SECONDS, NCCL_WITHOUT_TIMEOUTS
@@ -51,6 +52,7 @@ _is_lifting = False
 _is_debugged: Callable[[], bool] = bool
 # The script's own timeouts, by group or store.
 _own: weakref.WeakKeyDictionary[Any, timedelta] = weak_table()
+_of_loader: weakref.WeakKeyDictionary[Any, float] = weak_table()  # by a DataLoader's iterator
 _own_variables: dict[str, str | None] = {}
 # The script's shortest timeout for any group, even one that is still being made.
 _shortest: timedelta | None = None
@@ -71,6 +73,15 @@ def lift(torch: Any, is_debugged: Callable[[], bool]) -> None:
     ):
         with channel.degrading("lift every timeout"):
             part(torch)
+
+
+def of_loader_in(stack: list[FrameType]) -> tuple[FrameType, float] | None:
+    """The frame in which a stack waits for a DataLoader, and that loader's lifted timeout."""
+    for frame in stack:
+        if frame.f_code.co_name == "_get_data" and frame.f_code.co_filename.endswith("loader.py"):
+            seconds = _of_loader.get(frame.f_locals["self"])
+            return (frame, float(seconds)) if seconds else None
+    return None
 
 
 def own_seconds(group_name: str) -> float | None:
@@ -275,7 +286,7 @@ def _lift_loader(torch: Any) -> None:
     def without_timeout(call: PatchedCall) -> Around:
         yield
         if _is_lifting:
-            call["self"]._timeout = 0
+            _of_loader[call["self"]], call["self"]._timeout = call["self"]._timeout, 0
 
     observe(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__", without_timeout)
 

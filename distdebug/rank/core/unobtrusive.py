@@ -12,6 +12,8 @@ from collections.abc import Iterator
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _BLOCKED = signal.valid_signals() - _CRASHES
 
+own_descriptors: set[int] = set()  # those that `renumbered` has returned
+
 
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
@@ -38,6 +40,8 @@ def renumbered(descriptor: int) -> int:
         moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, max(limit - 64, 3))
     except OSError:  # the high numbers are all in use
         os.set_inheritable(descriptor, False)
-        return descriptor
-    os.close(descriptor)
+        moved = descriptor
+    else:
+        os.close(descriptor)
+    own_descriptors.add(moved)
     return moved

@@ -10,6 +10,7 @@ import dis
 import enum
 import functools
 import itertools
+import linecache
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
@@ -60,6 +61,15 @@ def activity(stack: Sequence[FrameType]) -> Activity:
         if _callees(outer.f_code, outer.f_lasti) & (_READS | _CONVERSIONS):
             return Activity.WAITS_FOR_STREAM
     return Activity.UNKNOWN
+
+
+def callees(frame: FrameType) -> set[str]:
+    """The name of the function that a frame is calling."""
+    return _callees(frame.f_code, frame.f_lasti)
+
+
+def source_line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
 def _callees(code: CodeType, offset: int) -> set[str]:

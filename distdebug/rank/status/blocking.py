@@ -157,6 +157,8 @@ def _as_recorded(called: Record, pending: list[Record]) -> Record:
     if called.kind != COLLECTIVE or called.on_gpu:
         return called
     if same := [record for record in pending if record.group == called.group]:
+        # Another thread may have started a later collective in the same group.
+        same = [record for record in same if record.name == called.name] or same
         sizes = called if called.shapes else same[-1]
         return same[-1]._replace(name=called.name, shapes=sizes.shapes, dtype=sizes.dtype)
     group = groups.by_name().get(called.group)

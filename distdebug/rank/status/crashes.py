@@ -35,6 +35,7 @@ def describe(error: BaseException) -> Crash:
         peers=operation.peers if operation else None,
         handling=None if oldest is losses[-1] else _summary(oldest),
         at=at,
+        lost_at=raised_at(losses[-1]),
     )
 
 

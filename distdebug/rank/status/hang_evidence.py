@@ -14,20 +14,23 @@ from collections.abc import Callable
 from types import FrameType
 
 from distdebug.model import user_code
-from distdebug.model.hang_evidence import HangEvidence
+from distdebug.model.hang_evidence import HangEvidence, Thread
 from distdebug.model.messages.answers import Pulse
 from distdebug.model.position import Position
-from distdebug.rank.c10d import call_log, flight_recorder, groups, meshes, waits
+from distdebug.model.snapshot import short_place
+from distdebug.rank.c10d import call_log, flight_recorder, groups, meshes, timeouts, waits
 from distdebug.rank.core import backward, frames
-from distdebug.rank.modules import position
+from distdebug.rank.modules import counts, position
 from distdebug.rank.modules import stack as module_stack
 from distdebug.rank.status import blocking
+from distdebug.rank.status.idleness import Idleness
 from distdebug.rank.status.reachable import reachable_code
 from distdebug.rank.status.unchanged import Unchanged
 
 _SETTLED_SECONDS = 0.3  # skip the slow recorder dump if the rank has communicated within this time
 _QUIET_WINDOW_SECONDS = 0.35
 _QUIET_SHARE_OF_CPU = 0.1
+_MAX_THREADS = 8
 _ASYNCHRONOUS = ("isend", "irecv", "batch_isend_irecv")
 
 
@@ -49,6 +52,7 @@ class _CpuLoad:
 
 
 _position, _top, _progress = Unchanged(), Unchanged(), Unchanged()
+_batch, _idleness = Unchanged(), Idleness()
 _main_load, _native_load = _CpuLoad(), _CpuLoad()  # gloo moves data on native threads
 
 
@@ -60,7 +64,18 @@ def pulse() -> Pulse:
     _standstill(stack, is_main)
     is_alone = groups.is_followed and not groups.has_full_group
     trains_alone = is_alone and any(f.f_code.co_name == "backward" for f in stack)
-    return Pulse(_still_for(stack, progress), is_paused, trains_alone)
+    advance = (progress, backward.count, counts.step, flight_recorder.completions())
+    _idleness.observe(stack, advance, is_paused)
+    _loader_wait(stack)
+    place = next((short_place(*frames.describe(f)[:2]) for f in stack if frames.is_users(f)), "")
+    return Pulse(_still_for(stack, progress), is_paused, trains_alone, _idleness.seconds, place)
+
+
+def _loader_wait(stack: list[FrameType]) -> tuple[float | None, float]:
+    """The lifted timeout of the DataLoader that the stack waits for, and for how long it has."""
+    frame, timeout = timeouts.of_loader_in(stack) or (None, None)
+    batch = frame and (id(frame), getattr(frame.f_locals["self"], "_rcvd_idx", 0))
+    return timeout, _batch.seconds(batch)
 
 
 def take() -> HangEvidence:
@@ -74,7 +89,14 @@ def take() -> HangEvidence:
 
     pending = [record for record in records if not record.is_done]
     blocked = blocking.decide([] if is_paused else stack, pending, *_standstill(stack, is_main))
-    elsewhere = [wait for top in tops.values() for wait in blocking.in_call(top)]
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    threads = [
+        Thread(names.get(ident, "native"), frames.visible_stack(frames.outward(top)), wait)
+        for ident, top in tops.items()
+        for wait in blocking.in_call(top)
+    ]
+    elsewhere = [thread.wait for thread in threads if thread.wait]
+    loader_timeout, loader_seconds = _loader_wait(stack)
     if not blocked.waits and any(_is_standard(frame, "result") for frame in stack[:3]):
         # The thread waits in Future.result(), and any other thread may be running that future.
         on_gpu = (
@@ -101,6 +123,10 @@ def take() -> HangEvidence:
         is_paused=is_paused,
         needs_all=blocked.needs_all,
         last_calls=blocked.last_calls,
+        idle_for=_idleness.seconds,
+        threads=threads[:_MAX_THREADS],
+        loader_timeout=loader_timeout,
+        loader_seconds=loader_seconds,
         mesh=meshes.dimensions(),
     )
 

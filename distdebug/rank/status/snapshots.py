@@ -11,6 +11,7 @@ from distdebug.model.hang_evidence import COLLECTIVE
 from distdebug.model.snapshot import DESTROYING, Snapshot
 from distdebug.rank.c10d import call_log, flight_recorder, groups, meshes
 from distdebug.rank.core import backward, frames
+from distdebug.rank.cuda import host_waits
 from distdebug.rank.status import blocking, crashes, stop_signals
 from distdebug.rank.status.unchanged import Unchanged
 
@@ -20,6 +21,7 @@ _STANDSTILL_SECONDS = 0.02
 # milliseconds, which would slow a running job.
 _UNHURRIED_STANDSTILL_SECONDS = 1.0
 _IDLE_SHARE_OF_CPU = 0.05
+_STUCK_SECONDS = 1.0
 _MAX_QUEUE = 64
 
 _Position = tuple[int, int, int]
@@ -72,6 +74,10 @@ def take(is_urgent: bool = True) -> Snapshot:
         handled_signals=stop_signals.handled(),
         is_unwinding=handler is not None or in_flight() is not None,
         is_held=_is_held(stack, handler),
+        is_stuck=not is_stopped
+        and seconds >= _STUCK_SECONDS
+        and is_idle
+        and _is_in_one_call(stack),
         coordinates=meshes.coordinates(),
     )
 
@@ -86,6 +92,13 @@ def in_flight() -> object:
     """The exception that the main thread is handling, of any kind, or None."""
     found: object = sys._current_exceptions().get(frames.main_thread().ident or 0)
     return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+
+
+def _is_in_one_call(stack: list[FrameType]) -> bool:
+    """A loop of the script's own that sleeps is always seen on one line, but is not stuck there."""
+    return bool(stack) and not (
+        frames.is_users(stack[0]) and "sleep" in host_waits.callees(stack[0])
+    )
 
 
 def _is_held(stack: list[FrameType], handler: FrameType | None) -> bool:

@@ -13,6 +13,7 @@ from distdebug.dap.channel import Channel
 from distdebug.model import handshake, job_file, wire
 from distdebug.model.handshake import RankInfo
 from distdebug.model.hang_evidence import HangEvidence
+from distdebug.model.history import History
 from distdebug.model.messages.answers import Proceed, Pulse, Usage
 from distdebug.model.messages.from_rank import DebuggerStarted, Ready
 from distdebug.model.position import Position
@@ -25,6 +26,7 @@ ANSWERS = {
     "GetSnapshot": lambda: Snapshot(STACK),
     "GetHangEvidence": lambda: HangEvidence(STACK, is_paused=True),
     "GetPosition": Position,
+    "GetHistory": History,
     "GetUsage": lambda: Usage(time.monotonic(), 0.0, 1 << 30),
 }
 
