@@ -172,7 +172,9 @@ def test_tensors_and_real_shards_on_a_two_by_two_mesh(distributed, backend, debu
             "torch.arange(24.0, device=device).reshape(12, 2)"
         )
         assert "[3:6, 0:2]   shape [3, 2]  rank 2" in editor.evaluate(0, "layout layer.weight")
-        assert editor.evaluate(0, "compare layer") == "same on ranks 0-3: 2 sharded"
+        assert editor.evaluate(0, "compare layer") == (
+            "nothing compared on ranks 0-3: 2 sharded; no two ranks hold the same part"
+        )
     assert editor.evaluate(0, "gather partial") == "float32[] cpu: 10.0"
     assert "warning: it differs between rank 2 and rank 3" in editor.evaluate(0, "gather broken")
     assert "128 MiB, and gather's limit is 64 MiB" in editor.refusal(0, "gather huge")

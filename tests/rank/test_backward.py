@@ -6,6 +6,7 @@ from harness.backends import FORK, ON_NCCL
 
 pytestmark = pytest.mark.full
 
+IN_BACKWARD = "[backward, step 0, call 1]"
 HOOKS = """
 class Twice(torch.autograd.Function):
     @staticmethod
@@ -51,7 +52,7 @@ def test_a_hook_and_its_caller_are_one_stack_on_one_thread(distributed, debug):
     editor.stops([0, 1])
     assert editor.names() == ["rank 0", "rank 1"]
     assert places(editor, 1) == [
-        ("hook", script.line("branch")),
+        (f"hook {IN_BACKWARD}", script.line("branch")),
         ("train", script.line("backward")),
         ("<module>", script.line("train")),
     ]
@@ -91,13 +92,13 @@ def test_a_hook_is_reached_when_the_loss_is_on_the_cpu_and_by_pause(distributed,
     """)
     job, editor = debug(script, "hook", n=1)
     editor.stop(0)
-    assert places(editor, 0)[0] == ("hook", script.line("hook"))
+    assert places(editor, 0)[0] == (f"hook {IN_BACKWARD}", script.line("hook"))
     editor.resume()
     job.expect("in the hook")
     editor.request("pause", threadId=editor.thread(0))
     editor.stop(0)
     assert places(editor, 0) == [
-        ("hook", script.line("loop")),
+        (f"hook {IN_BACKWARD}", script.line("loop")),
         ("<module>", script.line("backward")),
     ]
     (tmp_path / "go").touch()
@@ -158,7 +159,7 @@ def test_one_rank_of_four_steps_through_tensor_parallel_forward_and_backward(dis
     editor.resume()
     editor.stop(0)
     assert places(editor, 0) == [
-        ("look", script.line("look")),
+        (f"look {IN_BACKWARD}", script.line("look")),
         ("<module>", script.line("backward")),
     ]
     assert leave_hook(editor, script, "next") == script.line("after")

@@ -287,7 +287,9 @@ def test_ways_round_the_dispatcher_are_guarded_and_compiling_still_works(gloo, d
         editor.evaluate(0, "torch.cond(x[0] > 0, lambda: x + 1, lambda: x - 1, ())[0].item()")
         == "2.0"
     )
-    assert editor.evaluate(0, "compare model").startswith("same on ranks 0-1")
+    assert editor.evaluate(0, "compare model").startswith(
+        "nothing compared on ranks 0-1: 5 sharded"
+    )
     assert editor.evaluate(0, "compare copied").startswith("1 difference on ranks 0-1")
     assert "training differs" in editor.evaluate(0, "compare torch.nn.ReLU().train(RANK == 0)")
     assert "bias: only on rank 0" in editor.evaluate(0, "compare torch.nn.Linear(0, 0, RANK == 0)")
