@@ -81,6 +81,9 @@ _DEBUGGING_OPTIONS = [
     _flag("--exit-on-hang", "End the job after a hang's report, with exit code 124."),
     _flag("--exit-on-stall", "As --exit-on-hang, and also when no rank makes progress."),
     _flag("--check-collectives", "Compare each collective across its group before it runs."),
+    _flag("--check-nan", "Name the rank and line that made a NaN or Inf in the loss or weights."),
+    _flag("--check-replicas", "After each step, compare what should be equal across ranks."),
+    _flag("--check", "All three of the checks above."),
     _flag("--keep-timeouts", "Leave the script's timeouts as they are."),
     _flag("--keep-compile", "Leave torch.compile on while debugging."),
 ]

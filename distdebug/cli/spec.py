@@ -20,8 +20,8 @@ from distdebug.model.ranks import MAX_RANKS, as_count, parse_ranks
 from distdebug.model.spec import DEFAULT_GRACE, DEFAULT_WITHOUT_GPUS, JobSpec
 from distdebug.model.user_code import package_name
 
+_CHECKS = ("check_collectives", "check_nan", "check_replicas")
 _TAKEN_AS_GIVEN = (
-    "check_collectives",
     "debug_host",
     "exit_on_hang",
     "exit_on_stall",
@@ -137,6 +137,7 @@ def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
         ),
         "wait": not values["no_wait"],
         "hang_after": _hang_after(values["hang_after"]),
+        **{name: values[name] or values["check"] for name in _CHECKS},
         **{name: values[name] for name in _TAKEN_AS_GIVEN},
     }
 

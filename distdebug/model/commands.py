@@ -35,7 +35,15 @@ SECTIONS = {
         Command("r return", "", "control.step_out", "run until this function returns"),
         Command("until unt", "[LINE]", "control.until", "run to a later line, or out of a loop"),
         Command("j jump", "LINE", "control.jump", "make this line the next to run", yields=True),
-        Command("restart run", "", "control.restart", "run the script again, as it is saved now"),
+        Command(
+            "restart run",
+            "[origin]",
+            "control.restart",
+            "run the script again; with `origin`, stop where --check-nan's value was made",
+        ),
+        Command(
+            "restart", "origin", "", "rerun, and stop where --check-nan's value was made", "restart"
+        ),
         Command(
             "lockstep",
             "on|off",

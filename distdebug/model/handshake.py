@@ -16,7 +16,7 @@ import hmac
 import socket
 from typing import NamedTuple
 
-PROTOCOL = 7
+PROTOCOL = 8
 MAX_LINE_BYTES = 4096
 SERVE, RANK = "serve", "rank"
 PROBE, FAULTS, DEBUGGER = "probe", "faults", "debugger"

@@ -28,6 +28,8 @@ class RankSetup(NamedTuple):
     post_mortem: bool
     relays_input: bool
     check_collectives: bool
+    check_nan: bool
+    check_replicas: bool
     emulates_gpus: bool
     shared_gpus: int  # under --share-gpus, how many GPUs there are; otherwise 0
     shares_ray: bool

@@ -38,6 +38,8 @@ class JobSpec:
     exit_on_stall: bool = False
     grace: float | None = DEFAULT_GRACE  # None if another launcher ends the ranks
     check_collectives: bool = False
+    check_nan: bool = False
+    check_replicas: bool = False
     gpus: tuple[str, ...] | None = None  # the ranks' GPUs; None until nvidia-smi is asked
     picks_gpus: bool = False
     share_gpus: bool = False

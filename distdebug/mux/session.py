@@ -72,7 +72,7 @@ class DebuggedJob(run_control.Watched, Protocol):
 
     def terminate(self) -> None: ...
 
-    def restart(self, stops_on_entry: bool) -> None: ...
+    def restart(self, stops_on_entry: bool, at_origin: bool = False) -> None: ...
 
     async def status(self, history: int = 0) -> Json: ...
 
@@ -172,6 +172,7 @@ class Session:
             world_size,
             job.debug,
             job.status,
+            lambda: job.restart(stops_on_entry=False, at_origin=True),
         )
         viewer = ArrayViewer(self._inspection, self._frame_calls, blocked)
         self._handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
@@ -400,7 +401,9 @@ class Session:
             self._editor.respond(request)
             self._editor.event("terminated", restart=True)  # the editor then launches anew
             return
-        self._job.restart(stops_on_entry=arguments.get("distdebugStopOnEntry") is True)
+        self._job.restart(
+            *(arguments.get(f"distdebug{key}") is True for key in ("StopOnEntry", "AtOrigin"))
+        )
         self._editor.respond(request)
         if latest is not self._request:
             packages = self._inspection.settings.get("distdebugPackages", [])

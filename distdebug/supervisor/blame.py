@@ -57,6 +57,7 @@ class Failure:
     traceback: str = ""
     signal: int | None = None
     notes: tuple[str, ...] = ()
+    is_ranks_fault: bool = True  # False if the ranks disagree, and none is more likely to be wrong
     is_late: bool = False  # the rank is still running, and the others have timed out without it
     # If the rank has left early: the line on which each of its peers was waiting.
     waiters: Mapping[int, str] = field(default_factory=dict, compare=False)

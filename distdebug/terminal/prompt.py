@@ -145,7 +145,7 @@ class Prompt:
 
     async def _carry_out(self, command: commands.Command, argument: str, text: str) -> None:
         part, _, method = command.action.partition(".")
-        if argument and not command.arguments and method != "restart":
+        if argument and not command.arguments:
             raise CommandError(
                 f"`{command.usage}` takes no argument; for Python, start the line with !"
             )

@@ -104,7 +104,7 @@ class RunCommands:
 
     async def restart(self, argument: str) -> None:
         """Run the script again. If nothing else would stop it, stop before its first line."""
-        if argument:
+        if argument not in ("", "origin"):
             raise CommandError(
                 "the script's arguments cannot be changed here; quit, and run it again"
             )
@@ -112,7 +112,9 @@ class RunCommands:
         try:
             self._new_run.clear()
             stops = not (self._stops_itself or self._breakpoints.any_enabled)
-            await self._view.connection.call("restart", distdebugStopOnEntry=stops)
+            await self._view.connection.call(
+                "restart", distdebugStopOnEntry=stops, distdebugAtOrigin=bool(argument)
+            )
             await self._new_run.wait()
             self._pause_wanted.clear()
             await self._finish_move(await self._until_stopped())

@@ -105,6 +105,20 @@ def step():
     }
 
 
+def checks():
+    """A DDP step of a transformer of width 512 with 1,024 tokens, on two ranks, with each check."""
+
+    def measure(*options, args=()):
+        with jobs.ours(2, *options, work("transformer_steps"), *args) as running:
+            return {"step ms": 1000 * json.loads(running.expect(r"\{.*\}")[0])["step"]}
+
+    return {
+        "no check": measure,
+        **{flag: partial(measure, flag) for flag in ("--check-nan", "--check-replicas", "--check")},
+        "detect_anomaly": partial(measure, args=["anomaly"]),
+    }
+
+
 def attached():
     """The same step, in one long job to which an editor attaches and from which it detaches."""
     cleanup = contextlib.ExitStack()
@@ -341,6 +355,7 @@ ALL = [
     start,
     no_rank,
     step,
+    checks,
     debugged,
     lockstep,
     breakpoints,

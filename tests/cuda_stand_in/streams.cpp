@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -86,9 +87,12 @@ void sleep_until(const Position& position) {
   streams().changed.wait(lock, [&] { return position.is_passed(); });
 }
 
+std::atomic<long> synchronizations = 0;
+
 // Real CUDA spins while the host waits. That is optional here, since tests share few cores.
 cudaError_t block_host_until(const Position& position) {
   if (cudaError_t error = check_not_capturing()) return error;
+  ++synchronizations;
   static bool spins = setting("STAND_IN_SPIN");
   while (spins && !has_passed(position)) std::this_thread::yield();
   sleep_until(position);
@@ -165,6 +169,9 @@ EXPORT cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *greatest = -5;
   return cudaSuccess;
 }
+
+// For tests: how many times the host has waited for a stream or an event.
+EXPORT long stand_in_synchronizations() { return synchronizations; }
 
 EXPORT cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(end_of(resolve(stream))); }
 

@@ -41,7 +41,7 @@ def test_only_these_kinds_reach_no_handler():
         m.Leaving: EMPTY_ANSWER,
         m.SpareIdle: EMPTY_ANSWER,
         m.WorkerStarted: EMPTY_ANSWER,
-        m.ParkedAtMismatch: NO_ANSWER,
+        m.ParkedAtFinding: NO_ANSWER,
     }
 
 
@@ -51,7 +51,7 @@ def test_only_these_kinds_reach_no_handler():
         (m.Collective, {}, "run.handle_collective"),
         (m.Collective, {"process": PARENT}, EMPTY_ANSWER),
         (m.Collective, {"is_ending": True}, "run.handle_collective"),
-        (m.MismatchSeen, {"is_ending": True}, NO_ANSWER),
+        (m.FindingSeen, {"is_ending": True}, NO_ANSWER),
         (m.RendezvousBegun, {"is_ending": True}, NO_ANSWER),
         (m.Hold, {"process": PARENT}, "run.handle_hold"),
         (m.Hold, {"process": WORKER}, "run.handle_hold"),

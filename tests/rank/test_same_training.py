@@ -93,8 +93,8 @@ def test_a_plain_run_gives_torchruns_weights(training, under_torchrun, run, resu
     assert results() == expected and len(expected) == 2 * CASES
 
 
-def test_a_debugged_run_gives_the_weights_of_torchrun_without_compiling(
-    training, under_torchrun, at_prompt, results
+def test_debugged_and_checked_runs_give_the_weights_of_torchrun_without_compiling(
+    training, under_torchrun, at_prompt, run, results
 ):
     expected = under_torchrun(training, TEST_EAGER="1")
     # The breakpoint stays, so the whole run is traced.
@@ -102,6 +102,9 @@ def test_a_debugged_run_gives_the_weights_of_torchrun_without_compiling(
     job = at_prompt(commands, "-n", 2, "--debug-rank", "all", training, deadline=LONG)
     assert f"ranks 0-1 stopped at {training.place('start')}" in job.out
     assert results() == expected and len(expected) == 2 * CASES
+    job = run("-n", 2, "--check", training, deadline=LONG)
+    assert results() == expected and job.err.count("distdebug: ") == 1
+    assert "--check-nan sees every operator; --keep-compile turns that off" in job.err
 
 
 @ON_A_GPU

@@ -348,12 +348,12 @@ class DebugCoordinator(Debugging):
     def terminate(self) -> None:
         self._job.terminate()
 
-    def restart(self, stops_on_entry: bool) -> None:
+    def restart(self, stops_on_entry: bool, at_origin: bool = False) -> None:
         try:
-            self._job.restart()
+            self._job.restart(at_origin)
         except UsageError as error:
             raise Refusal(str(error)) from None
-        self._stops_on_entry = stops_on_entry or self._spec.stop_on_entry
+        self._stops_on_entry = not at_origin and (stops_on_entry or self._spec.stop_on_entry)
 
     def report_stop(self, text: str) -> None:
         if not self._clients.kind.shares_screen:

@@ -34,7 +34,7 @@ class ControlledJob(Protocol):
 
     def terminate(self) -> None: ...
 
-    def restart(self) -> None:
+    def restart(self, at_origin: bool) -> None:
         """Raises UsageError if the job cannot be rerun."""
 
     async def status(self, history: int = 0) -> Json: ...

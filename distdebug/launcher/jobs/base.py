@@ -9,7 +9,7 @@ import errno
 import os
 import shutil
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from distdebug.aio import first_of
 from distdebug.dap.framing import Json
@@ -24,6 +24,7 @@ from distdebug.launcher.ranks.ownership import Ownership
 from distdebug.launcher.ranks.table import Process
 from distdebug.launcher.reporter import Reporter
 from distdebug.model.errors import UsageError
+from distdebug.model.non_finite import StopPoint
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message, Reply
@@ -52,6 +53,7 @@ class Job(abc.ABC):
         self._interrupted = asyncio.Event()
         self._interruption: tuple[int, str | None] = (0, None)  # the exit code, and the last line
         self._is_over = False
+        self._origins: Mapping[int, StopPoint] = {}  # where `restart origin` has the ranks stop
 
     async def run(self) -> int:
         """Return the job's exit code. If it cannot start, raise UsageError and start nothing."""
@@ -123,12 +125,13 @@ class Job(abc.ABC):
             dispatch(self._receivers(run), process, message, reply)
 
         self._run = Run(spec, self._reporter, self._debugging, self._ownership, handle, self._hung)
+        self._run.stops_before = self._origins
         return self._run
 
     # Called by the debugger
 
     @abc.abstractmethod
-    def restart(self) -> None: ...
+    def restart(self, at_origin: bool) -> None: ...
 
     def terminate(self) -> None:
         if not self._is_over:

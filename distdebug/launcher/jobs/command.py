@@ -140,8 +140,8 @@ class CommandJob(LocalJob):
 
     async def _finish_run(self) -> Failure | None:
         ranks, guardian, output = self._ranks, self._guardian, self._reporter.output
-        await self._unless_interrupted(first_of(self._until_exited(), ranks.has_mismatch.wait()))
-        if self._ending is None and not ranks.has_mismatch.is_set():
+        await self._unless_interrupted(first_of(self._until_exited(), ranks.has_finding.wait()))
+        if self._ending is None and not ranks.has_finding.is_set():
             await self._wait_for_leftovers()
         self._stop_ranks(signal.SIGTERM)
         assert self._ending is not None
@@ -158,10 +158,10 @@ class CommandJob(LocalJob):
         if not self._exit_code.done() or self._exit_code.result() != 0:
             await wait(ranks.until_idle(), _LAST_REPORTS_SECONDS)
             return
-        while self._ending is None and not ranks.has_mismatch.is_set():
+        while self._ending is None and not ranks.has_finding.is_set():
             if ranks.living:
                 self._reporter.say_once("the command has ended; waiting for its ranks")
-                await wait(first_of(ranks.until_idle(), ranks.has_mismatch.wait()))
+                await wait(first_of(ranks.until_idle(), ranks.has_finding.wait()))
             else:
                 await teardown.wait_for_children(
                     self._spec, self._guardian, self._reporter.output, self._screen, wait
@@ -223,7 +223,7 @@ class CommandJob(LocalJob):
             return 0
         code = self._exit_code.result() if self._exit_code.done() else 0
         code = stopped_with or (
-            1 if ranks.has_mismatch.is_set() else 128 - code if code < 0 else code
+            1 if ranks.has_finding.is_set() else 128 - code if code < 0 else code
         )
         if ranks.largest_size:
             self._report_absent_ranks(ranks.largest_size, "")

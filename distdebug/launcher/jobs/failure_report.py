@@ -42,6 +42,8 @@ def print_failure(
 
 
 def first_cause_line(failure: Failure) -> str:
+    if not failure.is_ranks_fault:
+        return f"the job failed: {failure.headline}"
     name = "the parent" if failure.rank is None else f"rank {failure.rank}"
     return f"{name} failed first: {failure.headline}"
 

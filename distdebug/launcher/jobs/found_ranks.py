@@ -59,7 +59,7 @@ class FoundRanks:
         self.run = begin_run(spec)  # this one never has a rank: it stands until the first job
         self.largest_size = 0
         self.has_found_any = False  # true also if the process was refused
-        self.has_mismatch = asyncio.Event()  # --check-collectives has failed a job
+        self.has_finding = asyncio.Event()  # a check has failed a job
         self._tasks = Tasks()
         self._following: asyncio.Task[None] | None = None
         self._failure: Failure | None = None
@@ -76,7 +76,7 @@ class FoundRanks:
     def failure(self) -> Failure | None:
         """The first cause of the current job's failure, as far as it is known."""
         run = self.run
-        return run.collectives.failure or self._failure or run.exits.failure_so_far()
+        return run.findings.failure or self._failure or run.exits.failure_so_far()
 
     def admit(self, child: Child) -> None:
         self.has_found_any = True
@@ -189,8 +189,8 @@ class FoundRanks:
 
     async def _follow(self, run: Run) -> None:
         self._failure = await run.wait()
-        if run.collectives.failure is not None:
-            self.has_mismatch.set()
+        if run.findings.failure is not None:
+            self.has_finding.set()
         elif self._failure is None:
             run.hangs.warn_if_apart()
         elif await self._has_stranded_ranks(run):

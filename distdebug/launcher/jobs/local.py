@@ -68,9 +68,15 @@ class LocalJob(Job):
         else:
             self._run.add_worker(child)
 
-    def restart(self) -> None:
+    def restart(self, at_origin: bool) -> None:
         if self._is_over or self._interrupted.is_set():
             raise UsageError("the job has ended")
+        origins = (self._run.nans.origins or self._run.stops_before) if at_origin else {}
+        if at_origin and not origins:
+            raise UsageError(
+                "there is no origin: `restart origin` follows a finding of --check-nan"
+            )
+        self._origins = origins
         self._reruns.want("restarting")
 
     def _expects_another_run(self, failure: Failure | None) -> bool:
@@ -78,6 +84,7 @@ class LocalJob(Job):
 
     async def _wait_for_another_run(self, exit_code: int) -> None:
         if not self._reruns.wanted.is_set():
+            self._origins = {}
             self._reruns.wait_for_change(exit_code)
             await first_of(self._reruns.wanted.wait(), self._interrupted.wait())
         elif exit_code:  # the failure was printed after the line that announced the rerun

@@ -8,14 +8,18 @@ from __future__ import annotations
 import asyncio
 import functools
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from distdebug.launcher.debug.interface import Debugging
 from distdebug.launcher.debug.links import ENDING
 from distdebug.launcher.monitors import histories
 from distdebug.launcher.monitors.collective_check import CollectiveCheck
 from distdebug.launcher.monitors.exits import ExitMonitor
+from distdebug.launcher.monitors.findings import Findings
 from distdebug.launcher.monitors.hangs import HangMonitor
+from distdebug.launcher.monitors.nan_check import NanCheck
+from distdebug.launcher.monitors.replica_check import ReplicaCheck
 from distdebug.launcher.monitors.sampler import Sampler
 from distdebug.launcher.ranks import join_notices
 from distdebug.launcher.ranks.child_server import Child
@@ -26,6 +30,7 @@ from distdebug.launcher.reporter import Reporter
 from distdebug.model import debug_log, wire
 from distdebug.model.messages import from_rank
 from distdebug.model.messages.answers import Proceed
+from distdebug.model.non_finite import StopPoint
 from distdebug.model.process_id import ProcessId, Role
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message, Reply
@@ -74,13 +79,18 @@ class Run:
             lambda: self.hangs.is_deadlocked,
             reporter.say_once,
         )
-        self.collectives = CollectiveCheck(
-            table,
+        self.findings = findings = Findings(
             ownership,
             lambda: spec.post_mortem or debugging.has_client,
             reporter.say_after_output,
             self.exits.fail,
         )
+        self.collectives = CollectiveCheck(table, ownership, findings)
+        self.nans = NanCheck(table, findings, reporter.say_after_output, ownership.can_end_ranks)
+        self.replicas = ReplicaCheck(
+            spec, table, findings, lambda: debugging.held_ranks.keys(), reporter.say_once
+        )
+        self.stops_before: Mapping[int, StopPoint] = {}  # after `restart origin`, by rank
         self.ray = RayCluster(spec, table, reporter.say_once)
         debugging.begin_run(table)
 
@@ -120,11 +130,13 @@ class Run:
             failure = await self.exits.wait()
         finally:
             watching.cancel()
+            self.nans.close()
+            self.replicas.close()
         return failure and await histories.explained(failure, self.table)
 
     def first_cause(self, failure: Failure | None) -> Failure | None:
-        """Prefer a collective mismatch, which can crash a rank before its peers' calls arrive."""
-        return self.collectives.failure or failure or self.exits.known_failure()
+        """Prefer a check's finding: a mismatch can crash a rank before its peers' calls arrive."""
+        return self.findings.failure or failure or self.exits.known_failure()
 
     # Messages that concern more than one monitor
 
@@ -179,13 +191,16 @@ class Run:
         if self.debugging.session is not None:
             self.debugging.session.note_arrival(process.rank)
 
-    def handle_collective(
-        self, process: Process, message: from_rank.Collective, reply: Reply
-    ) -> None:
+    def handle_check(
+        self, handler: Callable[[Process, Any, Reply], None]
+    ) -> Callable[[Process, Any, Reply], None]:
+        """A check's handler while the run goes on. After a finding, a rank must not get past it."""
         if not self.is_ending:
-            self.collectives.handle_collective(process, message, reply)
-        elif self.collectives.failure is None:  # after a mismatch, no collective may run
-            reply()  # a clean-up's collectives run unchecked
+            return handler
+        return lambda _, __, reply: reply() if self.findings.failure is None else None
+
+    def handle_where_to_stop(self, process: Process, message: object, reply: Reply) -> None:
+        reply(self.stops_before.get(process.rank))
 
     def handle_input(self, process: Process, message: from_rank.ReadInput, reply: Reply) -> None:
         if self.debugging.prompt_host is None:

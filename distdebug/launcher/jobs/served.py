@@ -94,7 +94,7 @@ class ServedJob(Job):
         self._begin()
         return True
 
-    def restart(self) -> None:
+    def restart(self, at_origin: bool) -> None:
         raise UsageError("distdebug did not start these ranks; restart them with their launcher")
 
     def _stop_ranks(self, number: int) -> None:

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from distdebug.diagnosis.mismatch import mismatch, odd_ones
+from distdebug.launcher.monitors.findings import Findings
 from distdebug.launcher.ranks.ownership import Ownership
 from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.calls import Call
-from distdebug.model.messages.answers import Mismatch
-from distdebug.model.messages.from_rank import Collective, MismatchSeen
+from distdebug.model.messages.from_rank import Collective
 from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.wire import Reply
 from distdebug.supervisor.blame import Failure
@@ -39,21 +39,11 @@ class _Pairing:
 class CollectiveCheck:
     """Owns the collectives that some ranks have announced and others have not."""
 
-    def __init__(
-        self,
-        table: ProcessTable,
-        ownership: Ownership,
-        can_stop: Callable[[], bool],
-        say: Callable[[str], None],
-        fail: Callable[[Failure], None],
-    ) -> None:
+    def __init__(self, table: ProcessTable, ownership: Ownership, findings: Findings) -> None:
         self._table = table
         self._can_end_ranks = ownership.can_end_ranks
-        self._can_stop = can_stop
-        self._say = say
-        self._fail = fail
+        self._findings = findings
         self._pairings: dict[tuple[object, ...], _Pairing] = {}
-        self.failure: Failure | None = None
 
     def handle_collective(self, process: Process, message: Collective, reply: Reply) -> None:
         rank, call = process.rank, message.call
@@ -73,10 +63,6 @@ class CollectiveCheck:
                 pairing.held.pop(rank)()
             elif pairing.timer is None:
                 self._schedule(pairing, self._release)
-
-    def handle_mismatch_seen(self, process: Process, message: MismatchSeen, reply: Reply) -> None:
-        if self.failure is not None:
-            self._fail(self.failure)
 
     def _is_unchecked(self, rank: int) -> bool:
         """Whether a rank's calls cannot be checked: under `serve`, it may train unconnected."""
@@ -98,20 +84,13 @@ class CollectiveCheck:
             pairing.held.popitem()[1]()
 
     def _conclude(self, pairing: _Pairing) -> None:
-        if self.failure is not None:
-            return  # the job is ending over an earlier mismatch
+        if self._findings.failure is not None:
+            return  # the job is ending over an earlier finding
         culprits = odd_ones(pairing.calls)
         ordered = sorted(pairing.calls, key=lambda rank: (rank not in culprits, rank))
         groups = group_ranks({r: f"{pairing.calls[r]} at {pairing.places[r]}" for r in ordered})
         sides = [f"{name_ranks(ranks)} called {text}" for text, ranks in groups.items()]
         problem = f"mismatched collectives: the ranks disagree on the {mismatch(pairing.calls)}"
         headline = f"{problem}: {'; '.join(sides[:_SIDES_NAMED])}"
-        self.failure = Failure(min(culprits), headline, 1)
-        if not self._can_stop():
-            self._fail(self.failure)
-            return
-        sequel = "The job ends" if self._can_end_ranks else "The call runs, without `serve`,"
-        self._say(f"{headline}. {sequel} when you continue")
-        for rank, reply in pairing.held.items():
-            reply(Mismatch(is_culprit=rank in culprits or not culprits & pairing.held.keys()))
-        pairing.held.clear()
+        held, pairing.held = pairing.held, {}
+        self._findings.report(Failure(min(culprits), headline, 1), held, culprits)

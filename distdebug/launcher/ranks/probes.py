@@ -13,6 +13,7 @@ from distdebug.model.hang_evidence import HangEvidence, Thread
 from distdebug.model.history import History
 from distdebug.model.messages import to_rank, to_worker
 from distdebug.model.messages.answers import Pulse, Usage
+from distdebug.model.messages.from_rank import TransfersChecked
 from distdebug.model.position import Position
 from distdebug.model.snapshot import Snapshot
 from distdebug.model.wire import Message
@@ -68,6 +69,10 @@ async def usages(table: ProcessTable) -> dict[int, Usage]:
 
 async def positions(table: ProcessTable) -> dict[int, Position]:
     return await _collect(table, to_rank.GetPosition(), Position, _POSITION_DEADLINE_SECONDS)
+
+
+async def transfers_checked(table: ProcessTable) -> dict[int, TransfersChecked]:
+    return await _collect(table, to_rank.GetTransfersChecked(), TransfersChecked)
 
 
 async def heartbeat(table: ProcessTable) -> None:

@@ -19,10 +19,14 @@ class Input(NamedTuple):
     typed: str
 
 
-class Mismatch(NamedTuple):
-    """The rank's collective does not match its peers' calls, and must not run."""
+class Stop(NamedTuple):
+    """A check has found a fault, so the rank must not go on. It stops if it has a debugger."""
 
-    is_culprit: bool
+    is_culprit: bool  # if so, it starts a debugger
+
+
+class Unconfirmed(NamedTuple):
+    """The rank may go on, although other ranks have yet to report the step."""
 
 
 class FrameOrder(NamedTuple):

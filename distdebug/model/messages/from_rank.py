@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from distdebug.model.calls import Call
 from distdebug.model.failure import Crash
 from distdebug.model.history import History
+from distdebug.model.non_finite import Finding, Trace, Transfer
 from distdebug.model.preloads import Preload
+from distdebug.model.replicas import Checksums
 from distdebug.model.snapshot import RendezvousArgs
 
 LAST_CALLS, HISTORY = "last GPU calls", "history"
@@ -134,7 +136,7 @@ class FinalHistory(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """A question under --check-collectives, just before a call. The answer can be Mismatch."""
+    """A question under --check-collectives, just before a call. The answer can be Stop."""
 
     call: Call
     place: str
@@ -143,12 +145,53 @@ class Collective(NamedTuple):
     blocks: bool
 
 
-class ParkedAtMismatch(NamedTuple):
-    """A question that is never answered: the rank waits for the job to end over a mismatch."""
+class FoundNonFinite(NamedTuple):
+    """A question under --check-nan, at the end of a step. The answer can be Stop."""
+
+    finding: Finding
 
 
-class MismatchSeen(NamedTuple):
-    """A question that is never answered: the user has continued from a mismatch."""
+class SentNonFinite(NamedTuple):
+    """Under --check-nan: the rank has passed a NaN or an Inf to a collective, or to send."""
+
+    transfer: Transfer
+    trace: Trace
+
+
+class TransfersChecked(NamedTuple):
+    """How far SentNonFinite is complete. It is sent at the script's end, and also is an answer."""
+
+    numbers: dict[str, int]  # the last call of each series
+
+
+class WhereToStop(NamedTuple):
+    """A question under --check-nan, before the script runs. The answer can be a StopPoint."""
+
+
+class Stepped(NamedTuple):
+    """A question under --check-replicas. The answer can be Stop or Unconfirmed."""
+
+    checksums: Checksums
+
+
+class MayStep(NamedTuple):
+    """A question before the step that follows an Unconfirmed one. The answer can be Stop."""
+
+    optimizer: int
+
+
+class LeftJoin(NamedTuple):
+    """The rank has run out of inputs under torch's Join, and takes no more steps in it."""
+
+    joins: int
+
+
+class ParkedAtFinding(NamedTuple):
+    """A question that is never answered: the rank waits for the job to end over a finding."""
+
+
+class FindingSeen(NamedTuple):
+    """A question that is never answered: the user has continued from a check's finding."""
 
 
 class FrameCallTurn(NamedTuple):

@@ -45,6 +45,10 @@ class GetPosition(NamedTuple):
     """A question, whose answer is a Position."""
 
 
+class GetTransfersChecked(NamedTuple):
+    """A question under --check-nan, whose answer is TransfersChecked."""
+
+
 class GetUsage(NamedTuple):
     """A question, whose answer is Usage."""
 

@@ -55,6 +55,7 @@ class ConsoleCommands:
         world_size: int,
         add_ranks: Callable[[Set[int]], None],
         status: Callable[..., Awaitable[Json]],
+        restart_at_origin: Callable[[], None],
     ) -> None:
         self._session = session
         self._inspection = inspection
@@ -66,6 +67,7 @@ class ConsoleCommands:
         self._world_size = world_size
         self._add_ranks = add_ranks
         self._status = status
+        self._restart_at_origin = restart_at_origin
 
     async def evaluate(self, request: Json) -> Json:
         try:
@@ -118,6 +120,12 @@ class ConsoleCommands:
                 f"write `history`, or `history N` for 1 to {history_text.MAX_CALLS} calls"
             )
         return "\n".join(history_text.lines(await self._status(count)))
+
+    async def _restart(self, argument: str, request: Json) -> str:
+        if argument != "origin":
+            raise Refusal("write `restart origin`; for a plain rerun, use the editor's Restart")
+        self._restart_at_origin()
+        return "rerunning the job, to stop where the value is made"
 
     async def _debug(self, argument: str, request: Json) -> str:
         ranks = await self._select(argument)

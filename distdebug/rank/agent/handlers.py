@@ -13,6 +13,7 @@ from distdebug.model.messages.answers import Pulse, Usage
 from distdebug.model.wire import Message, Reply
 from distdebug.rank.agent import detached, shutdown
 from distdebug.rank.c10d import groups, rendezvous
+from distdebug.rank.checks import nan_transfers
 from distdebug.rank.core import channel, frames
 from distdebug.rank.cuda import graph_capture, streams
 from distdebug.rank.debugger import lifecycle as debugger
@@ -77,6 +78,7 @@ HANDLERS: dict[type, Callable[[Any, Reply], None]] = {
     to_rank.GetHangEvidence: lambda _, reply: reply(hang_evidence.take()),
     to_rank.GetHistory: lambda _, reply: reply(history.take()),
     to_rank.GetPosition: lambda _, reply: reply(hang_evidence.position_in_model()),
+    to_rank.GetTransfersChecked: lambda _, reply: reply(nan_transfers.progress()),
     to_rank.GetUsage: lambda _, reply: reply(_usage()),
     to_rank.Heartbeat: lambda _, reply: reply(),
     to_rank.ReadFrame: _read_frame,

@@ -14,6 +14,7 @@ from typing import Any
 
 from distdebug.model.messages.from_rank import Ended, FinalHistory, Leaving, Released
 from distdebug.rank.c10d import shared_files
+from distdebug.rank.checks import nan_check, replica_check
 from distdebug.rank.core import channel, frames
 from distdebug.rank.core.patching import PatchedCall, assign, observe
 from distdebug.rank.debugger import lifecycle as debugger
@@ -222,6 +223,10 @@ def _unwrap_spawn_error(error: BaseException) -> BaseException:
 
 def _send_end(message: Ended) -> None:
     global _ended_in
+    if threading.current_thread() is frames.main_thread():
+        with channel.degrading("finish the checks"):
+            nan_check.at_end(has_failed=message.code != 0)
+            replica_check.at_end()
     _ended_in = os.getpid()
     if not shared_files.is_possible() and (logged := history_log.read()).sites:
         channel.send(FinalHistory(logged))

@@ -27,7 +27,6 @@ from distdebug.model.rank_setup import (
 )
 from distdebug.rank import frameworks
 from distdebug.rank.agent import (
-    collective_check,
     destroy_group,
     exec_calls,
     handlers,
@@ -35,6 +34,7 @@ from distdebug.rank.agent import (
     stdin,
 )
 from distdebug.rank.c10d import meshes, rendezvous, shared_files, timeouts, waits
+from distdebug.rank.checks import collectives, nan_check, replica_check
 from distdebug.rank.core import (
     backward,
     channel,
@@ -90,7 +90,10 @@ def become_rank(
 
 def wait_to_begin() -> bool:
     """Wait until the launcher lets the script run. Returns whether to stop on entry."""
-    return stops.wait_for_launcher(Ready(os.getpid()))
+    stops_on_entry = stops.wait_for_launcher(Ready(os.getpid()))
+    if channel.setup is not None and channel.setup.check_nan:
+        nan_check.ask_where_to_stop()
+    return stops_on_entry
 
 
 def install_patches(setup: RankSetup) -> None:
@@ -189,7 +192,13 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
             dataloader.warn_of_missed_breakpoints,
         ),
         (True, "trace native threads", native_threads.trace_callbacks),
-        (setup.check_collectives, "check collectives", collective_check.check_collectives),
+        (setup.check_collectives, "check collectives", collectives.check_collectives),
+        (
+            setup.check_nan,
+            "check for NaN",
+            lambda t: nan_check.check_nan(t, setup.origin == JOINED),
+        ),
+        (setup.check_replicas, "check replicas", replica_check.check_replicas),
     ]
     _run_once(torch, steps)
     adapt_devices(torch, setup, setup.eager)

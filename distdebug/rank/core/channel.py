@@ -116,11 +116,11 @@ def send(message: Message | None, **numbers: int) -> None:
             _disconnect(error)  # half a message may have been sent, so the stream is unusable
 
 
-def ask(question: Message, kind: type[T] | None = None) -> T | None:
+def ask(question: Message, *kinds: type[T]) -> T | None:
     """Send a question and wait. Returns None for an empty answer, or if the launcher has gone."""
     number, answered = next(_ids), threading.Event()
     answers: list[T] = []
-    _questions[number] = ([kind] if kind else [], answered, answers)
+    _questions[number] = (list(kinds), answered, answers)
     try:
         if _socket is not None:
             send(question, id=number)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
-from distdebug.rank.core.patching import loaded_torch
+from distdebug.rank.core.patching import Function, loaded_torch, replace
 
 
 @contextlib.contextmanager
@@ -22,3 +23,14 @@ def unobserved() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def pass_control_flow_through(torch: Any, mode: type) -> None:
+    """Register a dispatch mode of ours with torch.cond and its like, as torch 2.4 requires."""
+
+    def register(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        operator.python_key_mode_table[mode] = lambda _, *a, **k: operator(*a, **k)
+        return original(operator, *args, **kwargs)
+
+    if torch.__version__ < (2, 5):
+        replace(torch._ops.HigherOrderOperator, "dispatch", register)

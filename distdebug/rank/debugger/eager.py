@@ -76,7 +76,9 @@ def _emulates_gpus() -> bool:
 
 @functools.cache
 def _tell_user() -> None:
+    setup = channel.setup
     also = " and --cpu sees every call" if _emulates_gpus() else ""
+    also += " and --check-nan sees every operator" if setup and setup.check_nan else ""
     channel.notice(
         f"torch.compile runs eagerly on all ranks, so that breakpoints hit{also}; "
         "--keep-compile turns that off"

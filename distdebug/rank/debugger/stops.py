@@ -13,7 +13,7 @@ from typing import Any
 from distdebug.model.errors import UsageError
 from distdebug.model.failure import Crash
 from distdebug.model.messages.answers import Proceed
-from distdebug.model.messages.from_rank import Hold, Parked, ParkedAtMismatch, Ready
+from distdebug.model.messages.from_rank import Hold, Parked, ParkedAtFinding, Ready
 from distdebug.model.rank_setup import BREAKPOINT_HOOK
 from distdebug.model.ranks import parse_ranks
 from distdebug.model.snapshot import short_place
@@ -83,12 +83,18 @@ def post_mortem(error: BaseException) -> None:
                 debugger.stop_at_error(error, always=True)
 
 
-def at_mismatch(frame: FrameType, place: str, is_culprit: bool) -> None:
+def at_finding(frame: FrameType, reason: str, is_culprit: bool) -> None:
     if not (is_culprit or debugger.is_running()):
-        channel.ask(ParkedAtMismatch())  # never answered: the job ends once a rank resumes
-    elif not debugger.is_busy_here() and _wait_for_editor(
-        f"is held before a mismatched collective at {place}"
-    ):
+        channel.ask(ParkedAtFinding())  # never answered: the job ends once a rank resumes
+    elif not debugger.is_busy_here() and _wait_for_editor(reason):
+        debugger.stop_in(frame)
+
+
+def at_origin(frame: FrameType, operator: str) -> None:
+    """Stop a rerun before the operator from which the last run's NaN or Inf has come."""
+    place = short_place(frame.f_code.co_filename, frame.f_lineno)
+    channel.notice(f"the origin is the call of {operator} that is about to run at {place}")
+    if _wait_for_editor(f"has reached the origin at {place}"):
         debugger.stop_in(frame)
 
 

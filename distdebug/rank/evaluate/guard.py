@@ -16,8 +16,8 @@ from typing import Any
 from distdebug.rank.c10d import calls
 from distdebug.rank.core import channel
 from distdebug.rank.core.frames import outward
-from distdebug.rank.core.patching import Function, hidden_from_compiler, loaded_torch, replace
-from distdebug.rank.core.unobserved import unobserved
+from distdebug.rank.core.patching import hidden_from_compiler, loaded_torch
+from distdebug.rank.core.unobserved import pass_control_flow_through, unobserved
 from distdebug.rank.evaluate import context, gpu_guard, guard_patches, presentation, refusals
 from distdebug.rank.evaluate.context import Evaluation
 from distdebug.rank.modules import counts
@@ -107,14 +107,7 @@ def _mode_class() -> type:
 
     frames = torch._C._dynamo.eval_frame
     hidden_from_compiler(Guard.__torch_dispatch__)
-
-    def let_through(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
-        """Register Guard with torch.cond and its like, which torch 2.4 requires of a mode."""
-        operator.python_key_mode_table[Guard] = lambda mode, *a, **k: operator(*a, **k)
-        return original(operator, *args, **kwargs)
-
-    if torch.__version__ < (2, 5):
-        replace(torch._ops.HigherOrderOperator, "dispatch", let_through)
+    pass_control_flow_through(torch, Guard)
     return Guard
 
 

@@ -9,12 +9,14 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from distdebug.rank.core import backward, frames
+from distdebug.rank.core import backward, channel, frames
 from distdebug.rank.core.patching import assign, hidden_from_compiler, loaded_torch, weak_table
 from distdebug.rank.modules import paths
+
+StepHook = Callable[[Any], None]
 
 step: int | None = None  # None if steps may have been missed
 _backwards_before_step = 0
@@ -23,6 +25,8 @@ _calls: dict[tuple[int, bool], _Count] = {}  # by the module's id, and whether i
 _are_calls_whole = False  # whether calls have been counted since this step began
 _origins = weak_table()  # by an autograd Function's ctx: the module and call that made it
 _ignoring: set[int] = set()  # threads that run an expression for the debugger
+_before_steps: list[tuple[str, StepHook]] = []  # each with its purpose
+_after_steps: list[tuple[str, StepHook]] = []
 _has_torch = _wants_calls = False
 _COMPILED = "_compiled_call_impl"
 _MAX_COUNTED = 100_000
@@ -39,20 +43,41 @@ def count_steps(torch: Any, may_be_late: bool) -> None:
     global step, _has_torch
     is_being_compiled = torch.compiler.is_dynamo_compiling
 
+    def before_step(optimizer: Any, *_: object) -> None:
+        if not is_being_compiled() and _before_steps:
+            _call_at_step(_before_steps, optimizer)
+
     def after_step(optimizer: Any, *_: object) -> None:
         global step
         if is_being_compiled():  # a count in compiled code would compile it again at each step
             step = None
         else:
+            _call_at_step(_after_steps, optimizer)
             _note_step(optimizer)
 
+    hooks = sys.modules["torch.optim.optimizer"]
+    hooks.register_optimizer_step_pre_hook(hidden_from_compiler(before_step))
+    hooks.register_optimizer_step_post_hook(hidden_from_compiler(after_step))
     if not (may_be_late and paths.instances(torch.optim.Optimizer)):
-        hooks = sys.modules["torch.optim.optimizer"]
-        hooks.register_optimizer_step_post_hook(hidden_from_compiler(after_step))
         step = 0
     _has_torch = True
     if _wants_calls:
         _count_calls(torch, may_be_late)
+
+
+def around_steps(purpose: str, before: StepHook, after: StepHook) -> None:
+    """Call these with the optimizer at each of the script's steps, but not at an inner one's."""
+    _before_steps.append((purpose, before))
+    _after_steps.append((purpose, after))
+
+
+def _call_at_step(hooks: list[tuple[str, StepHook]], optimizer: Any) -> None:
+    if hooks and not is_ignoring():
+        stepping = sys._getframe(2).f_code  # torch's wrapper of every optimizer's `step`
+        if sum(frame.f_code is stepping for frame in frames.outward(sys._getframe(2))) == 1:
+            for purpose, hook in hooks:
+                with channel.degrading(purpose):
+                    hook(optimizer)
 
 
 def count_calls() -> None:
@@ -151,6 +176,15 @@ def ignoring_calls() -> Iterator[None]:
     finally:
         if is_outermost:
             _ignoring.discard(thread)
+
+
+def is_ignoring() -> bool:
+    """Whether an expression of the user's is running here, or in a backward that it has begun."""
+    return bool(_ignoring) and (threading.get_ident() in _ignoring or _serves_ignored_thread())
+
+
+def _serves_ignored_thread() -> bool:
+    return (call := backward.caller()) is not None and call.thread.ident in _ignoring
 
 
 def _forget_dead() -> None:

@@ -158,7 +158,7 @@ class Walk:
                 leaf = leaf._replace(unread=examine.cannot_read(error))
         part = self._fsdp_shards.get(id(parameter))
         if part is None or found.sharding:
-            self._add(_placed(leaf, found))
+            self._add(placed(leaf, found))
         else:
             self._add(leaf._replace(form="cut by FSDP" if part else "", part=part))
 
@@ -213,7 +213,7 @@ def _non_finite(value: Any) -> tuple[int, int]:
     return sum(map(math.isnan, floats)), sum(map(math.isinf, floats))
 
 
-def _placed(leaf: Leaf, found: Examined) -> Leaf:
+def placed(leaf: Leaf, found: Examined) -> Leaf:
     """Add the tensor's sharding to `leaf`, so that only replicas are compared with each other."""
     sharding = found.sharding
     if sharding is None:

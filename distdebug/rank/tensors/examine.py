@@ -103,7 +103,7 @@ def _data(tensor: Any, found: Examined) -> Any:
         tensor = _arrived(tensor)
     if tensor.is_nested:
         raise _Unread("nested; index it to see its parts")
-    if _is_wrapper(tensor):
+    if is_wrapper(tensor):
         raise _Unread("not read: reading would run the subclass's own code")
     if tensor.device.type not in _READABLE_DEVICES:
         raise _Unread("no data" if tensor.is_meta else "not read on this kind of device")
@@ -118,7 +118,7 @@ def _data(tensor: Any, found: Examined) -> Any:
     return tensor.detach()
 
 
-def _is_wrapper(tensor: Any) -> bool:
+def is_wrapper(tensor: Any) -> bool:
     """Whether the tensor is of a subclass with its own __torch_dispatch__."""
     core = loaded_torch()._C
     return bool(core._dispatch_keys(tensor).has(core.DispatchKey.Python))
@@ -170,9 +170,9 @@ def _sparse_values(tensor: Any, found: Examined) -> Any:
 def is_freed(tensor: Any) -> bool:
     """Whether the storage is freed, as FSDP does while it keeps the shape. A read could crash."""
     torch = loaded_torch()
-    is_wrapper = _is_wrapper(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_wrapped = is_wrapper(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    if is_wrapper or not is_dense or tensor.device.type not in _READABLE_DEVICES:
+    if is_wrapped or not is_dense or tensor.device.type not in _READABLE_DEVICES:
         return False
     if not tensor.numel():
         return False

@@ -6,20 +6,17 @@ The hook is a kernel in torch's dispatcher, so it also sees the calls that C++ m
 from __future__ import annotations
 
 import itertools
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from distdebug.model.calls import NEW_GROUP, Call
-from distdebug.model.messages.answers import Mismatch
-from distdebug.model.messages.from_rank import Collective, MismatchSeen
-from distdebug.model.snapshot import short_place
+from distdebug.model.messages.from_rank import Collective
 from distdebug.rank.c10d import calls, groups
-from distdebug.rank.core import backward, channel, frames
+from distdebug.rank.checks import findings
+from distdebug.rank.core import channel
 from distdebug.rank.core.patching import Function, PatchedCall, hidden_from_compiler, observe
-from distdebug.rank.debugger import stops
 from distdebug.rank.status import history_log
 
 _numbers: dict[tuple[object, ...], Iterator[int]] = defaultdict(itertools.count)
@@ -64,24 +61,13 @@ def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu:
 
 
 def _report(call: Call, on_gpu: bool) -> None:
-    # Leave out this frame: the cycle would keep the script's tensors and groups alive.
-    stack = [*frames.outward(sys._getframe(1)), *backward.callers_frames()]
-    caller = _callers_frame(stack)
-    place = short_place(caller.f_code.co_filename, caller.f_lineno) if caller else "a native thread"
+    stack = findings.callers()
+    caller = findings.users_frame(stack)
     # A group can have a CPU and a GPU backend, whose collectives need no common order.
     series = (call.group, call.members, on_gpu)
-    question = Collective(
-        call, place, next(_numbers[series]), on_gpu, call.name == NEW_GROUP or _blocks(stack)
-    )
-    if (mismatch := channel.ask(question, Mismatch)) is not None:
-        if caller is not None:
-            stops.at_mismatch(caller, place, mismatch.is_culprit)
-        channel.ask(MismatchSeen())  # never answered: the job ends
-
-
-def _callers_frame(stack: list[FrameType]) -> FrameType | None:
-    visible = [frame for frame in stack if not frames.is_ours(frame.f_code.co_filename)]
-    return next(filter(frames.is_users, visible), visible[0] if visible else None)
+    blocks = call.name == NEW_GROUP or _blocks(stack)
+    question = Collective(call, findings.place_of(caller), next(_numbers[series]), on_gpu, blocks)
+    findings.ask(question, caller, "before a mismatched collective")
 
 
 def _blocks(stack: list[FrameType]) -> bool:

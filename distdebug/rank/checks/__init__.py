@@ -1,0 +1,1 @@
+"""--check-collectives, --check-nan and --check-replicas, as far as they run in a rank."""
