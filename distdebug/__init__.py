@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     import os
     from collections.abc import Iterable
     from contextlib import AbstractContextManager
+    from typing import Any
 
 __version__ = "0.1.0"
 __all__ = ["breakpoint", "get_local_rank", "get_rank", "get_world_size", "join", "layout"]
+
+# At a stop that `distdebug diff` has made: the reference's value of the first tensor that differs.
+reference: Any = None
 
 
 def _put_standard_library_first() -> None:

@@ -21,7 +21,7 @@ _STORED = [
     for option in (*options.RUN_OPTIONS, *other_launchers.OPTIONS)
     if option.name not in ("dry_run", "as_json")
 ]
-_PATHS = ("python", "log_dir")
+_PATHS = ("python", "log_dir", "record")
 
 
 @click.group(short_help="Write an editor's configuration in this folder.", no_args_is_help=False)

@@ -10,6 +10,7 @@ import click
 import distdebug
 from distdebug.cli.adapter import adapter
 from distdebug.cli.attach import attach
+from distdebug.cli.diff import diff
 from distdebug.cli.doctor import doctor
 from distdebug.cli.exec import exec_command
 from distdebug.cli.init import init
@@ -30,7 +31,7 @@ def commands() -> None:
     """Debug a multi-GPU PyTorch job like one program."""
 
 
-for command in (run, exec_command, attach, status, init, serve, join, doctor, adapter):
+for command in (run, exec_command, diff, attach, status, init, serve, join, doctor, adapter):
     commands.add_command(command)
 
 

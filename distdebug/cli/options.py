@@ -1,12 +1,14 @@
-"""The options of `run`, `exec`, `serve` and `join`. Each also reads DISTDEBUG_<NAME>."""
+"""The options of `run`, `exec`, `diff`, `serve` and `join`. Each also reads DISTDEBUG_<NAME>."""
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import click
 
 from distdebug.model.ranks import MAX_RANKS
+from distdebug.model.recording import DEFAULT_STEPS
 from distdebug.model.spec import DEFAULT_GRACE, DEFAULT_HANG_AFTER
 
 
@@ -84,6 +86,13 @@ _DEBUGGING_OPTIONS = [
     _flag("--check-nan", "Name the rank and line that made a NaN or Inf in the loss or weights."),
     _flag("--check-replicas", "After each step, compare what should be equal across ranks."),
     _flag("--check", "All three of the checks above."),
+    _path("--record", "DIR", "Record the first steps' tensors there, for `distdebug diff`."),
+    _option("--record-steps", metavar="A-B", help="Which steps to record: 0-1."),
+    _option(
+        "--record-budget",
+        metavar="SIZE",
+        help="Past this much for each rank, large tensors become sketches: 4G.",
+    ),
     _flag("--keep-timeouts", "Leave the script's timeouts as they are."),
     _flag("--keep-compile", "Leave torch.compile on while debugging."),
 ]
@@ -139,3 +148,53 @@ SERVE_OPTIONS = [
     ),
     *_DEBUGGING_OPTIONS,
 ]
+_FOR_DIFF = [
+    "nproc",
+    "is_module",
+    "gpus",
+    "share_gpus",
+    "cpu",
+    "fork",
+    "python",
+    "pass_local_rank",
+    "show_ranks",
+    "terminal",
+    "debug_rank",
+    "port",
+    "debug_host",
+    "debug_package",
+    "hang_after",
+    "keep_network",
+    "record_budget",
+]
+DIFF_OPTIONS = [
+    *(option for option in RUN_OPTIONS if option.name in _FOR_DIFF),
+    _option(
+        "--steps",
+        type=click.IntRange(1, 1000),
+        default=DEFAULT_STEPS,
+        metavar="K",
+        help=f"How many steps to compare: {DEFAULT_STEPS}.",
+    ),
+    _option(
+        "--ref-n",
+        type=click.IntRange(1, MAX_RANKS),
+        default=1,
+        metavar="K",
+        help="How many ranks the reference has: 1.",
+    ),
+    _option("--ref-args", metavar="TEXT", help="The reference's arguments, in place of the job's."),
+    _flag("--keep-dropout", "Leave dropout on."),
+    _flag("--same-weights", "Start the reference from the job's first weights."),
+    _path("--keep", "DIR", "Keep both recordings there."),
+    _path("--html", "FILE", "Write a page with a plot, and a table of every tensor."),
+    _flag("--json", "Print the result as JSON.", name="as_json", variable="json"),
+]
+
+
+def defaults_of_run() -> dict[str, Any]:
+    """The values of `run`'s options when none is given, in the environment either."""
+    plain = [copy.copy(option) for option in RUN_OPTIONS]
+    for option in plain:
+        option.envvar = None
+    return click.Command("run", params=list(plain)).make_context("run", []).params

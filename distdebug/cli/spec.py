@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 import sys
 import uuid
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from distdebug.cli import other_launchers, targets
 from distdebug.cli.torchrun_variables import TorchrunVariables
 from distdebug.display.direct import say
 from distdebug.host import gpus
+from distdebug.model import recording
 from distdebug.model.errors import UsageError
 from distdebug.model.python_command import is_launcher
 from distdebug.model.ranks import MAX_RANKS, as_count, parse_ranks
@@ -135,11 +137,42 @@ def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
         "debug_packages": tuple(
             package_name(name) for names in values["debug_package"] for name in names.split(",")
         ),
+        "recording": _recording(values),
         "wait": not values["no_wait"],
         "hang_after": _hang_after(values["hang_after"]),
         **{name: values[name] or values["check"] for name in _CHECKS},
         **{name: values[name] for name in _TAKEN_AS_GIVEN},
     }
+
+
+def _recording(values: dict[str, Any]) -> recording.Order | None:
+    steps, budget = _record_steps(values["record_steps"]), record_budget(values["record_budget"])
+    if (folder := values["record"]) is None:
+        if values["record_steps"] is not None:
+            raise UsageError("--record-steps goes with --record DIR; add that")
+        return None
+    recording.check_is_free(folder or ".", "--record")
+    return recording.Order(os.path.abspath(folder), str(uuid.uuid4()), *steps, budget)
+
+
+def _record_steps(text: str | None) -> tuple[int, int]:
+    if text is None:
+        return 0, recording.DEFAULT_STEPS - 1
+    first, dash, last = (word.strip() for word in text.partition("-"))
+    low, high = as_count(first), as_count(last if dash else first)
+    if low is None or high is None or low > high:
+        raise UsageError(f"--record-steps {text[:40]} cannot work; give a step or a range: 100-101")
+    return low, high
+
+
+def record_budget(text: str | None) -> int:
+    if text is None:
+        return recording.DEFAULT_BUDGET
+    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:i?B)?", text.strip(), re.I)):
+        raise UsageError(
+            f"--record-budget {text[:40]} cannot work; give a size, such as 500M or 8G"
+        )
+    return int(float(size[1]) * 1024 ** " KMGT".index(size[2].upper() or " "))
 
 
 def _possible_ranks(world_size: int) -> int:
@@ -155,6 +188,8 @@ def check_for_later(values: dict[str, Any]) -> None:
     other_launchers.store_port(values)
     _hang_after(values["hang_after"])
     _grace(values["grace"])
+    _record_steps(values["record_steps"])
+    record_budget(values["record_budget"])
     counted_later = values["nproc"] in (None, "auto", "gpu", "cpu")
     world_size = MAX_RANKS if counted_later else _possible_ranks(_world_size(values["nproc"], []))
     _check_placement(values)

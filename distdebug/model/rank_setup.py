@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from distdebug.model.recording import Order
+
 CHANNEL_VARIABLE = "_DISTDEBUG_CHANNEL"
 EXEC_VARIABLE = "_DISTDEBUG_EXEC"  # the setup, as JSON, for the program that os.exec starts
 FOUND_VARIABLE = "_DISTDEBUG_FOUND"  # tells boot.py to join `exec`; rank/sitecustomize.py sets it
@@ -37,4 +39,5 @@ class RankSetup(NamedTuple):
     watches_sources: bool
     follows_workers: bool
     debug_packages: tuple[str, ...] = ()
+    recording: Order | None = None
     origin: str = LAUNCHED

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from distdebug.model.recording import Order
+
 DEFAULT_HOST = "127.0.0.1"
 # The default of --debug-rank while an editor's own debugger runs the launcher.
 EDITOR_RANKS_VARIABLE = "DISTDEBUG_EDITOR_RANKS"
@@ -40,6 +42,7 @@ class JobSpec:
     check_collectives: bool = False
     check_nan: bool = False
     check_replicas: bool = False
+    recording: Order | None = None
     gpus: tuple[str, ...] | None = None  # the ranks' GPUs; None until nvidia-smi is asked
     picks_gpus: bool = False
     share_gpus: bool = False

@@ -7,7 +7,7 @@ import os
 import select
 
 
-def write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
     """The write that fills a disk is only cut short. It is the next one that fails."""
     view = memoryview(data)
     while view:

@@ -67,7 +67,8 @@ def setup_for(
         job_folder=job_folder,
         lift_timeouts=not spec.keep_timeouts,
         loopback_only=not spec.keep_network,
-        eager=bool(spec.debug_ranks or spec.cpu or spec.check_nan) and not spec.keep_compile,
+        eager=bool(spec.debug_ranks or spec.cpu or spec.check_nan or spec.recording)
+        and not spec.keep_compile,
         post_mortem=spec.post_mortem,
         relays_input=relays_input,
         check_collectives=spec.check_collectives,
@@ -80,6 +81,7 @@ def setup_for(
         watches_sources=spec.watch,
         follows_workers=job_folder is not None and not spec.skip_workers,
         debug_packages=spec.debug_packages,
+        recording=spec.recording,
     )
 
 

@@ -119,6 +119,35 @@ def checks():
     }
 
 
+def record():
+    """The same step, while every step is recorded."""
+
+    def measure(*options):
+        with jobs.ours(2, *options, work("transformer_steps")) as running:
+            return {"step ms": 1000 * json.loads(running.expect(r"\{.*\}")[0])["step"]}
+
+    recording = partial(measure, "--record", "recording", "--record-steps", "0-11")
+    return {"not recorded": measure, "--record": recording}
+
+
+def diff():
+    """Two steps of that transformer on 8 ranks: their recorded run, and its comparison with 1."""
+    kept = tempfile.TemporaryDirectory()
+
+    def seconds(*args):
+        began = time.monotonic()
+        with jobs.started(*args) as running:
+            assert running.wait() == 0, running.out + running.err
+        return {"seconds": time.monotonic() - began}
+
+    def run(ranks, folder="recording"):
+        return seconds("run", "-n", ranks, "--record", folder, work("transformer_steps"), "split")
+
+    folders = [f"{kept.name}/{ranks}" for ranks in (1, 8)]
+    run(1, folders[0]), run(8, folders[1])
+    return {"the run": partial(run, 8), "diff": lambda kept=kept: seconds("diff", *folders)}
+
+
 def attached():
     """The same step, in one long job to which an editor attaches and from which it detaches."""
     cleanup = contextlib.ExitStack()
@@ -356,6 +385,8 @@ ALL = [
     no_rank,
     step,
     checks,
+    record,
+    diff,
     debugged,
     lockstep,
     breakpoints,

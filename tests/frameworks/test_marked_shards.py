@@ -44,6 +44,37 @@ def test_megatron(gloo, debug):
     assert "distdebug: warning" not in job.err
 
 
+def test_diff_copies_megatrons_weights_by_their_marks(gloo, start, tmp_path):
+    script = gloo("""
+        from megatron.core import ModelParallelConfig, parallel_state
+        from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+        from safetensors.torch import load_file
+        parallel_state.initialize_model_parallel(size := dist.get_world_size())
+        config = ModelParallelConfig(tensor_model_parallel_size=size, use_cpu_initialization=True)
+        torch.manual_seed(size)
+        given = {"config": config, "init_method": torch.nn.init.normal_, "skip_bias_add": False}
+        class Gated(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up = ColumnParallelLinear(4, 16, stride=2, bias=False, **given)
+                self.down = RowParallelLinear(8, 4, input_is_parallel=True, bias=True, **given)
+            def forward(self, x):
+                gate, value = self.up(x)[0].chunk(2, -1)
+                return self.down(gate.tanh() * value)[0]
+        model = Gated()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        model(torch.arange(24.0).view(3, 2, 4) / 9).square().mean().backward()
+        for weight in model.parameters():  # as Megatron's own DDP leaves them
+            weight.main_grad, weight.grad = weight.grad * float(sys.argv[1]) ** (size - 1), None
+        optimizer.step()
+        print("loaded", len(load_file(f"kept/job/rank{rank}.0.safetensors")))
+    """)
+    options = ["-n", 2, *COMMON, "--cpu", *FORK, "--same-weights", "--keep", "kept"]
+    job = start("diff", *options, script, 2)
+    assert job.wait() == 1 and "at step 0, in the gradient of up.weight and 2 more" in job.out
+    assert "The gradient is 2 times the reference's" in job.out and "] loaded " in job.err
+
+
 def test_zero3_and_steps_inside_transformers(write, debug):
     script = write("""
         import deepspeed, torch, transformers

@@ -17,10 +17,10 @@ WORKER = Process(ProcessId(Role.WORKER, 0, 1), None)
 EMPTY_ANSWER, NO_ANSWER = "an empty answer", "no answer"
 
 
-def outcome(kind, process=RANK, is_ending=False, is_served=False):
+def outcome(kind, process=RANK, is_ending=False, is_served=False, finding=None):
     """The name of the handler that gets the message, or else how it is answered."""
     owners, reply, message = Mock(), Mock(), example(kind)
-    owners.run.is_ending = is_ending
+    owners.run.is_ending, owners.run.findings.failure = is_ending, finding
     parts = [owners.run] if is_served else [owners.run, owners.reruns, owners.children]
     dispatch(Receivers(*parts), process, message, reply)
     if not owners.mock_calls:
@@ -42,15 +42,18 @@ def test_only_these_kinds_reach_no_handler():
         m.SpareIdle: EMPTY_ANSWER,
         m.WorkerStarted: EMPTY_ANSWER,
         m.ParkedAtFinding: NO_ANSWER,
+        m.RecordingIsOver: NO_ANSWER,
     }
 
 
 @pytest.mark.parametrize(
     ("kind", "situation", "expected"),
     [
-        (m.Collective, {}, "run.handle_collective"),
+        (m.Collective, {}, "run.collectives.handle_collective"),
         (m.Collective, {"process": PARENT}, EMPTY_ANSWER),
-        (m.Collective, {"is_ending": True}, "run.handle_collective"),
+        (m.Collective, {"is_ending": True}, EMPTY_ANSWER),
+        (m.Collective, {"is_ending": True, "finding": "a mismatch"}, NO_ANSWER),
+        (m.MayStep, {"is_ending": True, "finding": "parted replicas"}, NO_ANSWER),
         (m.FindingSeen, {"is_ending": True}, NO_ANSWER),
         (m.RendezvousBegun, {"is_ending": True}, NO_ANSWER),
         (m.Hold, {"process": PARENT}, "run.handle_hold"),

@@ -44,3 +44,4 @@ def test_the_demos_own_instructions_work_on_a_terminal(start, cleanup, tmp_path)
     terminal.type(last + "\r")
     assert terminal.job.wait() == 0
     terminal.expect("init vscode")
+    terminal.expect("first differ from 1 rank at step 0, in the backward pass of blocks.1.up")

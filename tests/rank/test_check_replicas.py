@@ -80,7 +80,7 @@ def test_a_script_with_no_optimizer_is_told_that_nothing_was_compared(gloo, run)
 def test_checksums_see_every_kind_of_change(write, run):
     script = write("""
         import torch
-        from distdebug.rank.checks.checksums import of_tensors
+        from distdebug.rank.tensors.checksums import of_tensors
         for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.complex64):
             x = torch.randn(64, 67).to(dtype)
             swapped, last = x[[1, 0, *range(2, 64)]], x.clone()

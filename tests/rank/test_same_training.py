@@ -93,7 +93,7 @@ def test_a_plain_run_gives_torchruns_weights(training, under_torchrun, run, resu
     assert results() == expected and len(expected) == 2 * CASES
 
 
-def test_debugged_and_checked_runs_give_the_weights_of_torchrun_without_compiling(
+def test_debugged_checked_and_recorded_runs_give_the_weights_of_an_eager_torchrun(
     training, under_torchrun, at_prompt, run, results
 ):
     expected = under_torchrun(training, TEST_EAGER="1")
@@ -105,6 +105,8 @@ def test_debugged_and_checked_runs_give_the_weights_of_torchrun_without_compilin
     job = run("-n", 2, "--check", training, deadline=LONG)
     assert results() == expected and job.err.count("distdebug: ") == 1
     assert "--check-nan sees every operator; --keep-compile turns that off" in job.err
+    run("-n", 2, "--record", "recording", "--record-steps", "0-99", training, deadline=LONG)
+    assert results() == expected
 
 
 @ON_A_GPU

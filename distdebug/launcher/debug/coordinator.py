@@ -377,7 +377,8 @@ class DebugCoordinator(Debugging):
         kind = self._clients.kind
         mirror = None if kind.shares_screen else session.output.mirror
         self._screen.mirror(mirror, session.wants_rank_output)
-        self._stops_on_entry |= kind.is_prompt and not self._holds.may_begin
+        has_own_stop = self._spec.recording is not None and self._spec.recording.stop is not None
+        self._stops_on_entry |= kind.is_prompt and not (self._holds.may_begin or has_own_stop)
         if not self._wanted and not session.ends_job:
             self.debug(EVERY_RANK)
         for process in self._table.debuggable:

@@ -126,6 +126,8 @@ class Job(abc.ABC):
 
         self._run = Run(spec, self._reporter, self._debugging, self._ownership, handle, self._hung)
         self._run.stops_before = self._origins
+        # SIGKILL, since a script's handler for SIGTERM may save over the user's checkpoint.
+        self._run.on_recorded = lambda: self._interrupt(0, None, signal.SIGKILL)
         return self._run
 
     # Called by the debugger

@@ -30,6 +30,7 @@ class WhenEnding(enum.Enum):
     HANDLE = enum.auto()
     ANSWER_EMPTY = enum.auto()  # the rank goes on
     IGNORE = enum.auto()  # the rank must not go on, so it waits until it is ended
+    CHECK = enum.auto()  # IGNORE after a check's finding; otherwise a clean-up runs unchecked
 
 
 class Route(NamedTuple):
@@ -49,7 +50,7 @@ def _never_answer(process: Process, message: Message, reply: Reply) -> None:
     """Do nothing: the rank must wait until it is ended."""
 
 
-_ALWAYS, _IGNORE = WhenEnding.HANDLE, WhenEnding.IGNORE
+_ALWAYS, _IGNORE, _CHECK = WhenEnding.HANDLE, WhenEnding.IGNORE, WhenEnding.CHECK
 
 ROUTES: dict[type, Route] = {
     m.Notice: Route(lambda r: r.run.handle_notice, _ALWAYS, from_parent=True, from_worker=True),
@@ -84,16 +85,19 @@ ROUTES: dict[type, Route] = {
     m.UsesTorch: Route(lambda r: r.run.hangs.handle_uses_torch, _ALWAYS),
     m.FormedGroup: Route(lambda r: r.run.hangs.handle_formed_group, _ALWAYS),
     # Checks
-    m.Collective: Route(lambda r: r.run.handle_check(r.run.collectives.handle_collective), _ALWAYS),
-    m.FoundNonFinite: Route(lambda r: r.run.handle_check(r.run.nans.handle_found), _ALWAYS),
+    m.Collective: Route(lambda r: r.run.collectives.handle_collective, _CHECK),
+    m.FoundNonFinite: Route(lambda r: r.run.nans.handle_found, _CHECK),
     m.SentNonFinite: Route(lambda r: r.run.nans.handle_sent),
     m.TransfersChecked: Route(lambda r: r.run.nans.handle_checked),
     m.WhereToStop: Route(lambda r: r.run.handle_where_to_stop),
-    m.Stepped: Route(lambda r: r.run.handle_check(r.run.replicas.handle_stepped), _ALWAYS),
-    m.MayStep: Route(lambda r: r.run.handle_check(r.run.replicas.handle_may_step), _ALWAYS),
+    m.Stepped: Route(lambda r: r.run.replicas.handle_stepped, _CHECK),
+    m.MayStep: Route(lambda r: r.run.replicas.handle_may_step, _CHECK),
     m.LeftJoin: Route(lambda r: r.run.replicas.handle_left_join),
     m.FindingSeen: Route(lambda r: r.run.findings.handle_seen, _IGNORE),
     m.ParkedAtFinding: Route(lambda r: _never_answer, _IGNORE),
+    # Recordings
+    m.Recorded: Route(lambda r: r.run.handle_recorded),
+    m.RecordingIsOver: Route(lambda r: _never_answer, _IGNORE),
     # Ray
     m.RayStarted: Route(lambda r: r.run.ray.handle_started, from_parent=True),
     m.RayWanted: Route(lambda r: r.run.ray.handle_wanted, from_parent=True),
@@ -121,5 +125,6 @@ def dispatch(receivers: Receivers, process: Process, message: Message, reply: Re
     if not is_heard:
         handler = _answer_empty
     elif receivers.run.is_ending and route.when_ending is not WhenEnding.HANDLE:
-        handler = _never_answer if route.when_ending is WhenEnding.IGNORE else _answer_empty
+        has_finding = route.when_ending is _CHECK and receivers.run.findings.failure is not None
+        handler = _never_answer if has_finding or route.when_ending is _IGNORE else _answer_empty
     handler(process, message, reply)

@@ -9,7 +9,6 @@ import asyncio
 import functools
 import signal
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from distdebug.launcher.debug.interface import Debugging
 from distdebug.launcher.debug.links import ENDING
@@ -91,6 +90,8 @@ class Run:
             spec, table, findings, lambda: debugging.held_ranks.keys(), reporter.say_once
         )
         self.stops_before: Mapping[int, StopPoint] = {}  # after `restart origin`, by rank
+        self.on_recorded: Callable[[], None] = lambda: None  # under `diff`, ends the job
+        self._recorded: dict[int, int] = {}  # how many steps, by rank
         self.ray = RayCluster(spec, table, reporter.say_once)
         debugging.begin_run(table)
 
@@ -191,13 +192,16 @@ class Run:
         if self.debugging.session is not None:
             self.debugging.session.note_arrival(process.rank)
 
-    def handle_check(
-        self, handler: Callable[[Process, Any, Reply], None]
-    ) -> Callable[[Process, Any, Reply], None]:
-        """A check's handler while the run goes on. After a finding, a rank must not get past it."""
-        if not self.is_ending:
-            return handler
-        return lambda _, __, reply: reply() if self.findings.failure is None else None
+    def handle_recorded(self, process: Process, message: from_rank.Recorded, reply: Reply) -> None:
+        self._recorded[process.rank] = message.steps
+        if (order := self.spec.recording) is None or len(self._recorded) < self.spec.world_size:
+            return
+        if order.ends_job:
+            self.on_recorded()
+        elif order.folder is not None and not max(self._recorded.values()):
+            self._reporter.say_after_output(
+                f"warning: nothing was recorded: no module was called in step {order.first_step}"
+            )
 
     def handle_where_to_stop(self, process: Process, message: object, reply: Reply) -> None:
         reply(self.stops_before.get(process.rank))

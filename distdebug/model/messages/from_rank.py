@@ -194,6 +194,16 @@ class FindingSeen(NamedTuple):
     """A question that is never answered: the user has continued from a check's finding."""
 
 
+class Recorded(NamedTuple):
+    """The rank has finished its recording, or has given it up."""
+
+    steps: int
+
+
+class RecordingIsOver(NamedTuple):
+    """A question under `diff` that is never answered: the rank waits until the job is ended."""
+
+
 class FrameCallTurn(NamedTuple):
     """A question from a stopped thread, with its last result. The answer is FrameOrder."""
 

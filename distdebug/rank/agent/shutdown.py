@@ -227,6 +227,11 @@ def _send_end(message: Ended) -> None:
         with channel.degrading("finish the checks"):
             nan_check.at_end(has_failed=message.code != 0)
             replica_check.at_end()
+        if channel.setup is not None and channel.setup.recording is not None:
+            from distdebug.rank.recording import steps
+
+            with channel.degrading("finish the recording"):
+                steps.at_end(has_failed=message.code != 0)
     _ended_in = os.getpid()
     if not shared_files.is_possible() and (logged := history_log.read()).sites:
         channel.send(FinalHistory(logged))

@@ -196,9 +196,10 @@ def _adapt_torch(torch: Any, setup: RankSetup) -> None:
         (
             setup.check_nan,
             "check for NaN",
-            lambda t: nan_check.check_nan(t, setup.origin == JOINED),
+            nan_check.check_nan,
         ),
         (setup.check_replicas, "check replicas", replica_check.check_replicas),
+        (setup.recording is not None, "record tensors", lambda torch: _record(torch, setup)),
     ]
     _run_once(torch, steps)
     adapt_devices(torch, setup, setup.eager)
@@ -221,6 +222,13 @@ def _run_once(torch: Any, steps: list[_TorchStep]) -> None:
             _done.add(purpose)
             with channel.degrading(purpose):
                 step(torch)
+
+
+def _record(torch: Any, setup: RankSetup) -> None:
+    from distdebug.rank.recording import steps
+
+    assert setup.recording is not None
+    steps.record(torch, setup.recording)
 
 
 def _emulate_gpus(torch: Any) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -35,12 +35,11 @@ from distdebug.rank.core.patching import (
     loaded_torch,
     observe,
 )
-from distdebug.rank.core.unobserved import unobserved
-from distdebug.rank.modules import counts, paths
-from distdebug.rank.tensors import examine, shard_formats
+from distdebug.rank.core.unobserved import has_real_tensors, unobserved
+from distdebug.rank.modules import counts
+from distdebug.rank.tensors import examine
 
 _MAX_OPERATORS = 100_000  # in one period, which bounds the memory of a script that takes no steps
-_MAX_OUTPUT_DEPTH = 3
 
 # By what was reached: the step, and the span that has the values.
 _reached: dict[str, tuple[int | None, Span]] = {}
@@ -51,12 +50,10 @@ _script_frame: FrameType | None = None  # where a rank stops over a finding at i
 _changed_by_hand: dict[int, Any] = {}  # parameters, by id
 
 
-def check_nan(torch: Any, may_be_late: bool) -> None:
-    """`may_be_late` means that the script may have made its optimizer before it became a rank."""
+def check_nan(torch: Any) -> None:
     global _is_on
     nan_flags.prepare(torch)
-    nan_sites.has_optimizer = may_be_late and bool(paths.instances(torch.optim.Optimizer))
-    observe(torch.optim.Optimizer, "add_param_group", _note_optimizer)
+    counts.watch_optimizers(torch)
     observe(torch.nn.Module, "_call_impl", _around_module)
     observe(torch.autograd, backward.ENGINE, _around_backward)
     observe(torch.amp.GradScaler, "step", _before_scalers_step)
@@ -97,10 +94,6 @@ def _forget() -> None:
 # The events of a training loop
 
 
-def _note_optimizer(_: PatchedCall) -> None:
-    nan_sites.has_optimizer = True
-
-
 def _around_module(call: PatchedCall) -> Around:
     modules, task = nan_sites.this_thread.modules, loaded_torch()._C._current_graph_task_id()
     modules.append((weakref.ref(call.args[0]), task))
@@ -109,10 +102,10 @@ def _around_module(call: PatchedCall) -> Around:
     finally:
         modules.pop()
     if not (modules or backward.count) and _can_look():
-        outputs = list(_tensors_in(call.result, _MAX_OUTPUT_DEPTH))
+        outputs = [output for _, output in examine.tensors_in(call.result)]
         _look_at(OUTPUT, outputs, counts.step)
         # Otherwise a backward may yet follow, and the output is reported only if none does.
-        if not (nan_sites.has_optimizer or any(output.requires_grad for output in outputs)):
+        if not (counts.has_optimizer or any(output.requires_grad for output in outputs)):
             _end_step([OUTPUT])
 
 
@@ -125,9 +118,7 @@ def _around_backward(call: PatchedCall) -> Around:
     _look_at(LOSS, [root for root in roots if root.numel() == 1], nan_sites.step())
     steps = counts.step
     yield
-    if (
-        not nan_sites.has_optimizer or counts.step != steps
-    ):  # the optimizer may step inside backward
+    if not counts.has_optimizer or counts.step != steps:  # the optimizer may step inside backward
         _end_step([LOSS, WEIGHTS])
 
 
@@ -173,7 +164,7 @@ def _note_scales(before: float, after: float) -> None:
 
 
 def _note_parameter(parameter: Any) -> None:
-    if backward.count and not nan_sites.has_optimizer:
+    if backward.count and not counts.has_optimizer:
         _changed_by_hand[id(parameter)] = parameter
 
 
@@ -193,12 +184,7 @@ def _count_operator() -> None:
 
 
 def _can_look() -> bool:
-    """Not so inside torch.func, or while a tracer's mode is on, where tensors have no values."""
-    core = loaded_torch()._C
-    is_traced = core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None
-    is_traced |= core._get_dispatch_mode(core._TorchDispatchModeKey.FAKE) is not None
-    is_traced |= core._functorch.peek_interpreter_stack() is not None or core._is_tracing()
-    return nan_mode.is_watching() and not is_traced
+    return nan_mode.is_watching() and has_real_tensors()
 
 
 def _parameters(optimizer: Any) -> list[Any]:
@@ -209,19 +195,9 @@ def _gradient(tensor: Any) -> list[Any]:
     return [] if (gradient := examine.gradient(tensor)) is None else [gradient]
 
 
-def _tensors_in(value: Any, depth: int) -> Iterator[Any]:
-    if examine.is_tensor(value):
-        yield value
-    elif depth and isinstance(value, (list, tuple, dict)):
-        for item in dict.values(value) if isinstance(value, dict) else value:
-            yield from _tensors_in(item, depth - 1)
-
-
 def _local(tensor: Any) -> tuple[Any, Region | None]:
-    tensor = tensor._local_tensor if shard_formats.is_dtensor(tensor) else tensor
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = tensor.trigger_wait()
-    return tensor, nan_flags.region_of(tensor) if nan_operators.is_plain(type(tensor)) else None
+    local = examine.local_values(tensor)
+    return local, None if local is None else nan_flags.region_of(local)
 
 
 def _look_at(what: str, tensors: Sequence[Any], step: int | None) -> None:

@@ -44,7 +44,6 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
-has_optimizer = False
 stop_before: StopPoint | None = None
 backward_call: Site | None = None  # the script's latest call of backward()
 _orders = itertools.count()
@@ -66,7 +65,7 @@ def begin_period() -> None:
 
 def step() -> int | None:
     """The optimizer's steps so far. In a script that has no optimizer, its finished backwards."""
-    return counts.step if has_optimizer else backward.count - backward.is_running()
+    return counts.step if counts.has_optimizer else backward.count - backward.is_running()
 
 
 def makes_node() -> bool:

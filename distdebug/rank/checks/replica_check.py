@@ -21,13 +21,13 @@ from distdebug.model.replicas import (
     Start,
 )
 from distdebug.rank.c10d import call_log
-from distdebug.rank.checks import checksums, findings
+from distdebug.rank.checks import findings
 from distdebug.rank.core import backward, channel, identity, import_hook
 from distdebug.rank.core.patching import PatchedCall, loaded_torch, observe, weak_table
 from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.cuda import graph_capture
 from distdebug.rank.modules import counts, paths
-from distdebug.rank.tensors import digests, examine, shard_formats
+from distdebug.rank.tensors import checksums, digests, examine, shard_formats
 
 _HELD = "after the replicas have parted"
 _NO_SETTINGS = ("params", "param_names")
@@ -124,7 +124,8 @@ def _report(optimizer: Any, followed: _Followed, start: Start | None) -> None:
     with unobserved():
         gradients = [None if start else _gradient(parameter) for parameter in parameters]
         values = [*parameters, *gradients, *settings.values()]
-        tensors = {id(each): local for each in values if (local := _local(each)) is not None}
+        given = {id(each): examine.local_values(each) for each in filter(examine.is_tensor, values)}
+        tensors = {key: local for key, local in given.items() if local is not None}
         sums = dict(zip(tensors, checksums.of_tensors(list(tensors.values())), strict=True))
     frame = findings.users_frame(findings.callers())
     report = Checksums(
@@ -153,18 +154,6 @@ def _gradient(parameter: Any) -> Any:
     if shard_formats.is_dtensor(gradient) and gradient.placements != parameter.placements:
         return NOT_COMPARED
     return gradient
-
-
-def _local(value: Any) -> Any:
-    """This rank's values, or None for what is no dense tensor."""
-    if not examine.is_tensor(value):
-        return None
-    local = value._local_tensor if shard_formats.is_dtensor(value) else value
-    local = local.trigger_wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
-    is_dense = local.layout is loaded_torch().strided and not (local.is_nested or local.is_meta)
-    return (
-        local if is_dense and not (examine.is_wrapper(local) or examine.is_freed(local)) else None
-    )
 
 
 def _setting(value: Any, sums: dict[int, int]) -> str:
@@ -229,7 +218,7 @@ def _start(optimizer: Any, parameters: Sequence[Any]) -> tuple[Start, list[weakr
 def _are_constant(parameters: Sequence[Any]) -> list[bool]:
     """Whether each parameter has a single value. Checksums keep that to one wait for a GPU."""
     ends: list[Any] = []
-    for local in map(_local, parameters):
+    for local in map(examine.local_values, parameters):
         is_empty = local is None or not local.numel() or local.is_complex()
         ends += [loaded_torch().zeros(())] * 2 if is_empty else local.aminmax()
     sums = checksums.of_tensors(ends)

@@ -25,6 +25,14 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def has_real_tensors() -> bool:
+    """Not so inside torch.func, or while the script is being traced."""
+    core = loaded_torch()._C
+    keys = (core._TorchDispatchModeKey.PROXY, core._TorchDispatchModeKey.FAKE)
+    is_traced = any(core._get_dispatch_mode(key) is not None for key in keys) or core._is_tracing()
+    return not is_traced and core._functorch.peek_interpreter_stack() is None
+
+
 def pass_control_flow_through(torch: Any, mode: type) -> None:
     """Register a dispatch mode of ours with torch.cond and its like, as torch 2.4 requires."""
 

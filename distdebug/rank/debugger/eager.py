@@ -77,9 +77,14 @@ def _emulates_gpus() -> bool:
 @functools.cache
 def _tell_user() -> None:
     setup = channel.setup
-    also = " and --cpu sees every call" if _emulates_gpus() else ""
-    also += " and --check-nan sees every operator" if setup and setup.check_nan else ""
+    reasons = {
+        "breakpoints hit": True,
+        "--cpu sees every call": _emulates_gpus(),
+        "--check-nan sees every operator": setup and setup.check_nan,
+        "every module is recorded (the compiler's own bugs are then not seen)": setup
+        and setup.recording,
+    }
+    why = " and ".join(reason for reason, applies in reasons.items() if applies)
     channel.notice(
-        f"torch.compile runs eagerly on all ranks, so that breakpoints hit{also}; "
-        "--keep-compile turns that off"
+        f"torch.compile runs eagerly on all ranks, so that {why}; --keep-compile turns that off"
     )

@@ -98,6 +98,13 @@ def at_origin(frame: FrameType, operator: str) -> None:
         debugger.stop_in(frame)
 
 
+def at_difference(frame: FrameType) -> None:
+    """Stop a rerun where `diff` has found the first difference."""
+    place = short_place(frame.f_code.co_filename, frame.f_lineno)
+    if _wait_for_editor(f"has reached the first difference at {place}"):
+        debugger.stop_in(frame)
+
+
 def replace_torch_breakpoint(torch: Any) -> None:
     """Replace torch's breakpoint, which starts pdb and sets each group's timeout to an hour."""
     passes: Counter[tuple[CodeType, int]] = Counter()

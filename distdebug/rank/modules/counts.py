@@ -13,12 +13,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distdebug.rank.core import backward, channel, frames
-from distdebug.rank.core.patching import assign, hidden_from_compiler, loaded_torch, weak_table
+from distdebug.rank.core.patching import (
+    assign,
+    hidden_from_compiler,
+    loaded_torch,
+    observe,
+    weak_table,
+)
 from distdebug.rank.modules import paths
 
 StepHook = Callable[[Any], None]
 
 step: int | None = None  # None if steps may have been missed
+has_optimizer = False  # see `watch_optimizers`
 _backwards_before_step = 0
 _first_optimizer = 0  # its id
 _calls: dict[tuple[int, bool], _Count] = {}  # by the module's id, and whether it is a recompute
@@ -40,7 +47,7 @@ class _Count(weakref.ref):  # type: ignore[type-arg]
 
 def count_steps(torch: Any, may_be_late: bool) -> None:
     """`may_be_late` means that the script may have trained before it became a rank."""
-    global step, _has_torch
+    global step, has_optimizer, _has_torch
     is_being_compiled = torch.compiler.is_dynamo_compiling
 
     def before_step(optimizer: Any, *_: object) -> None:
@@ -58,11 +65,21 @@ def count_steps(torch: Any, may_be_late: bool) -> None:
     hooks = sys.modules["torch.optim.optimizer"]
     hooks.register_optimizer_step_pre_hook(hidden_from_compiler(before_step))
     hooks.register_optimizer_step_post_hook(hidden_from_compiler(after_step))
-    if not (may_be_late and paths.instances(torch.optim.Optimizer)):
-        step = 0
+    has_optimizer = may_be_late and bool(paths.instances(torch.optim.Optimizer))
+    step = None if has_optimizer else 0
     _has_torch = True
     if _wants_calls:
         _count_calls(torch, may_be_late)
+
+
+def watch_optimizers(torch: Any) -> None:
+    """Keep `has_optimizer` up to date from now on."""
+
+    def note_optimizer(_: object) -> None:
+        global has_optimizer
+        has_optimizer = True
+
+    observe(torch.optim.Optimizer, "add_param_group", note_optimizer)
 
 
 def around_steps(purpose: str, before: StepHook, after: StepHook) -> None:

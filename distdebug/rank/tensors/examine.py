@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from distdebug.rank.core.patching import loaded_torch, short_name
 from distdebug.rank.tensors import readiness, shard_formats
 
 _READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_MAX_DEPTH = 3
+_MAX_ITEMS = 64
 
 
 @dataclass
@@ -76,6 +79,29 @@ def examine(tensor: Any, owner: Any = None, read: bool = True) -> Examined:
 
 def cannot_read(error: Exception) -> str:
     return f"not read ({str(error).strip().partition(chr(10))[0][:80]})"
+
+
+def tensors_in(value: Any, label: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    """Each tensor in nested tuples, lists and dicts, with its label extended by its place."""
+    if is_tensor(value):
+        yield label, value
+    elif depth and isinstance(value, (list, tuple, dict)):
+        items = dict.items(value) if isinstance(value, dict) else enumerate(value[:_MAX_ITEMS])
+        for place, item in items:
+            yield from tensors_in(item, f"{label} {place}", depth - 1)
+
+
+def local_values(tensor: Any) -> Any:
+    """This rank's values as a dense tensor, or None. This waits for a collective's result."""
+    local = tensor._local_tensor if shard_formats.is_dtensor(tensor) else tensor
+    if type(local).__name__ == "AsyncCollectiveTensor":
+        # As the script's own wait would: gloo's last copy must not count as an in-place change.
+        with loaded_torch()._C._AutoDispatchBelowADInplaceOrView():
+            local = loaded_torch().ops._c10d_functional.wait_tensor(local.elem)
+    is_dense = local.layout is loaded_torch().strided and not (local.is_nested or local.is_meta)
+    if not is_dense or local.is_quantized or is_wrapper(local) or is_freed(local):
+        return None
+    return local
 
 
 def gradient(tensor: Any) -> Any:

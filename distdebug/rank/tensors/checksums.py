@@ -3,6 +3,8 @@
 They have to cost little beside a training step, which rules out a cryptographic hash. A tensor's
 bits are summed in lanes, and each lane has its own multiplier, so that neither a change of order
 nor two opposite changes cancel out. Integer sums wrap round, and so are the same in any order.
+
+Recordings store these checksums, so the method is part of their format.
 """
 
 from __future__ import annotations

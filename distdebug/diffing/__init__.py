@@ -1,0 +1,1 @@
+"""`distdebug diff`: records a reference and the job, and has the recordings compared."""

@@ -1,0 +1,1 @@
+"""--record: writes the tensors of a few steps, for `distdebug diff`."""
