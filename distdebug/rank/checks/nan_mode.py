@@ -24,8 +24,9 @@ _new_results: list[Any] = []  # of such operators; autograd gives them their nod
 
 
 def is_watching() -> bool:
-    """False in a DataLoader worker, in a debugger's expression, and in a CUDA graph's capture."""
-    return not (channel.setup is None or counts.is_ignoring() or graph_capture.is_capturing())
+    """False in a DataLoader worker, once `serve` has gone, in an expression, and in a capture."""
+    is_rank = channel.setup is not None and channel.is_open()
+    return is_rank and not (counts.is_ignoring() or graph_capture.is_capturing())
 
 
 def enter(torch: Any, on_operator: Callable[[], None]) -> None:

@@ -87,7 +87,8 @@ def _leave_join(_: PatchedCall) -> None:
 
 
 def _is_checked() -> bool:
-    return not (channel.setup is None or backward.is_in_engine() or graph_capture.is_capturing())
+    is_rank = channel.setup is not None and channel.is_open()
+    return is_rank and not (backward.is_in_engine() or graph_capture.is_capturing())
 
 
 def _before_step(optimizer: Any) -> None:

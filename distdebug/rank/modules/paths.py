@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import gc
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from distdebug.rank.core.patching import loaded_torch
@@ -54,13 +56,18 @@ def instances(kind: type) -> list[Any]:
     The search is one native call, so no other thread runs while it refers to all objects. A thread
     that is building a tuple would fail if anything else referred to that tuple.
     """
-    lazily = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    objects, same_objects = itertools.tee(lazily)
     kinds = [kind]
     for each in kinds:
         kinds += type.__subclasses__(each)
     is_wanted = set(map(id, kinds)).__contains__
-    return list(itertools.compress(objects, map(is_wanted, map(id, map(type, same_objects)))))
+    objects: list[Any] = []
+    found: list[Any] = []
+    lazily = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    wanted = itertools.compress(objects, map(is_wanted, map(id, map(type, objects))))
+    # `objects` comes to hold itself, so until it is cleared it would keep every object alive.
+    steps = (partial(objects.extend, lazily), partial(found.extend, wanted), objects.clear)
+    list(map(operator.methodcaller("__call__"), steps))
+    return found
 
 
 def children(module: Any) -> dict[str, Any]:
