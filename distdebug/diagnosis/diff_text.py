@@ -171,6 +171,8 @@ def _what_is_wrong(tensor: Measurement, subject: str, size: int) -> str:
         return f"{subject} is right only when {how} over {over}. Is an all_reduce missing?"
     if abs(tensor.factor - 1) > max(tensor.tolerance, 1e-3):
         scaled = f"{subject} is {tensor.factor:.3g} times the reference's{on}."
+        if tensor.phase == UPDATE and tensor.factor < 1e-3:
+            return f"It is not updated{on}. Does it get a gradient, and does the optimizer hold it?"
         if tensor.phase == UPDATE:
             return f"{scaled} Check the optimizer's settings."
         if min(abs(each - round(each)) for each in (tensor.factor, 1 / tensor.factor)) < 0.01:

@@ -41,6 +41,7 @@ FAULTY = [  # the script's arguments, CI's backends, the phase, the module, and 
     ("ddp bypass", "", "gradient", "blocks.0.norm.weight", "averaged over ranks 0-1"),
     ("pipeline wrong_epsilon", "gloo", "forward", "blocks.2.norm", "wrong on rank 1"),
     ("fsdp rate_by_size", "gloo", "update", "blocks.0.norm.weight", "2 times the reference's"),
+    ("tp cuts_graph", "", "update", "blocks.0.norm.weight", "It is not updated"),
     ("tp own_seed", "", "weights", "blocks.1.norm.weight", "differs on rank 1"),
 ]
 

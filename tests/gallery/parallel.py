@@ -72,6 +72,7 @@ class Block(nn.Module):
         self.drop = nn.Dropout(0.2 if "dropout" in WORDS else 0)
 
     def forward(self, x):
+        x = x.detach() if self.mlp.is_faulty and has("cuts_graph") else x
         return x + self.drop(self.mlp(self.norm(x)))
 
 

@@ -188,9 +188,11 @@ def test_memory_stays_flat(backend, distributed, run):
         gc.collect()
         return sys.getallocatedblocks()
     train(300)  # until the bounded logs are full
-    before = objects()
-    train(1000)
-    print("growth", objects() - before)
+    counts = [objects()]
+    for _ in range(2):  # Python's own caches may still grow in the first half
+        train(500)
+        counts.append(objects())
+    print("growth", min(counts[1] - counts[0], counts[2] - counts[1]))
     """)
     job = run("-n", 1, "--check", script)
-    assert int(re.search(r"growth (-?\d+)", job.out)[1]) < 500
+    assert int(re.search(r"growth (-?\d+)", job.out)[1]) < 250
