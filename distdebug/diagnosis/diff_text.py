@@ -36,6 +36,7 @@ class Result(NamedTuple):
     summary: Summary
     names: tuple[str, str]
     has_run: bool  # `diff` has started both runs itself, so its options apply
+    keeps_dropout: bool = False
 
     @property
     def compared(self) -> int:
@@ -212,6 +213,14 @@ def _why_not(result: Result) -> tuple[str, str]:
         if result.has_run:
             advice += " If the weights depend on the number of ranks, add --same-weights."
         return f"the runs start from different weights: {names}", advice
+    theirs, own = result.summary.skipped_steps
+    if verdict.why == first_difference.OTHER_DATA and theirs != own:
+        counts = f"{own} in the job, and {theirs} in the reference"
+        advice = "Give it an init_scale that is low enough to skip none."
+        return f"GradScaler has skipped different numbers of steps: {counts}", advice
+    if verdict.why == first_difference.OTHER_DATA and tensor.has_uneven_calls:
+        reason = f"the ranks call the model different numbers of times at step {tensor.step}"
+        return reason, "If some of those calls are an evaluation, put them under torch.no_grad()."
     if verdict.why == first_difference.OTHER_DATA:
         where = f"{tensor.slot} of {tensor.name or 'the model'}"
         advice = "Seed the data, and its order, alike in both runs."
@@ -226,7 +235,7 @@ def _why_not(result: Result) -> tuple[str, str]:
         )
     if verdict.why == first_difference.RANDOMNESS:
         advice = "Turn that randomness off in both runs, such as dropout with p=0"
-        advice += ", or leave out --keep-dropout." if result.has_run else "."
+        advice += ", or leave out --keep-dropout." if result.keeps_dropout else "."
         return f"{verdict.module or 'the model'} draws other random numbers in each run", advice
     return (
         f"--same-weights had to guess how {name_paths(result.summary.guessed)} are cut, and the "

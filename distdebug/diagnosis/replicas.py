@@ -131,7 +131,7 @@ def _doubtful(start: Start, shards: set[str]) -> Callable[[Parameter], bool]:
             return False
         # A column-parallel layer's zero bias is cut as its weight is.
         is_beside_shard = parameter.path.rpartition(".")[0] in sharded_modules
-        may_be_shard = is_beside_shard or shares_none or not parameter.is_in_model
+        may_be_shard = is_beside_shard or shares_none or parameter.is_master
         return start.has_transfers or (parameter.is_constant and may_be_shard)
 
     return is_doubtful

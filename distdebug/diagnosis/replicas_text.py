@@ -102,7 +102,7 @@ def _reason(differences: Sequence[Difference], evidence: Evidence) -> tuple[str,
     found = _from_backwards(evidence) or _from_ddp(evidence, len(gradients))
     if found is not None:
         return found
-    if any(each.ddp for each in reports.values()):
+    if any(each.ddp for each in reports.values()) and any(each.is_marked for each in gradients):
         return "the gradients differ after DDP's all_reduce; does the script change them?", []
     reason = "the gradients differ; is an all_reduce missing?"
     if not evidence.usual_backwards and not any(each.is_marked for each in gradients):

@@ -71,7 +71,7 @@ def run_and_compare(plan: Plan, run_job: RunJob) -> Result:
             "the reference with noise, to learn how far rounding carries", alone, order, run_job
         )
         result = compare_folders(plain.python, reference, job)
-    return result._replace(names=names, has_run=True)
+    return result._replace(names=names, has_run=True, keeps_dropout=plan.keeps_dropout)
 
 
 def rerun_to_difference(plan: Plan, result: Result, run_job: RunJob) -> int:

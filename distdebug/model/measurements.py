@@ -36,6 +36,7 @@ class Measurement(NamedTuple):
     is_random: bool = False
     is_sketch: bool = False
     is_same_on_ranks: bool = False  # there are several ranks, and all have the same values
+    has_uneven_calls: bool = False  # some ranks have called the model more often than others
     replicas_differ: bool = False  # the ranks have all of it, and not the same values
 
     @property
@@ -63,6 +64,7 @@ class Summary(NamedTuple):
     has_noise: bool  # a perturbed run of the reference was there to set the tolerance
     dropout_was_off: bool = False
     guessed: tuple[str, ...] = ()
+    skipped_steps: tuple[int, ...] = (0, 0)  # by GradScaler, in the reference and in the job
 
 
 class Refused(NamedTuple):

@@ -123,6 +123,7 @@ class End(NamedTuple):
     dropout_was_off: bool = False  # the script has asked for dropout, and has not got it
     plain_updates: bool = True  # no optimizer divides by the gradient's size, as Adam does
     guessed: tuple[str, ...] = ()  # weights that were copied in without a known layout
+    skipped_steps: int = 0  # by GradScaler; their iterations are left out
 
 
 class Index(NamedTuple):

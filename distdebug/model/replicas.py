@@ -18,7 +18,7 @@ class Parameter(NamedTuple):
     holders: tuple[int, ...] = ()
     is_constant: bool = False  # all of its values are equal, as a bias's zeros are
     is_trained: bool = True  # it requires a gradient
-    is_in_model: bool = True  # False for a master weight or a flat buffer, which has no real path
+    is_master: bool = False  # a master weight or a flat buffer, which has no real path
 
 
 class Start(NamedTuple):

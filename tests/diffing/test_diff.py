@@ -118,6 +118,48 @@ def test_runs_that_start_differently_are_not_comparable(diff, options, words, re
     assert job.out.startswith(f"distdebug: not comparable: {reason}") and remedy in job.out
 
 
+LOOP = """
+    world, case = dist.get_world_size(), sys.argv[1]
+    torch.manual_seed(0)
+    class Net(torch.nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0].float()
+    net = Net(4, 4, num_layers=2, dropout=0.5, batch_first=True)
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    temperature = torch.ones((), requires_grad=case == "outside")
+    optimizer = torch.optim.AdamW([*net.parameters(), temperature])
+    scaler = torch.amp.GradScaler("cpu", enabled="skip" in case)
+    def closure():
+        loss = (model(x) * temperature).square().mean()
+        scaler.scale(loss * (torch.inf if step < skips else 1)).backward()
+        net.weight_ih_l1.grad *= world if case == "closure" else 1
+    skips = {"equal skips": 1, "unequal skips": world}.get(case, 0)
+    for step in range(5):
+        x = torch.randn(4, 3, 4).chunk(world)[rank]
+        if case == "closure":
+            optimizer.step(closure)
+        else:
+            closure()
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "code", "text"),
+    [
+        ("equal skips", 0, "Dropout was turned off"),
+        ("unequal skips", 3, "skipped different numbers of steps: 2 in the job, and 1 in the"),
+        ("closure", 1, "at step 0, in the gradient of weight_ih_l1\n"),
+        ("outside", 1, "at step 0, in the gradient of parameter 0 outside the model\n"),
+    ],
+)
+def test_other_kinds_of_training_loop(gloo, start, case, code, text):
+    job = start("diff", "-n", 2, *FORK, gloo(LOOP), case, env={"OMP_NUM_THREADS": "1"})
+    assert job.wait(2 * DEADLINE) == code and text in job.out
+
+
 def test_the_rerun_stops_at_the_difference_with_the_reference_at_hand(diff, typed):
     commands = typed("p tuple(distdebug.reference.shape)", "s", "p x.shape[-1]", "c")
     job = diff("--terminal", "by_hand no_backward_reduce", 1, stdin=commands)

@@ -167,6 +167,21 @@ def test_a_full_disk_costs_the_recording_and_not_the_job(gloo, run, command):
 
 
 @pytest.mark.full
+def test_a_parent_of_spawned_ranks_leaves_their_recording_alone(write, run, command):
+    script = write("""
+        import torch, torch.distributed as dist, torch.multiprocessing as mp
+        def train(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            torch.nn.Linear(2, 2)(torch.ones(2))
+            dist.barrier()
+        if __name__ == "__main__":
+            mp.spawn(train, nprocs=2)
+    """)
+    assert "warning" not in run("-n", 1, "--record", "a", script).err
+    assert "4 tensors compared" in command("diff", "a", "a", code=0).out
+
+
+@pytest.mark.full
 def test_a_rerun_replaces_its_own_recording(gloo, run, typed, command):
     script = gloo(TRAIN + "    pass  # @end\n")
     commands = typed(f"b {script.line('end')}", "c", "restart", "c")

@@ -107,6 +107,14 @@ def other_formulas():
 
 
 @case
+def forward_mode():
+    """Its tangents include tensors that have no memory."""
+    other, x = linear().cpu(), batch(0).cpu()
+    slope = torch.func.jvp(other, (x,), (x,))[1].detach().to(device)
+    return with_ddp(lambda y: (y * slope).mean())
+
+
+@case
 def shards_by_hand():
     """The first layer's bias is a shard that starts as zeros, and the second's is a replica."""
     model = nn.Sequential(linear(seed=rank), linear(seed=rank + 2))

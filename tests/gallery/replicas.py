@@ -40,14 +40,15 @@ else:
     model = nn.parallel.DistributedDataParallel(net)
 if CASE == "loads_alone" and is_last:
     net.norm.bias.data += 1
-optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+temperature = nn.Parameter(torch.ones((), device=device), requires_grad=CASE == "outside_ddp")
+optimizer = torch.optim.SGD([*net.parameters(), temperature], lr=0.1)
 torch.manual_seed(rank)
 for step in range(5):
     optimizer.zero_grad()
     with model.no_sync() if CASE == "no_sync" else contextlib.nullcontext():
         output = (net if CASE == "bypass" else model)(torch.randn(8, 4).to(device))
     if not is_due("skips_backward"):
-        output.pow(3).mean().backward()
+        (output * temperature).pow(3).mean().backward()
     if CASE == "unreduced_norm":
         for weight in net.layers.parameters():
             dist.all_reduce(weight.grad)

@@ -104,6 +104,32 @@ def test_healthy_training_is_left_alone(backend, run):
     assert said(checked) == [f"--check-replicas {shards}"]
 
 
+@needs_torch(2, 6, reason="needs a stage's shapes in advance")
+def test_a_pipelines_extra_pass_over_unwritten_memory_is_no_finding(gloo, run):
+    script = gloo("""
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        torch.use_deterministic_algorithms(True)  # torch.empty then gives NaN
+        model, x = torch.nn.Linear(4, 4), torch.ones(4, 4)
+        stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+        schedule = ScheduleGPipe(stage, 2, loss_fn=torch.nn.MSELoss())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        schedule.step(target=x) if rank else schedule.step(x)
+        optimizer.step()
+        dist.barrier()
+    """)
+    assert not said(run("-n", 2, *FORK, "--check-nan", script))
+
+
+def test_a_value_that_numpy_writes_is_not_blamed_on_the_operator_that_reads_it(gloo, run):
+    script = gloo("""
+        x = torch.ones(3)
+        x.numpy()[1] = float("nan")
+        (torch.ones(3, requires_grad=True) * x).sum().backward()
+    """)
+    job = run("-n", 1, "--check-nan", script, code=1)
+    assert said(job)[1].endswith("found at mul, in values that no torch operator has made")
+
+
 def test_restart_origin_stops_before_the_operator(backend, at_prompt):
     commands = [
         "restart origin",

@@ -21,6 +21,7 @@ ROWS = [  # the case, the backends on which CI runs it, the reason, and a line o
         "at step 0: the gradients differ",
         "weights    norm.weight, norm.bias\n",
     ),
+    ("outside_ddp", "gloo", "at step 0: the gradients differ; is an", "weights    parameter 8\n"),
     ("loads_alone", "", "before the first step", "rank 2 differs from ranks 0-1"),
     ("skips_backward", "gloo", "at step 2: rank 2 has skipped a backward", "rank 2 failed first"),
     (

@@ -36,7 +36,7 @@ from distdebug.rank.core.patching import (
     observe,
 )
 from distdebug.rank.core.unobserved import has_real_tensors, unobserved
-from distdebug.rank.modules import counts
+from distdebug.rank.modules import counts, paths, stack
 from distdebug.rank.tensors import examine
 
 _MAX_OPERATORS = 100_000  # in one period, which bounds the memory of a script that takes no steps
@@ -128,7 +128,9 @@ def _before_step(optimizer: Any) -> None:
 
 def _after_step(optimizer: Any) -> None:
     if _can_look():
-        trained = [each for each in _parameters(optimizer) if each.requires_grad or _gradient(each)]
+        trained = [
+            each for each in paths.parameters_of(optimizer) if each.requires_grad or _gradient(each)
+        ]
         _look_at(WEIGHTS, trained, counts.step)
     nan_sites.this_thread.optimizer = ""
     if _can_look() and not (_scaler_will_update or backward.is_in_engine()):
@@ -139,7 +141,7 @@ def _before_scalers_step(call: PatchedCall) -> None:
     global _scaler_will_update
     if call.args[0].is_enabled() and _can_look():
         _scaler_will_update = True
-        gradients = [each for p in _parameters(call["optimizer"]) for each in _gradient(p)]
+        gradients = [each for p in paths.parameters_of(call["optimizer"]) for each in _gradient(p)]
         _look_at(GRADIENTS, gradients, counts.step)
 
 
@@ -184,11 +186,7 @@ def _count_operator() -> None:
 
 
 def _can_look() -> bool:
-    return nan_mode.is_watching() and has_real_tensors()
-
-
-def _parameters(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return nan_mode.is_watching() and has_real_tensors() and not stack.is_inferring_shapes()
 
 
 def _gradient(tensor: Any) -> list[Any]:
@@ -204,8 +202,7 @@ def _look_at(what: str, tensors: Sequence[Any], step: int | None) -> None:
     """Measure these anew, since code outside torch may have changed them."""
     global _script_frame
     if _script_frame is None:
-        stack = findings.callers()
-        _script_frame = next((f for f in reversed(stack) if _is_top_of_script(f)), None)
+        _script_frame = next(filter(_is_top_of_script, reversed(findings.callers())), None)
     site = nan_sites.here(f"the {what}")
     with unobserved():
         for tensor in tensors:

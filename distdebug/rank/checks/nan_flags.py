@@ -47,6 +47,8 @@ def region_of(tensor: Any) -> Region | None:
         return None
     if tensor.layout is not loaded_torch().strided or not (count := tensor.numel()):
         return None
+    if tensor._is_zerotensor():  # forward-mode AD has these, which have no memory
+        return None
     extent = count
     if not tensor.is_contiguous():
         steps = zip(tensor.shape, tensor.stride(), strict=True)

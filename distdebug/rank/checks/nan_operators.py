@@ -110,9 +110,9 @@ def before(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Afte
             if kind.is_foreach and isinstance(outputs, (list, tuple)):
                 for index, output in enumerate(outputs):
                     own = [_item(value, index, len(outputs)) for value in read]
-                    _note_outputs(output, site, [region for _, region in _regions(own)], how)
+                    _note_outputs(output, site, [region for _, region in _regions(own)], how, [])
             else:
-                _note_outputs(outputs, site, inputs, how)
+                _note_outputs(outputs, site, inputs, how, [] if changed or how == UNSEEN else read)
 
     return after
 
@@ -160,10 +160,18 @@ def _measured(values: Iterable[Any], site: Site) -> list[Region]:
     return regions
 
 
-def _note_outputs(outputs: Any, site: Site, inputs: list[Region], how: str) -> None:
+def _note_outputs(
+    outputs: Any, site: Site, inputs: list[Region], how: str, read: list[Any]
+) -> None:
+    """`read` are the arguments that still have the values which the operator has read."""
     for tensor, region in _regions([outputs]):
+        ends = nan_flags.extremes(tensor, region)
+        if tensor.is_cpu and ends is not nan_flags.FINITE:
+            # numpy may have changed an input since it was measured. On a CPU, it is cheap to know.
+            for given, own in _regions(read):
+                nan_flags.with_flags(nan_flags.extremes(given, own), nan_flow.found, own, site)
         action = _write_scalar if tensor.dim() == 0 else nan_flow.written
-        nan_flags.with_flags(nan_flags.extremes(tensor, region), action, region, site, inputs, how)
+        nan_flags.with_flags(ends, action, region, site, inputs, how)
         if isinstance(tensor, loaded_torch().nn.Parameter):
             on_parameter(tensor)
 

@@ -94,7 +94,7 @@ def _is_checked() -> bool:
 def _before_step(optimizer: Any) -> None:
     if not _is_checked():
         return
-    parameters, followed = _parameters(optimizer), _followed.get(optimizer)
+    parameters, followed = paths.parameters_of(optimizer), _followed.get(optimizer)
     if followed is not None and not followed.is_confirmed:
         frame = findings.users_frame(findings.callers())
         findings.ask(MayStep(followed.number), frame, _HELD)
@@ -115,7 +115,7 @@ def _after_step(optimizer: Any) -> None:
 
 def _report(optimizer: Any, followed: _Followed, start: Start | None) -> None:
     global _has_reported
-    parameters = _parameters(optimizer)
+    parameters = paths.parameters_of(optimizer)
     settings = {
         name if len(optimizer.param_groups) == 1 else f"{name} of group {index}": value
         for index, group in enumerate(optimizer.param_groups)
@@ -143,10 +143,6 @@ def _report(optimizer: Any, followed: _Followed, start: Start | None) -> None:
     answer: Any = channel.ask(Stepped(report), Stop, Unconfirmed)
     followed.is_confirmed = answer is None
     findings.stop_if_told(answer if isinstance(answer, Stop) else None, frame, _HELD)
-
-
-def _parameters(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _gradient(parameter: Any) -> Any:
@@ -200,10 +196,11 @@ def _start(optimizer: Any, parameters: Sequence[Any]) -> tuple[Start, list[weakr
     ):
         found = examine.examine(parameter, read=False)
         path, facts = names.get(id(parameter)), (is_constant, parameter.requires_grad)
-        if path is None and not shard_formats.is_dtensor(parameter):
+        is_master = path is None and shard_formats.is_master(parameter, not own.isdisjoint(names))
+        if is_master and not shard_formats.is_dtensor(parameter):
             # A framework copies its marks to master weights, even where it has cut those further.
             part = f"{shard_formats.stage_of(parameter)} {found.dtype}{found.local_shape}"
-            described.append(Parameter(f"parameter {index}", part, (), *facts, is_in_model=False))
+            described.append(Parameter(f"parameter {index}", part, (), *facts, is_master=True))
             continue
         leaf = digests.placed(Leaf("", ""), found)
         holders = tuple(range(identity.world_size()) if id(parameter) in under_ddp else leaf.mesh)

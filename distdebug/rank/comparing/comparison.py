@@ -24,6 +24,7 @@ from distdebug.rank.comparing.recordings import Recordings
 from distdebug.rank.comparing.updates import Updates
 
 _MAX_SEARCHES_AFTER_ERRORS = 8
+_SUM_FACTOR_ERROR = 0.05
 # An attention key's bias has a true gradient of 0, so that its healthy error is over 100%. A
 # gradient's error is therefore measured against at least this share of its module's largest.
 _TINY_GRADIENT = 0.25
@@ -140,11 +141,18 @@ class Comparison:
 
     def _with_forbidden_fit(self, key: Key, wrong: Measurement, rules: Rules) -> Measurement:
         """A fit that the rules forbid is the diagnosis: it is right if summed, or if scaled."""
+        if math.prod(self._both.reference.entry(key).shape) == 1:
+            return wrong  # some factor fits any single number
         # Clipping scales all gradients a little when one of them is wrong.
         near = max(rules.good_enough, wrong.error / 10)
         free = rules._replace(good_enough=near, may_sum=True, factor_for=lambda best: best or 1.0)
         fit = self._both.fit(key, free, remembers=False)
         if fit is None or fit.error.relative > near:
+            return wrong
+        # Replicas that each rank has scaled in its own way fit as a sum too, with some odd factor.
+        usual = self._factors.get(key.step, 1.0) if key.phase == BACKWARD else 1.0
+        ratios = (fit.error.factor / usual / terms for terms in (1, len(fit.summed) or 1))
+        if fit.summed and all(abs(ratio - 1) > _SUM_FACTOR_ERROR for ratio in ratios):
             return wrong
         return wrong._replace(summed=fit.summed, factor=fit.error.factor)
 

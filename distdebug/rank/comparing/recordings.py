@@ -79,6 +79,7 @@ class Recordings:
             self.has_noise,
             any(end.dropout_was_off for end in self._ends),
             tuple(dict.fromkeys(name for end in self._ends for name in end.guessed)),
+            (self._ends[0].skipped_steps, self._ends[-1].skipped_steps),
         )
 
     def is_data(self, key: Key) -> bool:
@@ -131,6 +132,7 @@ class Recordings:
             is_random=any(each.entry.is_random for each in (*theirs, *own)),
             is_sketch=self.has_sketch(key),
             is_same_on_ranks=len(ranks) > 1 and len(contents) == 1,
+            has_uneven_calls=len(set(map(len, contents))) > 1,
             replicas_differ=len(theirs) == 1 and is_whole and len(contents) > 1,
         )
 

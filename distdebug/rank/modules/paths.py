@@ -133,6 +133,10 @@ def parameter_names() -> dict[int, str]:
     return found
 
 
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def own_tensors(module: Any) -> dict[str, Any]:
     tables = (vars(module).get(table) or {} for table in ("_parameters", "_buffers"))
     return {name: held for table in tables for name, held in table.items() if held is not None}

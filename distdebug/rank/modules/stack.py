@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import sys
 from collections.abc import Sequence
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from distdebug.model import user_code
+from distdebug.rank.core import frames
 from distdebug.rank.modules import paths
 
 _CALLING = ("__call__", "_wrapped_call_impl", "_call_impl")
@@ -28,6 +30,7 @@ _LOOKING_UP = (
 )
 _FUNCTIONS = (FunctionType, MethodType, functools.partial)
 _MAX_SEARCHED = 50
+_STAGE = "/torch/distributed/pipelining/stage.py"
 
 
 class Call(NamedTuple):
@@ -80,6 +83,12 @@ def wrapper_depths(stack: Sequence[FrameType], found: Sequence[Call]) -> set[int
         if code.co_name in _LOOKING_UP and paths.is_module(first_argument(frame)):
             depths.update(range(depth + 1))
     return depths
+
+
+def is_inferring_shapes() -> bool:
+    """A PipelineStage runs one extra forward and backward, on memory that nothing has written."""
+    codes = (frame.f_code for frame in frames.outward(sys._getframe(1)))
+    return any(c.co_name.endswith("_inference") and c.co_filename.endswith(_STAGE) for c in codes)
 
 
 def forward_code(module: Any) -> CodeType | None:

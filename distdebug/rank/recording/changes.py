@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from distdebug.model import recording
-from distdebug.rank.core.patching import change_argument, loaded_torch
+from distdebug.rank.core.patching import PatchedCall, change_argument, loaded_torch, observe
 from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.recording import layouts, reading, values
 from distdebug.rank.recording.reading import Listed, Piece
@@ -27,6 +27,11 @@ def turn_dropout_off(torch: Any) -> None:
         has_removed_dropout |= probability > 0
         return 0.0
 
+    def before_module(call: PatchedCall) -> None:
+        if isinstance(module := call.args[0], torch.nn.RNNBase):  # its dropout is inside a kernel
+            module.dropout = zero(module.dropout)
+
+    observe(torch.nn.Module, "_call_impl", before_module)
     functional = torch.nn.functional
     for name in (*_DROPOUTS, "feature_alpha_dropout"):
         change_argument(functional, name, "p", zero)

@@ -36,6 +36,10 @@ class Stored(NamedTuple):
     is_sketch: bool
 
 
+class LargerJob(Exception):
+    """The files are those of ranks that this process has started, as mp.spawn does."""
+
+
 def can_store(tensor: Any) -> bool:
     return short_name(tensor.dtype) in _NAMES
 
@@ -49,9 +53,9 @@ class Files:
         self._table: list[str] = []
         self._part = self._table_bytes = self._offset = 0
         self._data: int | None = None
-        self._lines: list[bytes] = []
+        self._lines: list[Entry | End] = []  # of this step
         os.makedirs(folder, exist_ok=True)
-        self._remove_earlier_run(order.job)
+        self._remove_earlier_run(order.job, world_size)
         self._index = _create(recording.index_file(folder, rank))
         header = Header(recording.FORMAT, recording.VERSION, order.job, rank, world_size)
         write_all(self._index, recording.encode(header))
@@ -70,15 +74,20 @@ class Files:
         return stored
 
     def add(self, entry: Entry) -> None:
-        self._lines.append(recording.encode(entry))
+        self._lines.append(entry)
+
+    def drop_step(self) -> None:
+        self._lines = [
+            line for line in self._lines if getattr(line, "phase", "") == recording.WEIGHTS
+        ]
 
     def end_step(self) -> None:
         self._end_part()
-        write_all(self._index, b"".join(self._lines))
+        write_all(self._index, b"".join(map(recording.encode, self._lines)))
         self._lines.clear()
 
     def end(self, end: End) -> None:
-        self._lines.append(recording.encode(end))
+        self._lines.append(end)
         self.end_step()
         os.close(self._index)
 
@@ -111,10 +120,12 @@ class Files:
             self._data, self._table, self._table_bytes, self._offset = None, [], 0, 0
             self._part += 1
 
-    def _remove_earlier_run(self, job: str) -> None:
+    def _remove_earlier_run(self, job: str, world_size: int) -> None:
         """Remove this rank's files if the same job has written them, before it was rerun."""
         with contextlib.suppress(UsageError, Unusable, FileNotFoundError):
-            if recording.header_of(self._folder, self._rank).job == job:
+            if (earlier := recording.header_of(self._folder, self._rank)).job == job:
+                if earlier.world_size > world_size:
+                    raise LargerJob
                 os.remove(recording.index_file(self._folder, self._rank))
                 part = 0
                 while True:

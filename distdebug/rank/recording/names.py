@@ -8,6 +8,7 @@ from typing import Any
 
 from distdebug.rank.core.patching import loaded_torch
 from distdebug.rank.modules import paths
+from distdebug.rank.tensors import shard_formats
 
 
 class Names:
@@ -15,6 +16,7 @@ class Names:
 
     def __init__(self) -> None:
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the module's id
+        self._loose: dict[int, str] = {}  # by the parameter's id
         self._taken: set[str] = set()
         self._models: list[weakref.ref[Any]] = []
 
@@ -37,6 +39,22 @@ class Names:
         self._taken |= {label, *(self._names[id(each)][1] for _, each in walked)}
         self._models.append(weakref.ref(model))
         return model
+
+    def add_loose(self, optimizer: Any) -> list[tuple[str, Any]]:
+        """Name the optimizer's parameters that no model holds. Returns those that are new."""
+        named = {id(parameter) for _, parameter in self.parameters()}
+        held = paths.parameters_of(optimizer)
+        is_beside_named, new = not named.isdisjoint(map(id, held)), []
+        for each in held:
+            is_known = id(each) in named or id(each) in self._loose
+            if not (is_known or shard_formats.is_master(each, is_beside_named)):
+                self._loose[id(each)] = f"parameter {len(self._loose)} outside the model"
+                new.append((self._loose[id(each)], each))
+        return new
+
+    def loose(self, optimizer: Any) -> list[tuple[str, Any]]:
+        held = paths.parameters_of(optimizer)
+        return [(self._loose[id(each)], each) for each in held if id(each) in self._loose]
 
     def parameters(self, model: Any = None) -> Iterator[tuple[str, Any]]:
         """Those of one model, or of all. A tied parameter comes under each of its names."""

@@ -42,7 +42,8 @@ class Recorder:
         self.is_finished = False
         self.has_plain_updates = True
         self._files: Files | None = None
-        self._has_failed = False
+        self._has_failed = self._is_parent = False
+        self._skipped_steps = 0
         self._lock = threading.RLock()  # backward may run on several threads
 
     @property
@@ -64,6 +65,12 @@ class Recorder:
                     own |= {"time": time.time_ns(), "requires_grad": tensor.requires_grad}
                     self._open().add(Entry(step=self.step, phase=phase, slot=slot, **own))
 
+    def skip_step(self) -> None:
+        self._skipped_steps += 1
+        with self._lock:
+            if self._files is not None:
+                self._files.drop_step()
+
     def end_step(self) -> None:
         with self._lock, self._writing():
             if self._files is not None:
@@ -79,9 +86,10 @@ class Recorder:
         with self._lock, self._writing():
             if self.order.folder is not None and not self._has_failed:
                 facts = (_uses_tf32(), changes.has_removed_dropout, self.has_plain_updates)
-                self._open().end(End(steps, *facts, tuple(changes.guessed)))
+                self._open().end(End(steps, *facts, tuple(changes.guessed), self._skipped_steps))
         self.is_finished, self._files = True, None
-        channel.send(Recorded(steps))
+        if not self._is_parent:
+            channel.send(Recorded(steps))
 
     def _store(
         self, tensor: Any, phase: str, parameter: Any
@@ -109,6 +117,8 @@ class Recorder:
     def _writing(self) -> Iterator[None]:
         try:
             yield
+        except files.LargerJob:
+            self._has_failed = self._is_parent = True
         except OSError as error:
             self._has_failed, self._files = True, None
             channel.notice(

@@ -6,23 +6,20 @@ outermost module is called again.
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from distdebug.model.messages.from_rank import RecordingIsOver
 from distdebug.model.recording import GRADIENT, LOSS, UPDATE, WEIGHTS, Order
-from distdebug.rank.core import backward, channel, frames
+from distdebug.rank.core import backward, channel
 from distdebug.rank.core.patching import Around, PatchedCall, loaded_torch, observe
 from distdebug.rank.core.unobserved import has_real_tensors, unobserved
 from distdebug.rank.cuda import graph_capture
-from distdebug.rank.modules import counts
+from distdebug.rank.modules import counts, paths, stack
 from distdebug.rank.recording import changes, recorder, stopping, values
 from distdebug.rank.recording.modules import Modules
 from distdebug.rank.recording.names import Names
 from distdebug.rank.recording.recorder import Place, Recorder
 from distdebug.rank.tensors import examine
-
-_PIPELINE_FILE = "/torch/distributed/pipelining/stage.py"
 
 _loop: Loop | None = None
 
@@ -32,6 +29,7 @@ def record(torch: Any, order: Order) -> None:
     loop = _loop = Loop(order)
     observe(torch.nn.Module, "_call_impl", loop.around_module)
     observe(torch.autograd, backward.ENGINE, loop.around_backward)
+    observe(torch.amp.GradScaler, "update", loop.before_scalers_update)
     counts.watch_optimizers(torch)
     counts.around_steps("record a step", loop.before_step, loop.after_step)
     if order.without_dropout:
@@ -52,6 +50,7 @@ class Loop:
         self._names = Names()
         self._modules = Modules(self._recorder, self._names)
         self._backwards = 0  # in this step
+        self._backwards_before_step: int | None = None  # None outside an optimizer's step
         self._has_weights = False
         self._has_stepped = False
         self._unstepped: set[int] | None = None  # the ids of this step's trained parameters
@@ -63,14 +62,14 @@ class Loop:
         if not (self._modules.is_in_call or backward.is_in_engine()):
             # With an optimizer, a call without gradients is an evaluation, which ranks may skip.
             is_training = loaded_torch().is_grad_enabled() or not counts.has_optimizer
-            if is_recorded := is_training and not _is_inferring_shapes():
+            if is_recorded := is_training and not stack.is_inferring_shapes():
                 self._before_outermost_call(call.args[0])
         if self._recorder.is_finished:
             return None
         return self._modules.around(call, is_recorded)
 
     def around_backward(self, call: PatchedCall) -> Around:
-        if not self._is_watching() or backward.is_in_engine() or _is_inferring_shapes():
+        if not self._is_watching() or backward.is_in_engine() or stack.is_inferring_shapes():
             return
         losses = [root for root in call.args[0] if examine.is_tensor(root) and root.numel() == 1]
         stopping.at_phase(self._recorder, LOSS)
@@ -81,26 +80,36 @@ class Loop:
         self._modules.end_backward()
 
     def before_step(self, optimizer: Any) -> None:
+        self._backwards_before_step = None
         if not self._is_watching() or self._recorder.is_finished or backward.is_in_engine():
             return
-        if self._unstepped is None:
-            self._unstepped = {
-                id(p) for _, p in self._names.parameters() if values.gradient(p) is not None
-            }
+        self._backwards_before_step = self._backwards
         self._recorder.has_plain_updates &= type(optimizer).__name__ == "SGD"
-        stopping.at_phase(self._recorder, GRADIENT)
-        self._add_parameters(GRADIENT, self._parameters_of(optimizer))
+        if self._recorder.is_recording and self._has_weights:
+            self._add_parameters(WEIGHTS, self._names.add_loose(optimizer))
+        if self._backwards:
+            self._add_gradients(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
-        if self._unstepped is None or not self._is_watching() or backward.is_in_engine():
+        if self._backwards_before_step is None or not self._is_watching():
             return
+        if self._backwards != self._backwards_before_step:  # the step's closure has run backward
+            self._add_gradients(optimizer)
         stepped = self._parameters_of(optimizer)
         self._add_parameters(UPDATE, stepped)
         stopping.at_phase(self._recorder, UPDATE)
-        self._unstepped -= {id(parameter) for _, parameter in stepped}
+        self._unstepped = (self._unstepped or set()) - {id(parameter) for _, parameter in stepped}
         self._has_stepped = True
         if not self._unstepped:  # else another optimizer may follow
             self._end_step()
+
+    def before_scalers_update(self, call: PatchedCall) -> None:
+        """Forget an iteration whose step GradScaler has skipped, with its infinite gradients."""
+        is_skipped = self._backwards > 0 and self._unstepped is None and call.args[0].is_enabled()
+        if is_skipped and self._is_watching():
+            self._recorder.skip_step()
+            self._modules.end_step()
+            self._backwards = 0
 
     def end_script(self) -> None:
         if self._modules.outer_calls and not self._recorder.is_finished:
@@ -146,12 +155,19 @@ class Loop:
         self._backwards, self._has_stepped, self._unstepped = 0, False, None
         self._recorder.end_step()
 
+    def _add_gradients(self, optimizer: Any) -> None:
+        if self._unstepped is None:
+            named = self._names.parameters()
+            self._unstepped = {id(each) for _, each in named if values.gradient(each) is not None}
+        stopping.at_phase(self._recorder, GRADIENT)
+        self._add_parameters(GRADIENT, self._parameters_of(optimizer))
+
     def _parameters_of(self, optimizer: Any) -> list[tuple[str, Any]]:
         """An optimizer that holds only master weights or flat buffers is taken to step them all."""
-        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        held = set(map(id, paths.parameters_of(optimizer)))
         named = list(self._names.parameters())
         own = [(name, p) for name, p in named if {id(p), id(values.trained_values(p))} & held]
-        return own or named
+        return [*(own or named), *self._names.loose(optimizer)]
 
     def _add_parameters(self, phase: str, parameters: Any) -> None:
         line = recorder.line_of(recorder.calling_frame())
@@ -159,11 +175,3 @@ class Loop:
             tensor = (values.gradient if phase == GRADIENT else values.trained_values)(parameter)
             if tensor is not None and (phase == WEIGHTS or parameter.requires_grad):
                 self._recorder.add(phase, Place(name, 0, 0, None, *line), [("", tensor)], parameter)
-
-
-def _is_inferring_shapes() -> bool:
-    """A PipelineStage runs one extra forward and backward, to learn the shapes that it sends."""
-    codes = (frame.f_code for frame in frames.outward(sys._getframe(1)))
-    return any(
-        c.co_name.endswith("_inference") and c.co_filename.endswith(_PIPELINE_FILE) for c in codes
-    )

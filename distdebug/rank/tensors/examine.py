@@ -99,7 +99,13 @@ def local_values(tensor: Any) -> Any:
         with loaded_torch()._C._AutoDispatchBelowADInplaceOrView():
             local = loaded_torch().ops._c10d_functional.wait_tensor(local.elem)
     is_dense = local.layout is loaded_torch().strided and not (local.is_nested or local.is_meta)
-    if not is_dense or local.is_quantized or is_wrapper(local) or is_freed(local):
+    if (
+        not is_dense
+        or local.is_quantized
+        or local._is_zerotensor()
+        or is_wrapper(local)
+        or is_freed(local)
+    ):
         return None
     return local
 

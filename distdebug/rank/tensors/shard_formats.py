@@ -51,6 +51,16 @@ def stage_of(parameter: Any) -> str:
     return f"{meshes.index_along('pp')} {expert}"
 
 
+def is_master(tensor: Any, is_beside_named: bool) -> bool:
+    """Whether an optimizer's tensor that no module holds is a master weight or a flat buffer.
+
+    Otherwise it is a parameter of the script's own, such as a temperature. `is_beside_named` means
+    that the optimizer also has parameters which a module does hold.
+    """
+    is_parameter = isinstance(tensor, loaded_torch().nn.Parameter)
+    return not (is_parameter or (is_beside_named and tensor.requires_grad))
+
+
 def sharded_by(tensor: Any) -> str:
     """Name the framework that has sharded a plain tensor without saying how, or return ""."""
     marks = vars(tensor)
