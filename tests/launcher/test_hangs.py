@@ -45,9 +45,11 @@ def test_a_deadlock_is_told_once_shown_by_status_and_told_again_at_ctrl_c(
 
     text = start("status", found["run_id"])
     assert text.wait() == 0
+    # On a GPU, rank 1's host has gone on to the all_reduce, which shows its broadcast to be extra.
+    extra = "; only rank 1 made that call" if backend.on_gpu else ""
     cause = (
         f"rank 1's broadcast at {script.place('odd')} paired with the others' all_reduce at "
-        f"{script.place('common')}; look at rank 1"
+        f"{script.place('common')}{extra}; look at rank 1"
     )
     assert text.out.startswith(f"deadlock: {summary}\n{cause}\nthe ranks disagree on the operation")
     assert "broadcast(float32[2, 3], root 0) in group 0 of ranks 0-2" in text.out
