@@ -52,6 +52,10 @@ def test_the_report_names_where_the_ranks_parted(backend, launch, name, size, wo
     lines = re.findall(r"^distdebug: (.*)", job.err, re.MULTILINE)
     # A hang's cause is in its second line, and a failure's in its last few.
     telling = lines[1] if code == 124 else "\n".join(lines[-5:])
+    if backend.on_gpu and name == "receives_into_the_wrong_shape":
+        # gloo aborts, but NCCL hangs in that very call, so the first line has the sizes.
+        words = r"rank 2 is in broadcast of float32\[5, 4\] at {}\n.*the size; .*look at rank 2"
+        telling = "\n".join(lines[:2])
     assert code != 0 and re.search(words.format(PARTED.place(name)), telling)
     assert "may be slow" not in job.err and "distdebug: warning" not in job.err
 

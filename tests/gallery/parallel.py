@@ -65,10 +65,18 @@ class Gated(nn.Module):
         return y
 
 
+class Norm(nn.LayerNorm):
+    """Computes in float32, since the stand-in has no backward for it in 16 bits."""
+
+    def forward(self, x):
+        weights = self.weight.float(), self.bias.float()
+        return nn.functional.layer_norm(x.float(), [WIDTH], *weights, self.eps).to(x.dtype)
+
+
 class Block(nn.Module):
     def __init__(self, is_faulty):
         super().__init__()
-        self.norm, self.mlp = nn.LayerNorm(WIDTH), Gated(is_faulty)
+        self.norm, self.mlp = Norm(WIDTH), Gated(is_faulty)
         self.drop = nn.Dropout(0.2 if "dropout" in WORDS else 0)
 
     def forward(self, x):
