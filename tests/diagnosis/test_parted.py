@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness import GALLERY, Script
-from harness.backends import FORK
+from harness.backends import FORK, ON_A_GPU, STAND_IN_ONLY
 from harness.versions import NEEDS_RECORDER, needs_torch
 
 pytestmark = [pytest.mark.full, NEEDS_RECORDER]
@@ -92,3 +92,19 @@ def test_the_history_is_bounded_and_shown_in_status_and_at_the_prompt(gloo, laun
     place = script.place("barrier")
     assert re.search(rf"#1502 +barrier {place} +barrier {place}\n", prompt.out)
     assert job.wait() == 143
+
+
+@ON_A_GPU
+@STAND_IN_ONLY  # real NCCL may abort the operations as the process exits
+def test_a_script_that_ends_with_unmatched_gpu_operations_is_not_left_in_silence(distributed, run):
+    script = distributed("""
+        x = torch.zeros(2, device=device)
+        for _ in range(3 - rank):
+            if rank == 0:
+                dist.recv(x, 1)  # @receives
+            else:
+                dist.send(x, 0)
+    """)
+    job = run("-n", 2, *FORK, script, code=1)
+    assert job.last_line == "distdebug: rank 1 failed first: exited while rank 0 was in recv"
+    assert f"rank 0 was waiting at {script.place('receives')}" in job.err

@@ -218,6 +218,8 @@ class ExitMonitor:
                 snapshots = await self._snapshots()
                 self.rendezvous.release_if_missed(snapshots)
                 self._report_unwinding(snapshots)
+                if len(endings) == self._spec.world_size:
+                    snapshots = last_calls.left_unmatched(self._table)
                 failure = self._failure_in_destroy(snapshots) or self._abandonment(snapshots)
             if failure is not None:
                 return failure
