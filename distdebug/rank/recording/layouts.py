@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from distdebug.rank.core.patching import loaded_torch
 from distdebug.rank.recording.reading import Piece
+from distdebug.rank.recording.sketches import MASK_SIZE
 
 # How one dimension is cut. In PLAIN each rank has one block, which may be uneven or padded.
 PLAIN = "plain"
@@ -195,7 +196,7 @@ class _Sample:
 def _finite(values: Any) -> Any:
     """Without NaN and masks, which would hide all other values."""
     values = values.float() if values.dtype != loaded_torch().float64 else values
-    return values.where(values.abs() < 1e30, 0)
+    return values.where(values.abs() < MASK_SIZE, 0)
 
 
 def _sum(terms: list[Any]) -> Any:

@@ -134,7 +134,7 @@ class Modules:
         torch, own = loaded_torch(), self._thread
         with unobserved():
             state: object = hash(numerics.to_bytes(torch.default_generator.get_state()))
-            if torch.cuda.is_initialized() and not (channel.setup and channel.setup.emulates_gpus):
+            if recorder.uses_real_gpu():
                 state = (
                     state,
                     torch.cuda.default_generators[torch.cuda.current_device()].get_offset(),

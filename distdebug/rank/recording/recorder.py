@@ -147,14 +147,15 @@ def line_of(frame: FrameType | None) -> tuple[str, int, str]:
     return file, line, linecache.getline(file, line).strip()[:200]
 
 
+def uses_real_gpu() -> bool:
+    """Whether the script has used CUDA, and not what --cpu emulates."""
+    torch, is_emulated = loaded_torch(), channel.setup is not None and channel.setup.emulates_gpus
+    return torch is not None and torch.cuda.is_initialized() and not is_emulated
+
+
 def _uses_tf32() -> bool:
     """Whether the script has asked for float32 matrix products with 10 bits of precision."""
-    torch = loaded_torch()
-    if (
-        torch is None
-        or not torch.cuda.is_initialized()
-        or (channel.setup and channel.setup.emulates_gpus)
-    ):
+    if not uses_real_gpu():
         return False
-    matmul = torch.backends.cuda.matmul
+    matmul = loaded_torch().backends.cuda.matmul
     return bool(getattr(matmul, "fp32_precision", "") == "tf32" or matmul.allow_tf32)

@@ -10,12 +10,11 @@ from distdebug.model.measurements import key_of
 from distdebug.model.recording import BACKWARD, FORWARD, INPUT, StopAt
 from distdebug.rank.checks import findings
 from distdebug.rank.core import channel, identity
-from distdebug.rank.core.patching import loaded_torch
 from distdebug.rank.core.unobserved import unobserved
 from distdebug.rank.debugger import stops
 from distdebug.rank.recording import reading, values
 from distdebug.rank.recording.reading import Listed
-from distdebug.rank.recording.recorder import Place, Recorder
+from distdebug.rank.recording.recorder import Place, Recorder, uses_real_gpu
 
 _has_stopped = False
 
@@ -56,6 +55,6 @@ def _reference(stop: StopAt) -> Any:
         for p in pieces
         if p.rank == (identity.rank() if identity.rank() in ranks else min(ranks))
     ]
-    if loaded_torch().cuda.is_initialized() and not (channel.setup and channel.setup.emulates_gpus):
+    if uses_real_gpu():
         own = [tensor.cuda() for tensor in own]
     return own[0] if len(own) == 1 else own or None
