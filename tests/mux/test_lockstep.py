@@ -223,6 +223,38 @@ def test_stepping_alone_says_when_it_needs_the_others(distributed, debug):
 
 
 @pytest.mark.full
+@NEEDS_RECORDER
+def test_a_rank_that_computes_but_gets_no_cpu_is_not_taken_to_wait(gloo, launch):
+    script = gloo("""
+        import contextlib, subprocess, threading
+        from distdebug.rank.status import snapshots
+        if rank == 0:
+            threading.Event().wait()
+        torch.set_num_threads(1)
+        work, big = dist.all_reduce(torch.ones(1), async_op=True), torch.ones(4000, 4000)
+        cpu = {max(os.sched_getaffinity(0))}
+        def starve():
+            while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "einsum":
+                time.sleep(0.01)
+            spinner = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+            for pid in (spinner.pid, os.getpid()):
+                os.sched_setaffinity(pid, cpu)
+            os.setpriority(os.PRIO_PROCESS, os.getpid(), 19)
+            waits = [time.sleep(0.02) or snapshots.take().blocked_in for _ in range(5)]
+            spinner.kill()
+            with contextlib.suppress(PermissionError):  # so that it can exit quickly
+                os.setpriority(os.PRIO_PROCESS, os.getpid(), 0)
+            print("waits:", waits)
+        threading.Thread(target=starve).start()
+        torch.einsum("ij,jk,kl,lm->im", big, big, big, big)
+    """)
+    job = launch("-n", 2, *FORK, "--grace", 0, script)
+    assert job.expect(r"waits: (.*)\n")[1] == str([None] * 5)
+    job.process.terminate()
+    job.wait()
+
+
+@pytest.mark.full
 def test_an_advanced_rank_stops_inside_the_call_and_only_for_a_real_wait(distributed, debug):
     script = distributed("""
         def stage():

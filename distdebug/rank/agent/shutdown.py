@@ -15,7 +15,7 @@ from typing import Any
 from distdebug.model.messages.from_rank import Ended, FinalHistory, Leaving, Released
 from distdebug.rank.c10d import shared_files
 from distdebug.rank.checks import nan_check, replica_check
-from distdebug.rank.core import channel, frames
+from distdebug.rank.core import channel, frames, procfs
 from distdebug.rank.core.patching import PatchedCall, assign, observe
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.debugger import stops
@@ -68,14 +68,9 @@ def let_gloo_settle() -> None:
     deadline = time.monotonic() + _GLOO_SETTLES_SECONDS
     while time.monotonic() < deadline:
         time.sleep(0.001)
-        if not any(map(_is_running_gloo_worker, os.listdir("/proc/self/task"))):
+        stats = (procfs.text(f"self/task/{task}/stat") for task in os.listdir("/proc/self/task"))
+        if not any("(pt_gloo_runloop) R" in stat for stat in stats):
             return
-
-
-def _is_running_gloo_worker(thread: str) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as stat:
-        return b"(pt_gloo_runloop) R" in stat.read()
-    return False
 
 
 def report_abrupt_exit() -> None:

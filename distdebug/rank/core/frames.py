@@ -13,7 +13,7 @@ from types import FrameType
 from distdebug.model import user_code
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.snapshot import Frame
-from distdebug.rank.core import channel
+from distdebug.rank.core import channel, procfs
 
 _OURS = PACKAGE_FOLDER + os.sep
 _CHANNEL = os.path.join(PACKAGE_FOLDER, "rank", "core", "channel.py")
@@ -45,6 +45,14 @@ def main_cpu_seconds() -> float:
         )
     except OSError:  # the thread has just ended
         return 0.0
+
+
+def main_thread_is_runnable() -> bool:
+    """Whether it runs or wants to. On a busy machine, a thread that computes may get no CPU."""
+    thread = main_thread()
+    # After a fork, the first thread's native_id can still be the parent's.
+    task = os.getpid() if thread is threading.main_thread() else thread.native_id
+    return procfs.stat(f"self/task/{task}")[0] == "R"
 
 
 def main_thread_exists() -> bool:

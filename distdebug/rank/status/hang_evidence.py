@@ -5,7 +5,6 @@ This runs on the channel's thread.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
@@ -19,7 +18,7 @@ from distdebug.model.messages.answers import Pulse
 from distdebug.model.position import Position
 from distdebug.model.snapshot import short_place
 from distdebug.rank.c10d import call_log, flight_recorder, groups, meshes, timeouts, waits
-from distdebug.rank.core import backward, frames
+from distdebug.rank.core import backward, frames, procfs
 from distdebug.rank.modules import counts, position
 from distdebug.rank.modules import stack as module_stack
 from distdebug.rank.status import blocking
@@ -158,7 +157,7 @@ def _standstill(stack: list[FrameType], is_main: bool) -> tuple[float, bool]:
     A thread that computes inside torch is not waiting, even if a collective is under way.
     """
     seconds = _top.seconds([(id(f), f.f_lasti) for f in stack[:1]])
-    is_quiet = _main_load.is_quiet(frames.main_cpu_seconds)
+    is_quiet = _main_load.is_quiet(frames.main_cpu_seconds) and not frames.main_thread_is_runnable()
     return seconds, seconds >= _SETTLED_SECONDS and is_quiet and is_main
 
 
@@ -199,8 +198,6 @@ def _native_cpu_seconds() -> float:
         return time.process_time() - time.thread_time()
     others = {t.native_id for t in threading.enumerate() if t is not frames.main_thread()}
     others.add(threading.get_native_id())
-    ticks = 0
-    for task in set(map(int, os.listdir("/proc/self/task"))) - others:
-        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/stat", "rb") as stat:
-            ticks += sum(map(int, stat.read().rpartition(b")")[2].split()[11:13]))
+    tasks = set(map(int, os.listdir("/proc/self/task"))) - others
+    ticks = sum(int(part) for task in tasks for part in procfs.stat(f"self/task/{task}")[11:13])
     return ticks / os.sysconf("SC_CLK_TCK")

@@ -6,7 +6,6 @@ for its GPU, or while it is in one sleep of the script's own. This runs on the c
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import glob
 import os
@@ -20,7 +19,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from distdebug.model import user_code
-from distdebug.rank.core import channel, frames, unobtrusive
+from distdebug.rank.core import channel, frames, procfs, unobtrusive
 from distdebug.rank.cuda import host_waits, streams
 from distdebug.rank.cuda.host_waits import Activity
 
@@ -103,29 +102,25 @@ def _read() -> _Reading:
     if sys.platform != "linux":
         return _Reading(time.monotonic(), seconds, 0, False)
     moved = _io_bytes("self") - _io_bytes(f"self/task/{threading.get_native_id()}") + _tcp_bytes()
-    states = [_stat(f"self/task/{frames.main_thread().native_id}")[0]]
+    is_running = frames.main_thread_is_runnable()
     for pid in _descendants():
-        stat = _stat(pid)
+        stat = procfs.stat(pid)
         seconds += sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")
         moved += _io_bytes(pid)
-        states.append(stat[0])
-    return _Reading(time.monotonic(), seconds, moved, "R" in states)
+        is_running |= stat[0] == "R"
+    return _Reading(time.monotonic(), seconds, moved, is_running)
 
 
 def _descendants() -> list[str]:
     found = ["self"]
     for pid in found:
         for task in glob.glob(f"/proc/{pid}/task/*"):
-            found += _proc_text(f"{task.removeprefix('/proc/')}/children").split()
+            found += procfs.text(f"{task.removeprefix('/proc/')}/children").split()
     return found[1:]
 
 
-def _stat(process: str) -> list[str]:
-    return _proc_text(f"{process}/stat").rpartition(")")[2].split() or [""]
-
-
 def _io_bytes(process: str) -> int:
-    return sum(map(int, _proc_text(f"{process}/io").split()[1:4:2]))  # rchar and wchar
+    return sum(map(int, procfs.text(f"{process}/io").split()[1:4:2]))  # rchar and wchar
 
 
 def _tcp_bytes() -> int:
@@ -141,9 +136,3 @@ def _tcp_bytes() -> int:
         ):
             total += sum(_TCP_BYTES.unpack(info.raw)) if size.value == len(info) else 0
     return total
-
-
-def _proc_text(name: str) -> str:
-    with contextlib.suppress(OSError), open(f"/proc/{name}", errors="replace") as file:
-        return file.read()
-    return ""  # the process has just ended

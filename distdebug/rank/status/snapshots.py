@@ -44,7 +44,7 @@ def take(is_urgent: bool = True) -> Snapshot:
         stack, tops, positions = _sample(main)
     _last_positions, _last_clocks = positions, _clocks()
     passed, worked = (now - then for now, then in zip(_last_clocks, earlier_clocks, strict=True))
-    is_idle = worked < passed * _IDLE_SHARE_OF_CPU
+    is_idle = worked < passed * _IDLE_SHARE_OF_CPU and not frames.main_thread_is_runnable()
     seconds = _main_position.seconds(positions.get(main))
     progress = call_log.progress()
     may_read = _progress.seconds(progress) >= _UNHURRIED_STANDSTILL_SECONDS or is_urgent
