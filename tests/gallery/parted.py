@@ -69,10 +69,13 @@ def idle_expert():
 
 
 def own_group_only():
-    team = dist.new_group([0, 3] if rank in (0, 3) else [1, 2])  # @own_group_only
-    dist.all_reduce(x, group=team)
-    x.sum().item()
-    dist.barrier()
+    # The two groups get one name, and overwrite each other's addresses in the store. By luck the
+    # ranks can still connect in pairs, so they try until they do not.
+    while True:
+        team = dist.new_group([0, 3] if rank in (0, 3) else [1, 2])  # @own_group_only
+        dist.all_reduce(x, group=team)
+        x.sum().item()
+        dist.barrier()
 
 
 def shares_a_group_with_a_thread():
