@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+import signal
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -11,6 +13,8 @@ from harness import Editor, Job, Script
 
 WORK = Path(__file__).with_name("work")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+
+running_on = contextlib.ExitStack()  # the jobs that last until their benchmark ends
 
 
 def work(name):
@@ -29,6 +33,33 @@ def started(*args, **options):
             for process in job.processes():  # debugpy's adapters outlive torchrun
                 with contextlib.suppress(Exception):
                     process.kill()
+
+
+def taking_turns(job, batches):
+    """A contender from a job that prints `took SECONDS` for ever, and is suspended between turns.
+
+    A shared machine's speed drifts. Short turns of jobs that stay up see nearly the same speed.
+    """
+    running = running_on.enter_context(job)
+    running = running[0] if isinstance(running, tuple) else running
+    running.expect("took ")
+    processes = running.processes()
+
+    def send(number):
+        for process in processes:
+            process.send_signal(number)
+
+    def measure():
+        count = running.out.count("took ") + 1 + batches  # the first has been suspended
+        send(signal.SIGCONT)
+        running.expect(r"took \S+\n", count)
+        send(signal.SIGSTOP)
+        seconds = re.findall(r"took (\S+)\n", running.out)[count - batches : count]
+        return {"step ms": 1000 * statistics.mean(map(float, seconds))}
+
+    send(signal.SIGSTOP)
+    running_on.callback(send, signal.SIGCONT)
+    return measure
 
 
 def ours(ranks, *args, **options):

@@ -1,7 +1,5 @@
 """The benchmarks. Each gives its contenders, the peer first; a contender returns its figures."""
 
-import atexit
-import contextlib
 import json
 import os
 import re
@@ -71,13 +69,11 @@ def no_rank():
 
 def epoch():
     """The time to the first batch from two new workers, with an editor but no breakpoint."""
-    cleanup = contextlib.ExitStack()
-    atexit.register(cleanup.close)
 
     def waiting_job(*options):
         """The jobs stay up and take turns, so that the machine's speed drifts little in a round."""
         job = jobs.ours_debugged(1, work("epochs"), options=options, stdin=subprocess.PIPE)
-        return partial(measure, cleanup.enter_context(job)[0])
+        return partial(measure, jobs.running_on.enter_context(job)[0])
 
     def measure(running):
         count = running.out.count("{") + 1
@@ -94,40 +90,45 @@ def epoch():
 def step():
     """A DDP step with three collectives, on two ranks that are not debugged."""
 
-    def measure(start, *options):
-        with start(2, *options, work("ddp_steps")) as running:
-            return {"step ms": 1000 * json.loads(running.expect(r"\{.*\}")[0])["step"]}
+    def contender(start, *options):
+        return jobs.taking_turns(start(2, *options, work("ddp_steps")), batches=2)
 
     return {
-        "torchrun": partial(measure, jobs.torchrun),
-        "distdebug": partial(measure, jobs.ours),
-        "--check-collectives": partial(measure, jobs.ours, "--check-collectives"),
+        "torchrun": contender(jobs.torchrun),
+        "distdebug": contender(jobs.ours),
+        "--check-collectives": contender(jobs.ours, "--check-collectives"),
     }
 
 
 def checks():
     """A DDP step of a transformer of width 512 with 1,024 tokens, on two ranks, with each check."""
 
-    def measure(*options, args=()):
-        with jobs.ours(2, *options, work("transformer_steps"), *args) as running:
-            return {"step ms": 1000 * json.loads(running.expect(r"\{.*\}")[0])["step"]}
+    def contender(*options, args=()):
+        return jobs.taking_turns(jobs.ours(2, *options, work("transformer_steps"), *args), 1)
 
     return {
-        "no check": measure,
-        **{flag: partial(measure, flag) for flag in ("--check-nan", "--check-replicas", "--check")},
-        "detect_anomaly": partial(measure, args=["anomaly"]),
+        "no check": contender(),
+        **{flag: contender(flag) for flag in ("--check-nan", "--check-replicas", "--check")},
+        "detect_anomaly": contender(args=["anomaly"]),
     }
 
 
 def record():
-    """The same step, while every step is recorded."""
+    """The same step, while every step is recorded; the mean of 10."""
 
-    def measure(*options):
-        with jobs.ours(2, *options, work("transformer_steps")) as running:
-            return {"step ms": 1000 * json.loads(running.expect(r"\{.*\}")[0])["step"]}
+    def measure(*options, args=()):
+        with jobs.ours(2, *options, work("transformer_steps"), *args) as running:
+            running.expect(r"took \S+\n", 10)
+            seconds = re.findall(r"took (\S+)\n", running.out)[:10]
+            return {"step ms": 1000 * statistics.mean(map(float, seconds))}
 
     recording = partial(measure, "--record", "recording", "--record-steps", "0-11")
-    return {"not recorded": measure, "--record": recording}
+    writing = partial(measure, args=["write"])
+    return {"not recorded": measure, "--record": recording, "only writing": writing}
+        "not recorded": measure,
+        "--record": recording,
+        "only writing": partial(measure, args=["write"]),
+    }
 
 
 def diff():
@@ -149,20 +150,16 @@ def diff():
 
 
 def attached():
-    """The same step, in one long job to which an editor attaches and from which it detaches."""
-    cleanup = contextlib.ExitStack()
-    atexit.register(cleanup.close)
-    options = ["--debug-rank", "all", "--no-wait", "--port", 0]
-    running = cleanup.enter_context(jobs.ours(2, *options, work("ddp_steps"), "--for-ever"))
-    running.expect("step 800 ")  # by then the flight recorder is full, and a dump is at its slowest
+    """The small DDP step, in one long job to which an editor attaches, and then detaches."""
+    job = jobs.ours(2, "--debug-rank", "all", "--no-wait", "--port", 0, work("ddp_steps"))
+    running = jobs.running_on.enter_context(job)
+    running.expect("took ", 32)  # by then the flight recorder is full, and a dump is at its slowest
 
     def measure():
-        def after(reports):
-            count = running.out.count(" at ") + reports
-            return map(float, running.expect(r"step (\d+) at (\S+)\n", count).groups())
-
-        (first, began), (last, ended) = after(2), after(10)
-        return {"step ms": 1000 * (ended - began) / (last - first)}
+        count = running.out.count("took ") + 6
+        running.expect(r"took \S+\n", count)
+        seconds = re.findall(r"took (\S+)\n", running.out)[count - 4 : count]
+        return {"step ms": 1000 * statistics.mean(map(float, seconds))}
 
     def with_editor():
         editor = Editor.connect(running.port).attach()
@@ -175,29 +172,30 @@ def attached():
     return {"no editor": measure, "editor": with_editor}
 
 
-def debugged():
-    """CPU time of one rank's start and of its steps; the breakpoint is never reached."""
-    script, batches = work("parallel_mlps"), 10
+def _debuggers(contender):
+    """Contenders for one rank, with and without a breakpoint that is never reached."""
+    script = work("parallel_mlps")
+    found = {"plain": contender(lambda: jobs.torchrun(1, script))}
+    for name, start in (("debugpy", jobs.torchrun_debugged), ("distdebug", jobs.ours_debugged)):
+        found[name] = contender(partial(start, 1, script))
+        found[f"{name}, breakpoint"] = contender(partial(start, 1, script, points=["unreached"]))
+    return found
 
-    def figures(running):
-        found = json.loads(running.expect(r"\{.*\}")[0])
-        return {"start-up CPU s": found["start"], "step CPU ms": 1000 * found["step"]}
 
-    def plain():
-        with jobs.torchrun(1, script, batches) as running:
-            return figures(running)
+def debugged_start():
+    """The CPU time of one rank's start, up to its training loop."""
 
-    def measure(start, *points):
-        with start(1, script, batches, points=points) as (running, _):
-            return figures(running)
+    def measure(job):
+        with job() as running:
+            running = running[0] if isinstance(running, tuple) else running
+            return {"start-up CPU s": float(running.expect(r"started in (\S+)\n")[1])}
 
-    return {
-        "plain": plain,
-        "debugpy": partial(measure, jobs.torchrun_debugged),
-        "debugpy, breakpoint": partial(measure, jobs.torchrun_debugged, "unreached"),
-        "distdebug": partial(measure, jobs.ours_debugged),
-        "distdebug, breakpoint": partial(measure, jobs.ours_debugged, "unreached"),
-    }
+    return _debuggers(lambda job: partial(measure, job))
+
+
+def debugged_step():
+    """The CPU time of one rank's training step."""
+    return _debuggers(lambda job: jobs.taking_turns(job(), batches=2))
 
 
 def lockstep():
@@ -276,7 +274,7 @@ def rerun():
 
     def cold(start):
         began = time.perf_counter()
-        with start(4, work("parallel_mlps"), 1, points=["loop"]) as (_, editors):
+        with start(4, work("parallel_mlps"), points=["loop"]) as (_, editors):
             for editor in editors * (4 // len(editors)):
                 editor.event("stopped")
             return {"wall s": time.perf_counter() - began}
@@ -284,7 +282,7 @@ def rerun():
     def warm():
         with tempfile.TemporaryDirectory() as folder:
             script = Script(shutil.copy(work("parallel_mlps"), folder))
-            debugged = jobs.ours_debugged(4, script, 1, points=["loop"], options=["--watch"])
+            debugged = jobs.ours_debugged(4, script, points=["loop"], options=["--watch"])
             with debugged as (running, [editor]):
                 editor.stops(range(4))
                 _wait_until_idle(running)  # the spares load while the user looks and edits
@@ -378,7 +376,7 @@ def _wait_until_idle(running):
     wait_until(is_idle, "the job to be idle")
 
 
-# `epoch` and `attached` come last, since their jobs run until the benchmarks end.
+TURNS = {step: 12, checks: 4, debugged_step: 12, debugged_start: 3, attached: 6}
 ALL = [
     job,
     start,
@@ -387,7 +385,8 @@ ALL = [
     checks,
     record,
     diff,
-    debugged,
+    debugged_start,
+    debugged_step,
     lockstep,
     breakpoints,
     pycharm,

@@ -1,15 +1,12 @@
-"""The benchmark's work: small DDP steps with a barrier and a broadcast, which we wrap."""
+"""Takes small DDP steps with a barrier and a broadcast for ever, and prints a step's time."""
 
 import itertools
-import json
-import os
-import sys
 import time
 
 import torch
 import torch.distributed as dist
 
-WARM_UP, STEPS = 50, 400
+WARM_UP, STEPS = 2, 25  # batches, and the steps in a batch
 
 
 def main():
@@ -18,22 +15,16 @@ def main():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     batch = torch.randn(128, 256)
-    is_endless = "--for-ever" in sys.argv
-    for step in itertools.count() if is_endless else range(WARM_UP + STEPS):
-        if is_endless and step % 25 == 0 and dist.get_rank() == 0:
-            print(f"step {step} at {time.perf_counter()}")
-        if step == WARM_UP:
-            started = time.perf_counter()
-        dist.broadcast(batch, 0)
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-        dist.barrier()
-    passed = time.perf_counter() - started
-    if dist.get_rank() == 0:
-        print(json.dumps({"step": passed / STEPS}), flush=True)
-    dist.barrier()
-    os._exit(0)  # gloo's teardown can hang once DDP has used it
+    for number in itertools.count():
+        started = time.perf_counter()
+        for _ in range(STEPS):
+            dist.broadcast(batch, 0)
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            dist.barrier()
+        if number >= WARM_UP and dist.get_rank() == 0:
+            print("took", (time.perf_counter() - started) / STEPS, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,11 @@
-"""Trains four small tensor-parallel MLPs, and prints the CPU time of its start and of a step.
+"""Trains four small tensor-parallel MLPs for ever. Prints the CPU time of its start and steps."""
 
-A step's time is that of the fastest batch, since a shared machine only ever adds to it.
-"""
-
-import json
-import os
-import sys
 import time
 
 import torch
 import torch.distributed as dist
 
-BATCHES, STEPS = int(sys.argv[1]), 200
+STEPS = 30
 
 
 class ParallelMlp(torch.nn.Module):
@@ -36,19 +30,14 @@ def main():
     model = torch.nn.Sequential(*(ParallelMlp() for _ in range(4)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     batch = torch.randn(32, 128)
-    start_up = time.process_time()
-    times = []
-    for _ in range(BATCHES):  # @loop
-        started = time.process_time()
+    print("started in", time.process_time(), flush=True)
+    while True:
+        started = time.process_time()  # @loop
         for _ in range(STEPS):
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
-        times.append(time.process_time() - started)
-    figures = {"start": start_up, "step": min(times) / STEPS}
-    print(json.dumps(figures), flush=True)
-    dist.barrier()
-    os._exit(0)
+        print("took", (time.process_time() - started) / STEPS, flush=True)
 
 
 if __name__ == "__main__":
