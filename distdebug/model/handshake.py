@@ -16,7 +16,7 @@ import hmac
 import socket
 from typing import NamedTuple
 
-PROTOCOL = 8
+PROTOCOL = 9
 MAX_LINE_BYTES = 4096
 SERVE, RANK = "serve", "rank"
 PROBE, FAULTS, DEBUGGER = "probe", "faults", "debugger"

@@ -237,6 +237,61 @@ def test_a_mismatch_fails_the_job_before_it_runs(distributed, backend, run, call
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("odd_call", "first"), [("x[:3]", 1), ("x[:3]", 0), ("x[:3], async_op=True", 1)]
+)
+def test_a_call_that_breaks_a_learnt_pattern_is_a_mismatch(distributed, run, odd_call, first):
+    """The rank `first` makes the mismatched call before the others reach theirs."""
+    script = distributed(f"""
+        x = torch.ones(4, device=device)
+        for step in range(30):
+            dist.broadcast(x, 0)
+            while step == 20 and rank != {first} and not os.path.exists("called"):
+                time.sleep(0.01)
+            if step == 20 and rank == {first}:
+                import threading
+                threading.Timer(1.5, open, ("called", "w")).start()  # longer than a call is held
+            if step == 20 and rank == 1:
+                work = dist.all_reduce({odd_call})  # @odd
+                work and work.wait()
+            else:
+                dist.all_reduce(x)  # @usual
+            print("ran", step, x.sum().item() > 0)
+    """)
+    job = run("-n", 3, *FORK, "--check-collectives", script, code=1)
+    assert f"called all_reduce(float32[3], op=SUM) at {script.place('odd')}" in job.last_line
+    assert f"called all_reduce(float32[4], op=SUM) at {script.place('usual')}" in job.last_line
+    assert "ran 20" not in job.out
+
+
+@pytest.mark.full
+def test_calls_that_repeat_a_pattern_do_not_wait_for_the_launcher(gloo, launch, tmp_path):
+    script = gloo("""
+        def train():
+            for _ in range(5):
+                dist.broadcast(torch.ones(2), 0)
+                for _ in range(3):
+                    dist.all_reduce(torch.ones(4))
+        train()
+        print("learnt")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        train()
+        open(f"trained{rank}", "w").close()
+        dist.barrier()
+    """)
+    job = launch("-n", 2, *FORK, "--check-collectives", script)
+    job.expect("learnt", 2)
+    job.process.send_signal(signal.SIGSTOP)
+    try:
+        (tmp_path / "go").touch()
+        wait_until(lambda: len(list(tmp_path.glob("trained*"))) == 2, "the ranks to train")
+    finally:
+        job.process.send_signal(signal.SIGCONT)
+    assert job.wait() == 0
+
+
+@pytest.mark.full
 def test_a_torch_that_hides_reduce_ops_gets_a_warning(distributed, backend, run):
     if backend.torch_version >= (2, 5):
         pytest.skip("this torch shows a call's reduce op")

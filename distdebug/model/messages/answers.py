@@ -19,6 +19,12 @@ class Input(NamedTuple):
     typed: str
 
 
+class Matched(NamedTuple):
+    """The answer to a Collective that may go ahead."""
+
+    may_skip: bool  # the rank need not ask before calls that repeat a pattern
+
+
 class Stop(NamedTuple):
     """A check has found a fault, so the rank must not go on. It stops if it has a debugger."""
 

@@ -136,13 +136,14 @@ class FinalHistory(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """A question under --check-collectives, just before a call. The answer can be Stop."""
+    """A question under --check-collectives, just before a call. The answer is Stop or Matched."""
 
     call: Call
     place: str
     number: int  # among the rank's calls in that group, on that kind of device
     on_gpu: bool
     blocks: bool
+    has_expectation: bool  # other ranks may have made the expected call without asking
 
 
 class FoundNonFinite(NamedTuple):

@@ -49,6 +49,18 @@ class GetTransfersChecked(NamedTuple):
     """A question under --check-nan, whose answer is TransfersChecked."""
 
 
+class RecallCollective(NamedTuple):
+    """A question under --check-collectives, whose answer is a Collective that was made unasked.
+
+    If the rank has yet to make that call, the answer is empty, and the rank will ask before it.
+    """
+
+    group: str
+    members: tuple[int, ...]
+    on_gpu: bool
+    number: int
+
+
 class GetUsage(NamedTuple):
     """A question, whose answer is Usage."""
 

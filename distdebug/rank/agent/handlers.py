@@ -13,8 +13,8 @@ from distdebug.model.messages.answers import Pulse, Usage
 from distdebug.model.wire import Message, Reply
 from distdebug.rank.agent import detached, shutdown
 from distdebug.rank.c10d import groups, rendezvous
-from distdebug.rank.checks import nan_transfers
-from distdebug.rank.core import channel, frames
+from distdebug.rank.checks import collectives, nan_transfers
+from distdebug.rank.core import channel, frames, procfs
 from distdebug.rank.cuda import graph_capture, streams
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
@@ -38,11 +38,8 @@ def _pulse() -> Pulse:
 
 
 def _usage() -> Usage:
-    try:
-        with open("/proc/self/statm") as pages:
-            resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        resident = None
+    pages = procfs.text("self/statm").split()
+    resident = int(pages[1]) * os.sysconf("SC_PAGE_SIZE") if pages else None
     return Usage(time.monotonic(), time.process_time(), resident)
 
 
@@ -79,6 +76,7 @@ HANDLERS: dict[type, Callable[[Any, Reply], None]] = {
     to_rank.GetHistory: lambda _, reply: reply(history.take()),
     to_rank.GetPosition: lambda _, reply: reply(hang_evidence.position_in_model()),
     to_rank.GetTransfersChecked: lambda _, reply: reply(nan_transfers.progress()),
+    to_rank.RecallCollective: lambda message, reply: reply(collectives.recall(message)),
     to_rank.GetUsage: lambda _, reply: reply(_usage()),
     to_rank.Heartbeat: lambda _, reply: reply(),
     to_rank.ReadFrame: _read_frame,

@@ -1,25 +1,30 @@
-"""--check-collectives: reports each collective to the launcher just before it runs.
+"""--check-collectives: asks the launcher before each collective that the other ranks do not expect.
 
 The hook is a kernel in torch's dispatcher, so it also sees the calls that C++ makes.
 """
 
 from __future__ import annotations
 
-import itertools
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from distdebug.model.calls import NEW_GROUP, Call
+from distdebug.model.messages.answers import Matched, Stop
 from distdebug.model.messages.from_rank import Collective
+from distdebug.model.messages.to_rank import RecallCollective
+from distdebug.model.snapshot import short_place
 from distdebug.rank.c10d import calls, groups
 from distdebug.rank.checks import findings
-from distdebug.rank.core import channel
+from distdebug.rank.checks.call_series import Series
+from distdebug.rank.core import backward, channel
 from distdebug.rank.core.patching import Function, PatchedCall, hidden_from_compiler, observe
+from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.status import history_log
 
-_numbers: dict[tuple[object, ...], Iterator[int]] = defaultdict(itertools.count)
+_series: dict[tuple[object, ...], Series] = defaultdict(Series)
+_may_skip = False
 _libraries: list[Any] = []  # kernels stay registered only while their Library is alive
 
 
@@ -61,13 +66,29 @@ def _check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_gpu:
 
 
 def _report(call: Call, on_gpu: bool) -> None:
+    global _may_skip
+    line = backward.users_line(sys._getframe(1))
+    place = short_place(line.file, line.line) if line else ""
+    # A group can have a CPU and a GPU backend, whose collectives need no common order.
+    series = _series[call.group, call.members, on_gpu]
+    turn = series.add(call, place, _may_skip and line is not None and not debugger.is_running())
+    if not turn.must_ask:
+        return
     stack = findings.callers()
     caller = findings.users_frame(stack)
-    # A group can have a CPU and a GPU backend, whose collectives need no common order.
-    series = (call.group, call.members, on_gpu)
     blocks = call.name == NEW_GROUP or _blocks(stack)
-    question = Collective(call, findings.place_of(caller), next(_numbers[series]), on_gpu, blocks)
-    findings.ask(question, caller, "before a mismatched collective")
+    place = findings.place_of(caller)
+    question = Collective(call, place, turn.number, on_gpu, blocks, turn.has_expectation)
+    answer: Any = channel.ask(question, Stop, Matched)
+    if isinstance(answer, Matched):
+        _may_skip = answer.may_skip
+    else:
+        findings.stop_if_told(answer, caller, "before a mismatched collective")
+
+
+def recall(asked: RecallCollective) -> Collective | None:
+    made = _series[asked.group, asked.members, asked.on_gpu].recall(asked.number)
+    return made and Collective(*made, asked.number, asked.on_gpu, False, True)
 
 
 def _blocks(stack: list[FrameType]) -> bool:
