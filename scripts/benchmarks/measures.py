@@ -125,10 +125,6 @@ def record():
     recording = partial(measure, "--record", "recording", "--record-steps", "0-11")
     writing = partial(measure, args=["write"])
     return {"not recorded": measure, "--record": recording, "only writing": writing}
-        "not recorded": measure,
-        "--record": recording,
-        "only writing": partial(measure, args=["write"]),
-    }
 
 
 def diff():
