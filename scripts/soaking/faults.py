@@ -6,14 +6,30 @@ import signal
 import socket
 import time
 
-from harness import Editor, wait_until
+import psutil
+
+from harness import Editor, pycharm, wait_until
 
 _REQUEST = b'{"seq": 99, "type": "request", "command": "threads"}'
+
+
+def _expect_blame(job, rank):
+    job.wait()
+    assert f"rank {rank} failed first" in job.last_line, f"rank {rank} is not blamed"
+
+
+def _press_keys(trial, editor):
+    thread = editor.event("stopped")["threadId"]
+    for _ in range(trial.random.randrange(4)):
+        command = trial.random.choice(["next", "stepIn", "continue", "pause", "stackTrace"])
+        editor.send(command, threadId=thread)
+        time.sleep(trial.random.uniform(0, 0.03))
 
 
 def rank_killed(trial):
     job = trial.run()
     trial.any_rank(job).kill()
+    _expect_blame(job, trial.victim)
     return {job: [137]}
 
 
@@ -62,11 +78,7 @@ def editor_dropped(trial):
     job = trial.run("--debug-rank", "all", "--port", 0)
     connection = socket.create_connection(("127.0.0.1", job.port))
     editor = Editor.over(connection).attach(trial.script, "loop")
-    thread = editor.event("stopped")["threadId"]
-    for _ in range(trial.random.randrange(4)):
-        command = trial.random.choice(["next", "stepIn", "continue", "pause", "stackTrace"])
-        editor.send(command, threadId=thread)
-        time.sleep(trial.random.uniform(0, 0.03))
+    _press_keys(trial, editor)
     frame = b"Content-Length: %d\r\n\r\n%b" % (len(_REQUEST), _REQUEST)
     connection.sendall(frame[: trial.random.randrange(len(frame))])
     editor.vanish()
@@ -121,7 +133,104 @@ def serve_killed(trial):
     return {serve: [-signal.SIGKILL], **{rank: [0] for rank in ranks}}
 
 
-ALL = [
+def rank_killed_under_exec(trial):
+    job = trial.execute()
+    job.expect("working")
+    trial.any_rank(job).kill()
+    return {job: [137]}
+
+
+def exec_ended(trial):
+    job = trial.execute(*trial.random.choice([[], ["--debug-rank", "all", "--port", 0]]))
+    wait_until(lambda: trial.has_begun(job), "the launcher's own code")
+    trial.dawdle()
+    job.process.send_signal(number := trial.random.choice([signal.SIGKILL, signal.SIGTERM]))
+    return {job: [-number] + [143] * (number == signal.SIGTERM)}
+
+
+def pycharm_dropped(trial):
+    """PyCharm's connection breaks during some steps, or its Stop button sends SIGINT."""
+    ide = pycharm.PyCharm(trial.script, "loop")
+    with contextlib.closing(ide):
+        job = trial.run("--debug-rank", "all", program=ide.debug_button())
+        ide.next_stop()
+        for _ in range(trial.random.randrange(3)):
+            ide.step()
+        ide.press(trial.random.choice([pycharm.STEP_OVER, pycharm.STEP_INTO, pycharm.RESUME]))
+        time.sleep(trial.random.uniform(0, 0.03))
+        if trial.random.random() < 0.5:
+            job.process.send_signal(signal.SIGINT)
+            job.wait()
+            return {job: [130]}
+        ide.processes[0].connection.shutdown(socket.SHUT_RDWR)
+    return trial.finish(job)
+
+
+def worker_killed(trial):
+    job = trial.train(arguments=["workers"])
+    job.expect("working", 2)
+    rank = trial.random.randrange(2)
+    trial.dawdle(0.1)
+    pid = int(job.expect(rf"rank {rank} has pid (\d+)\n")[1])
+    trial.random.choice(psutil.Process(pid).children()).kill()
+    _expect_blame(job, rank)
+    assert "worker" in job.last_line, "the worker is not named"
+    return {job: [1]}
+
+
+def editor_dropped_in_worker(trial):
+    job = trial.train("--debug-rank", "all", "--port", 0, arguments=["workers"])
+    with contextlib.closing(Editor.connect(job.port).attach(trial.training, "batch")) as editor:
+        _press_keys(trial, editor)
+    return trial.finish(job)
+
+
+def bug_under_check(trial):
+    bug, rank = trial.random.choice(["nan", "drift", "mismatch"]), trial.random.randrange(3)
+    job = trial.train("--check", ranks=3)
+    job.expect("working")
+    trial.dawdle(0.1)
+    (trial.folder / "new").write_text(f"{bug} {rank}")
+    (trial.folder / "new").rename(trial.folder / "bug")
+    _expect_blame(job, rank)
+    assert bug == "drift" or trial.training.place(bug) in job.err, "the line is not named"
+    return {job: [1]}
+
+
+def killed_under_check(trial):
+    job = trial.train("--check")
+    job.expect("working", 2)
+    rank = trial.random.randrange(2)
+    trial.dawdle(0.1)
+    os.kill(int(job.expect(rf"rank {rank} has pid (\d+)\n")[1]), signal.SIGKILL)
+    _expect_blame(job, rank)
+    return {job: [137]}
+
+
+def recording_cut_off(trial):
+    job = trial.train("--record", "recording", "--record-steps", "0-100000")
+    job.expect("working", 2)
+    trial.dawdle(0.1)
+    if is_launchers := trial.random.random() < 0.5:
+        job.process.kill()
+    else:
+        os.kill(int(job.expect(r"rank 1 has pid (\d+)\n")[1]), signal.SIGKILL)
+    job.assert_nothing_left()
+    diff = trial.start("diff", "recording", "recording")
+    diff.wait()
+    said = (diff.out + diff.err).splitlines()
+    assert len(said) == 1 and "is cut short" in said[0], said
+    return {job: [-signal.SIGKILL if is_launchers else 137], diff: [3]}
+
+
+TRAINING = [
+    worker_killed,
+    editor_dropped_in_worker,
+    bug_under_check,
+    killed_under_check,
+    recording_cut_off,
+]
+QUICK = [
     rank_killed,
     rank_stopped,
     launcher_killed,
@@ -133,4 +242,7 @@ ALL = [
     stale_job_folder,
     eight_at_once,
     serve_killed,
+    rank_killed_under_exec,
+    exec_ended,
+    pycharm_dropped,
 ]
