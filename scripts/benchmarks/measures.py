@@ -194,6 +194,20 @@ def debugged_step():
     return _debuggers(lambda job: jobs.taking_turns(job(), batches=2))
 
 
+def deep_stack():
+    """The CPU time of Continue after a step, from a deep stack to its bottom, for 1,000 frames."""
+
+    def measure(depth):
+        script = work("recursion")
+        with jobs.ours_debugged(1, script, depth, points=["top"]) as (running, [editor]):
+            editor.stop(0)
+            editor.step(0)
+            editor.resume()
+            return {"CPU ms": 1e6 * float(running.expect(r"took (\S+)\n")[1]) / depth}
+
+    return {f"{depth} frames": partial(measure, depth) for depth in (1000, 3000, 10000)}
+
+
 def lockstep():
     """From Step Over until every rank's stop has reached the editor; the median of 20 steps."""
 
@@ -383,6 +397,7 @@ ALL = [
     diff,
     debugged_start,
     debugged_step,
+    deep_stack,
     lockstep,
     breakpoints,
     pycharm,

@@ -44,6 +44,51 @@ def test_the_main_thread_is_traced_only_while_it_has_a_breakpoint(debug, plain, 
     wait_for_tracing(False)
 
 
+def test_a_file_that_had_no_breakpoint_gets_one_while_it_runs(debug, write):
+    helper = write("def help():\n    return 1  # @inside\n", name="helper.py")
+    script = write("""
+        import helper
+        def unused():
+            pass  # @unreached
+        helper.help()
+        print("called", flush=True)
+        while True:
+            helper.help()
+        """)
+    job, editor = debug(script, "unreached", n=1)
+    job.expect("called")
+    editor.set_breakpoints(helper, "inside")
+    editor.stop(0)
+    assert editor.line(0) == helper.line("inside")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="so deep a stack would overflow C's")
+def test_continue_from_a_very_deep_stack_still_stops_further_out(debug, write):
+    script = write("""
+        import sys
+        sys.setrecursionlimit(50_000)
+        def down(depth):
+            if not depth:
+                depth += 1  # @bottom
+                return depth
+            return down(depth - 1) + 1
+        def main():
+            total = down(40_000)
+            print("total", total)  # @outer
+        main()
+        """)
+    job, editor = debug(script, "bottom", n=1)
+    thread = editor.stop(0)["threadId"]
+    editor.set_breakpoints(script, "outer")
+    editor.request("next", threadId=thread)
+    editor.stop(0)
+    editor.resume()
+    editor.stop(0)
+    assert editor.line(0) == script.line("outer")
+    editor.resume()
+    assert job.wait() == 0 and "total 40001" in job.out
+
+
 def test_a_loop_that_calls_nothing_can_be_paused(debug, plain):
     job, editor = debug(plain("print('looping')\nn = 0\nwhile True:\n    n += 1\n"), n=1)
     job.expect("looping")

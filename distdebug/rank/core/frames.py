@@ -14,6 +14,7 @@ from distdebug.model import user_code
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.snapshot import Frame
 from distdebug.rank.core import channel, procfs
+from distdebug.rank.core.patching import loaded_torch
 
 _OURS = PACKAGE_FOLDER + os.sep
 _CHANNEL = os.path.join(PACKAGE_FOLDER, "rank", "core", "channel.py")
@@ -63,6 +64,10 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def is_torchs(file: str) -> bool:
+    return file.startswith(loaded_torch().__path__[0] + os.sep)
+
+
 def is_channel(file: str) -> bool:
     return file == _CHANNEL
 
@@ -92,7 +97,9 @@ def debug_packages(names: Iterable[str]) -> None:
 
 def is_suspended(top: FrameType | None) -> bool:
     """Whether a thread is stopped in the debugger, perhaps evaluating an expression there."""
-    return any(frame.f_code.co_name == "do_wait_suspend" for frame in outward(top))
+    while top is not None and top.f_code.co_name != "do_wait_suspend":
+        top = top.f_back
+    return top is not None
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

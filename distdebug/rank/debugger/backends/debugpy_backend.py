@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import os
 import socket
 import sys
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from distdebug.model import user_code
 from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
-from distdebug.rank.core import channel, import_hook
+from distdebug.rank.core import channel, frames, import_hook
 from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
 from distdebug.rank.debugger.backends import exception_details, idle_tracing, session_requests
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from distdebug.rank.evaluate.hooks import Hooks
 
 _VALIDATION = "PYDEVD_DISABLE_FILE_VALIDATION"
+_SHALLOW_FRAMES = 50
 
 
 class Debugpy(Pydevd):
@@ -69,6 +71,15 @@ class Debugpy(Pydevd):
             if not str(text).startswith("thread._ident is None"):
                 original(text, *args)
 
+        def find_tracer(original: Function, pydb: Any, frame: FrameType) -> Any:
+            """After a step, pydevd would walk the whole stack again for each frame that resumes."""
+            is_deep = next(itertools.islice(frames.outward(frame), _SHALLOW_FRAMES, None), None)
+            known = is_deep and self.thread_info().thread_tracer
+            return (known, False) if known else original(pydb, frame)
+
+        if not self.uses_monitoring:
+            with channel.degrading("leave a deep stack quickly"):
+                replace(self.pydb, "fix_top_level_trace_and_get_trace_func", find_tracer)
         self.pydb.on_disconnect = forget_path_mappings
         replace(sys.modules["_pydev_bundle.pydev_log"], "critical", log)
         with channel.degrading("use the settings of PyCharm's exception breakpoints"):
