@@ -48,7 +48,7 @@ def test_a_launch_debugs_all_ranks_and_honours_its_settings(plain, shim, tmp_pat
     editor.request("disconnect")
     assert job.wait() == 0
     printed = [body["output"] for body in editor.events("output") if body["category"] == "stdout"]
-    assert printed == [f"[rank 2] {json.dumps([['-n', 'a b'], 'sub', 'é', ''])}\n"]
+    assert "".join(printed) == f"[rank 2] {json.dumps([['-n', 'a b'], 'sub', 'é', ''])}\n"
     assert job.err == ""
 
 

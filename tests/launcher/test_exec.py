@@ -12,6 +12,7 @@ import pytest
 from harness import backends, wait_until
 from harness.job import DISTDEBUG, ISOLATED, can_isolate
 from harness.terminal import CONTROL_C, Terminal
+from harness.versions import needs_torch
 
 PYTHON = os.environ.get("TEST_RANK_PYTHON") or sys.executable
 full = pytest.mark.full
@@ -133,6 +134,7 @@ def test_processes_become_ranks_in_init_process_group(method, write, execute, co
 
 
 @full
+@needs_torch(2, 5, reason="has a test class that this pytest cannot collect")
 def test_pytest_with_torchs_multiprocess_test_case(write, execute, connect):
     script = write(
         """

@@ -25,7 +25,11 @@ REDUCE = "dist.all_reduce(x); x.item()"
         ("sys.exit(3)", REDUCE, 3, "exited with code 3"),
     ],
 )
-def test_an_error_that_enters_destroy_ends_the_job(distributed, run, failure, peer, code, headline):
+def test_an_error_that_enters_destroy_ends_the_job(
+    distributed, backend, run, failure, peer, code, headline
+):
+    if not backend.on_gpu and backend.torch_version < (2, 5):
+        pytest.skip("older torch can hang in destroy_process_group on gloo")
     script = distributed(FINALLY.format(failure=failure, peer=peer))
     job = run("-n", 2, "--exit-on-hang", script, code=code)
     assert job.last_line == f"distdebug: rank 1 failed first: {headline}"

@@ -63,7 +63,7 @@ def test_tensors_are_viewed_without_changing_or_blocking_the_job(distributed, ba
     script = distributed("""
         import torch.distributed._functional_collectives as functional
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.tensor import DTensor, Shard
+        from torch.distributed._tensor import DTensor, Shard
         mesh = init_device_mesh(torch.device(device).type, (2,))
         x = (torch.arange(12.0).reshape(3, 4) + 100 * rank).to(device)
         cube = DTensor.from_local(x.reshape(2, 2, 3), mesh, [Shard(0)], run_check=False)

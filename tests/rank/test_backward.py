@@ -150,7 +150,8 @@ def test_one_rank_of_four_steps_through_tensor_parallel_forward_and_backward(dis
         x = torch.ones(2, 8, device=device, requires_grad=True)
         model(x).sum().backward()  # @backward
         print("gradient", x.grad.sum().item())  # @after
-        dist.destroy_process_group()
+        if device.type == "cuda":  # on gloo, torch 2.4 can hang in this call
+            dist.destroy_process_group()
     """)
     job, editor = debug(script, "forward", "look", n=4, options=FORK)
     editor.stop(0)

@@ -175,10 +175,12 @@ def test_the_registry_lists_all_of_our_code_in_torch_each_wrapped_once(write, ru
         import sys, torch, torch.distributed.fsdp, torch.distributed.tensor
         from distdebug.rank.core import frames, patching
 
+        def unwrapped(value):
+            inner = {property: lambda v: v.fset, staticmethod: lambda v: v.__func__}
+            return inner.get(type(value), lambda v: v)(value)
+
         def is_ours(value):
-            value = {property: lambda v: v.fset, staticmethod: lambda v: v.__func__}.get(
-                type(value), lambda v: v
-            )(value)
+            value = unwrapped(value)
             is_function = type(value) is type(is_ours)
             return is_function and frames.is_ours(value.__code__.co_filename)
 
@@ -186,7 +188,7 @@ def test_the_registry_lists_all_of_our_code_in_torch_each_wrapped_once(write, ru
         classes = {c for m in modules for c in vars(m).values() if issubclass(type(c), type)}
         owners = [*modules, *(c for c in classes if str(c.__module__).startswith("torch"))]
         found = {
-            (owner, name): value
+            (owner, name): unwrapped(value)
             for owner in owners for name, value in vars(owner).items() if is_ours(value)
         }
         listed = [found[name] for name in found if name in patching.patches]

@@ -27,13 +27,6 @@ _DEADLINE_SECONDS = 5.0
 _LISTS = ("breakpoints", "lines", "distdebugLines")
 _NO_RANK = "No rank is debugged yet."
 _NO_SUCH_FILE = "Breakpoint in file that does not exist."  # debugpy's words
-# Run in a rank, this lists its working folder and its import path without Python's own folders.
-# Until the script begins, its folder is not on that path, and the script is sys.argv[1].
-_LIST_FOLDERS = """(lambda os, sys: '\\n'.join(map(os.path.abspath, [
-    '.',
-    *(os.path.dirname(script) for script in sys.argv[1:2] if os.path.isfile(script)),
-    *(folder for folder in sys.path if not folder.startswith((sys.prefix, sys.base_prefix))),
-])))(__import__('os'), __import__('sys'))"""
 
 
 class _Point(NamedTuple):
@@ -59,8 +52,7 @@ class _Group:
     # By debugpy's id: the states that it stands for. debugpy takes only one breakpoint a line.
     placements: dict[tuple[ProcessId, int], list[Json]] = field(default_factory=dict)
     sent: dict[ProcessId, _Lines] = field(default_factory=dict)
-    search: Reply | None = None  # for the job's own copy of a file that it lacks
-    why_missing: str = _NO_SUCH_FILE
+    why_missing: str = ""
 
     @property
     def points(self) -> list[_Point]:
@@ -151,12 +143,10 @@ class Breakpoints:
         return [kept.pop(str(point)) if str(point) in kept else new(point) for point in wanted]
 
     async def _update(self, group: _Group) -> None:
-        group.answered, group.search, group.lines = False, None, group.by_line()
+        group.answered, group.why_missing, group.lines = False, "", group.by_line()
         self._note_places()
         if replies := [self._place(group, link) for link in self._links.values()]:
             await asyncio.wait(replies, timeout=_DEADLINE_SECONDS)
-        if group.search is not None:
-            await asyncio.wait([group.search], timeout=_DEADLINE_SECONDS)
         self._note_places()  # again, since debugpy moves a breakpoint that is on no statement
         group.answered = True
 
@@ -265,8 +255,7 @@ class Breakpoints:
                 states = [point.state for point in points]
                 group.placements[link.process, placement.get("id")] = states
                 if placement.get("message") == _NO_SUCH_FILE:
-                    group.search = group.search or self._search(group, link)
-                    placement["message"] = group.why_missing
+                    placement["message"] = self._explain_missing(group, body)
                 for state in states:
                     if _merge(state, placement) and group.answered:
                         self._announce(state)
@@ -275,24 +264,12 @@ class Breakpoints:
         reply.add_done_callback(record)
         return reply
 
-    def _search(self, group: _Group, link: RankLink) -> Reply:
-        """Find out where the job has its code, and give that as the reason for a missing file."""
-
-        def explain(reply: Reply) -> None:
-            listed = reply.result()["body"]["result"] if reply.result().get("success") else ""
-            path = group.arguments["source"]["path"]
-            group.why_missing = self._paths.explain_missing(path, listed.splitlines())
-            for state in group.states:
-                if state.get("message") == _NO_SUCH_FILE:
-                    state["message"] = group.why_missing
-                    self._say(group.why_missing)
-                    if group.answered:
-                        self._announce(state)
-
-        whole = {"context": "clipboard", "format": {"rawString": True}}
-        reply = link.request("evaluate", {"expression": _LIST_FOLDERS, **whole})
-        reply.add_done_callback(explain)
-        return reply
+    def _explain_missing(self, group: _Group, answer: Json) -> str:
+        if not group.why_missing:
+            path, folders = group.arguments["source"]["path"], answer.get("distdebugFolders", [])
+            group.why_missing = self._paths.explain_missing(path, folders)
+            self._say(group.why_missing)
+        return group.why_missing
 
 
 def _merge(state: Json, placement: Json) -> bool:

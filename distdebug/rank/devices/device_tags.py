@@ -55,8 +55,10 @@ def send_with_tensors(torch: Any) -> None:
 
 
 def _rebuild(index: int, rebuild: Function, args: tuple[Any, ...]) -> Any:
-    storage = rebuild(*args)
-    put_on(getattr(storage, "_untyped_storage", storage), index)
+    torch, storage = loaded_torch(), rebuild(*args)
+    # In torch 2.4, a tensor's storage is another Python object than the one that was rebuilt.
+    view = torch.empty(0, dtype=torch.uint8, device="cpu")
+    put_on(holder(view.set_(getattr(storage, "_untyped_storage", storage))), index)
     return storage
 
 

@@ -18,8 +18,7 @@ from distdebug.model.hang_evidence import COLLECTIVE, LONG_WAIT_SECONDS, Record
 from distdebug.model.snapshot import DESTROYING
 from distdebug.rank.c10d import call_log, flight_recorder, groups, last_calls, nccl_calls
 from distdebug.rank.c10d import waits as c10d_waits
-from distdebug.rank.core import backward, channel, frames
-from distdebug.rank.core.patching import loaded_torch
+from distdebug.rank.core import backward, frames
 from distdebug.rank.cuda import host_waits, stream_order, streams
 from distdebug.rank.cuda.host_waits import Activity
 
@@ -183,14 +182,13 @@ def _unrecorded(stack: list[FrameType]) -> list[Record]:
     # With a GPU, the main thread is idle throughout backward, so idleness proves nothing.
     is_on_cpu = bool(groups.by_name()) and not streams.used_devices()
     if is_on_cpu and not flight_recorder.exists() and is_waiting:
-        channel.notice("warning: torch keeps no record of collectives here, so a wait has no name")
         return [Record("a collective", members=groups.members(groups.world().default_pg))]
     return []
 
 
 def _is_in_torch(top: FrameType) -> bool:
     file = top.f_code.co_filename
-    return frames.is_ours(file) or file.startswith(loaded_torch().__path__[0])
+    return frames.is_ours(file) or frames.is_torchs(file)
 
 
 def _could_be_waiting(top: FrameType) -> bool:

@@ -12,6 +12,8 @@ from typing import Any
 from distdebug.rank.core.patching import Around, Function, PatchedCall, observe, replace
 from distdebug.rank.debugger.backends.pydevd_core import Pydevd, part
 
+_ignores_all_exits = False
+
 
 def install(backend: Pydevd) -> None:
     def is_excluded(original: Function, point: Any, trace: TracebackType) -> bool:
@@ -19,11 +21,22 @@ def install(backend: Pydevd) -> None:
         has_stopped = getattr(point, "stops_once", False) and any(map(is_users, deeper))
         return bool(has_stopped or original(point, trace))
 
+    def ignores_exit(original: Function, error: SystemExit) -> bool:
+        return _ignores_all_exits or bool(original(error))
+
     is_users = backend.pydb.in_project_scope
     replace(backend.pydb, "exclude_exception_by_filter", is_excluded)
+    replace(backend.pydb, "ignore_system_exit_code", ignores_exit)
     if backend.is_first_in_process:
         requests = part("pydevd_process_net_command_json").PyDevJsonCommandProcessor
         observe(requests, "on_setexceptionbreakpoints_request", _apply)
+        observe(requests, "_set_debug_options", _note_exits)
+
+
+def _note_exits(call: PatchedCall) -> None:
+    """Follow an empty `breakOnSystemExit`, which older releases of debugpy do not know."""
+    global _ignores_all_exits
+    _ignores_all_exits = call["args"].get("breakOnSystemExit") == []
 
 
 def _apply(call: PatchedCall) -> Around:

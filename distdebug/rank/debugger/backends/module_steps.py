@@ -136,7 +136,9 @@ class ModuleSteps:
             if call.forward is not None
         }
         if here.phase:  # the innermost forward says it all, or else the frame that has stopped
-            labels[0 if here.phase == BACKWARD else found[-1].forward or 0] = str(here)
+            # A pause can land in a library's frame, which the editor is not shown.
+            top = next((d for d, frame in enumerate(stack) if not self._is_filtered(frame)), 0)
+            labels[top if here.phase == BACKWARD else found[-1].forward or 0] = str(here)
         # Inside wrapper frames, the user needs to see the frames that lead to the stop.
         first = next((depth for depth in range(len(stack)) if depth not in wrappers), 0)
         first = first if user_code.is_library(stack[0].f_code.co_filename) else 0

@@ -10,8 +10,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from types import FrameType, FunctionType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FrameType, FunctionType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
 from distdebug.model import user_code
 from distdebug.rank.core import channel, frames, unobtrusive
@@ -191,12 +191,26 @@ def start_threads_without_signals() -> None:
 
 def hide_from_compiler() -> None:
     """Keep torch.compile from compiling the debugger's trace function, and whatever that calls."""
-    owners: list[Any] = [m for name, m in list(sys.modules.items()) if m and "pydev" in name]
-    owners += [v for module in owners for v in vars(module).values() if issubclass(type(v), type)]
-    for function in {v for each in owners for v in vars(each).values() if type(v) is FunctionType}:
+    theirs = [m for name, m in list(sys.modules.items()) if m and "pydev" in name]
+    for function in _functions_in(theirs):
         if frames.is_debugger(function.__code__.co_filename):
             hidden_from_compiler(function)
     hidden_from_compiler(dis.findlinestarts)  # pydevd's native part calls this directly
+    # The trace function calls these modules too, and an old torch hides no function's callees.
+    ours = [m for name, m in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
+    for module in (user_code, *ours):
+        codes = [f.__code__ for f in _functions_in([module])]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+            if code.co_filename == module.__file__:
+                hidden_from_compiler(cast(Function, SimpleNamespace(__code__=code)))
+
+
+def _functions_in(modules: list[Any]) -> set[FunctionType]:
+    """Their classes' methods too."""
+    classes = [v for module in modules for v in vars(module).values() if issubclass(type(v), type)]
+    values = (v for each in (*modules, *classes) for v in vars(each).values())
+    return {value for value in values if type(value) is FunctionType}
 
 
 def frames_of(error: BaseException) -> list[FrameType]:

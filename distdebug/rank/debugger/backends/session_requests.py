@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from distdebug.model import user_code
@@ -34,6 +35,7 @@ def change_single_breakpoints() -> None:
 
     With `distdebugRemoves`, a request removes the breakpoints that were asked for at those lines,
     and keeps the others. Every answer has `distdebugCanRemove`, so the session knows that it can.
+    If a breakpoint is refused, `distdebugFolders` says where the rank has its code.
     """
 
     def set_breakpoints(original: Function, processor: Any, pydb: Any, request: Any) -> Any:
@@ -45,6 +47,8 @@ def change_single_breakpoints() -> None:
         finally:
             vars(processor.api).pop("remove_all_breakpoints", None)
         response.as_dict["body"]["distdebugCanRemove"] = True
+        if not all(point["verified"] for point in response.as_dict["body"].get("breakpoints", ())):
+            response.as_dict["body"]["distdebugFolders"] = _folders()
         return type(response)(response.id, response.seq, response.as_dict, is_json=True)
 
     @functools.lru_cache(maxsize=1)
@@ -60,6 +64,14 @@ def change_single_breakpoints() -> None:
 
     replace(_processor(), "on_setbreakpoints_request", set_breakpoints)
     replace(part("pydevd_api"), "_get_code_lines", code_lines)
+
+
+def _folders() -> list[str]:
+    """The working folder, and the import path without Python's own folders."""
+    # Until the script begins, its folder is not on that path, and the script is sys.argv[1].
+    scripts = [os.path.dirname(script) for script in sys.argv[1:2] if os.path.isfile(script)]
+    own = [folder for folder in sys.path if not folder.startswith((sys.prefix, sys.base_prefix))]
+    return [os.path.abspath(folder) for folder in (".", *scripts, *own)]
 
 
 def _remove(api: Any, lines: list[int], pydb: Any, file: str) -> None:
