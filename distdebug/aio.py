@@ -7,6 +7,9 @@ import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
+# What an editor is told when `reporting_bugs` has caught an error.
+INTERNAL_ERROR = "distdebug: internal error; the job's own output says how to report it"
+
 
 class Tasks:
     """Owns background tasks: keeps them from the garbage collector, and cancels them together."""

@@ -74,7 +74,6 @@ def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
     from distdebug.editors.setup import RunSetup, StoredOption
 
     values["nproc"] = values["short_nproc"] or values["nproc"]
-    check_for_later(values)
     context, is_module = click.get_current_context(), values["is_module"]
     has_separator = context.meta[ScriptCommand.HAS_SEPARATOR]
     is_command = has_separator and command and not is_module and targets.is_for_exec(command[0])
@@ -87,6 +86,7 @@ def _setup(command: tuple[str, ...], values: dict[str, Any]) -> RunSetup:
     source_of = context.get_parameter_source
     typed = {name for name in values if source_of(name) is click.core.ParameterSource.COMMANDLINE}
     typed |= {"nproc"} if "short_nproc" in typed else set()
+    check_for_later(options.defaults_of_run() | {name: values[name] for name in typed})
     stored = []
     for option in _STORED:
         if is_command and option.name in typed and option not in options.EXEC_OPTIONS:

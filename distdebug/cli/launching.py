@@ -1,4 +1,4 @@
-"""What `run` and `exec` share: the editor whose debugger runs the launcher, and the prompt."""
+"""What the commands that run a job share: an outer debugger, and the prompt."""
 
 from __future__ import annotations
 

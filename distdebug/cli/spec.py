@@ -146,22 +146,22 @@ def _debugging(values: dict[str, Any], world_size: int) -> dict[str, Any]:
 
 
 def _recording(values: dict[str, Any]) -> recording.Order | None:
-    steps, budget = _record_steps(values["record_steps"]), record_budget(values["record_budget"])
+    steps, budget = _record_steps(values), record_budget(values["record_budget"])
     if (folder := values["record"]) is None:
-        if values["record_steps"] is not None:
-            raise UsageError("--record-steps goes with --record DIR; add that")
         return None
     recording.check_is_free(folder or ".", "--record")
     return recording.Order(os.path.abspath(folder), str(uuid.uuid4()), *steps, budget)
 
 
-def _record_steps(text: str | None) -> tuple[int, int]:
-    if text is None:
+def _record_steps(values: dict[str, Any]) -> tuple[int, int]:
+    if (text := values["record_steps"]) is None:
         return 0, recording.DEFAULT_STEPS - 1
     first, dash, last = (word.strip() for word in text.partition("-"))
     low, high = as_count(first), as_count(last if dash else first)
     if low is None or high is None or low > high:
         raise UsageError(f"--record-steps {text[:40]} cannot work; give a step or a range: 100-101")
+    if values["record"] is None:
+        raise UsageError("--record-steps goes with --record DIR; add that")
     return low, high
 
 
@@ -188,7 +188,7 @@ def check_for_later(values: dict[str, Any]) -> None:
     other_launchers.store_port(values)
     _hang_after(values["hang_after"])
     _grace(values["grace"])
-    _record_steps(values["record_steps"])
+    _record_steps(values)
     record_budget(values["record_budget"])
     counted_later = values["nproc"] in (None, "auto", "gpu", "cpu")
     world_size = MAX_RANKS if counted_later else _possible_ranks(_world_size(values["nproc"], []))

@@ -47,6 +47,9 @@ class Result(NamedTuple):
         return len(self.summary.unpaired) + len(self.verdict.set_aside)
 
 
+_MOST_TERMS = 1e5  # a larger factor is no count of ranks or microbatches
+
+
 def names_for(sizes: Sequence[int]) -> tuple[str, str]:
     reference, job = (f"{size} rank{'s' * (size > 1)}" for size in sizes)
     return ("the reference", "the job") if reference == job else (reference, job)
@@ -176,7 +179,8 @@ def _what_is_wrong(tensor: Measurement, subject: str, size: int) -> str:
             return f"It is not updated{on}. Does it get a gradient, and does the optimizer hold it?"
         if tensor.phase == UPDATE:
             return f"{scaled} Check the optimizer's settings."
-        if min(abs(each - round(each)) for each in (tensor.factor, 1 / tensor.factor)) < 0.01:
+        ratio = max(abs(tensor.factor), 1 / max(abs(tensor.factor), 1e-30))
+        if 1.5 < ratio < _MOST_TERMS and abs(ratio - round(ratio)) < 0.01:
             return f"{scaled} Is a sum taken for a mean, or taken twice?"
         return f"{scaled} Check any clipping or scaling."
     labels = " Do both runs have the same labels?" if tensor.phase == LOSS else ""

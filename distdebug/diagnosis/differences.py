@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distdebug.model.leaves import BUFFER, GATHERED, GRADIENT, PARAMETER, UNPLACED, Leaf
 from distdebug.model.module_paths import folded
-from distdebug.model.ranks import group_ranks
+from distdebug.model.ranks import group_ranks, sides_by
 
 SAME, DIFFERS, SHARDED, PARTIAL = "same", "differs", "sharded", "partial"
 UNREAD, ELSEWHERE, ALONE = "not read", "on some ranks only", "with no peer"
@@ -131,9 +131,7 @@ def _twins(leaves: Mapping[int, Leaf]) -> list[int]:
 
 
 def _split(leaves: Mapping[int, Leaf], key: Callable[[Leaf], Hashable]) -> list[list[int]]:
-    """Group the ranks by `key`, with the largest group first."""
-    groups = group_ranks({rank: key(leaves[rank]) for rank in sorted(leaves)})
-    return sorted(groups.values(), key=len, reverse=True)
+    return sides_by(leaves, lambda rank: key(leaves[rank]))
 
 
 def by_suspicion(findings: Sequence[Finding]) -> list[Finding]:

@@ -36,9 +36,9 @@ def judge(measurements: Sequence[Measurement], summary: Summary) -> Verdict:
     verdict = Verdict(SAME)
     for _, group in itertools.groupby(measurements, lambda each: each.step):
         step = list(group)
-        harmless = [each for each in step if _is_harmless(each, step)]
-        set_aside += harmless
-        kept = [each for each in step if each not in harmless] if harmless else step
+        results = {(each.phase, each.is_wrong) for each in step if _is_result(each)}
+        set_aside += [each for each in step if _is_harmless(each, results)]
+        kept = [each for each in step if not _is_harmless(each, results)]
         if any(each.is_wrong for each in kept):
             verdict = _blame(kept)
             break
@@ -61,18 +61,18 @@ def needs_noise(summary: Summary, verdict: Verdict) -> bool:
     return wrong is not None and wrong.error < _SMALL_ERROR
 
 
-def _is_harmless(tensor: Measurement, step: Sequence[Measurement]) -> bool:
+def _is_harmless(tensor: Measurement, results: set[tuple[str, bool]]) -> bool:
     """Whether a tensor is far off though all that the step has computed from it is right.
 
-    It is then cut in a way that is not known, or scaled on purpose.
+    It is then cut in a way that is not known, or scaled on purpose. `results` has the phase of
+    each of the step's results, and whether that result is wrong.
     """
     if not tensor.is_wrong or tensor.phase not in (INPUT, FORWARD, BACKWARD) or tensor.is_data:
         return False
     if tensor.error < _UNKNOWN_LAYOUT_ERROR or _is_result(tensor):
         return False
     phases = (GRADIENT, UPDATE) if tensor.phase == BACKWARD else (FORWARD, LOSS, GRADIENT, UPDATE)
-    results = [each for each in step if each.phase in phases and _is_result(each)]
-    return bool(results) and not any(each.is_wrong for each in results)
+    return {is_wrong for phase, is_wrong in results if phase in phases} == {False}
 
 
 def _is_result(tensor: Measurement) -> bool:

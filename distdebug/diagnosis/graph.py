@@ -21,6 +21,8 @@ _FAMILIES = (
     "reduce",
 )
 _ROOTED = ("broadcast", "gather", "scatter", "reduce")
+# The families of collectives to which every rank gives a tensor of the same size.
+SAME_SIZE = ("allreduce", "broadcast", "reduce")
 
 
 class Needs(NamedTuple):

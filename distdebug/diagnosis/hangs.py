@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distdebug.diagnosis import causes, graph
+from distdebug.diagnosis.graph import SAME_SIZE
 from distdebug.diagnosis.mismatch import minority
 from distdebug.model.hang_evidence import (
     COLLECTIVE,
@@ -38,7 +39,6 @@ SUSPENDED, UNRESPONSIVE, LOST = "stopped", "unresponsive", "lost"
 STALL = "stall"  # a verdict: no rank waits for another, and none makes progress
 
 HANGS = (STRAGGLER, DEADLOCK, UNKNOWN, STALL)
-_SAME_SIZE = ("allreduce", "broadcast", "reduce")
 
 
 @dataclass(frozen=True)
@@ -288,7 +288,7 @@ def _pairing_key(record: Record) -> tuple[str, int | None]:
 def _size(record: Record) -> Hashable:
     """Return the element count and dtype if all ranks must agree on them, and otherwise None."""
     if (
-        graph.family(record) not in _SAME_SIZE
+        graph.family(record) not in SAME_SIZE
         or not record.shapes
         or record.name != record.operation
     ):

@@ -13,12 +13,11 @@ from collections import Counter
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from distdebug.diagnosis.graph import can_end_early, family_of
+from distdebug.diagnosis.graph import SAME_SIZE, can_end_early, family_of
 from distdebug.model.history import BACKWARD, RECV, SEND, Call, History, Site
 from distdebug.model.ranks import MAX_RANKS, group_ranks, parse_ranks
 
 SIZES, THREADS, EXTRA, LEFT_OUT, OTHER = "sizes", "threads", "extra", "left out", "other"
-_SAME_SIZE = ("allreduce", "broadcast", "reduce")
 
 
 class Made(NamedTuple):
@@ -31,7 +30,7 @@ class Made(NamedTuple):
     def size(self) -> object:
         """What all ranks' tensors must agree on, or None if they need not or it is unknown."""
         has_size = self.call.dtype and (
-            family_of(self.site.operation) in _SAME_SIZE or self.site.is_fsdp
+            family_of(self.site.operation) in SAME_SIZE or self.site.is_fsdp
         )
         return (math.prod(self.call.shape), self.call.dtype) if has_size else None
 
@@ -93,7 +92,7 @@ class _Aligner:
             calls = numbered[number]
             if number <= last_in_step:
                 continue
-            parting = self._difference(calls, usual_pairs, numbered, numbers[:position], number)
+            parting = self._difference(calls, usual_pairs, numbered, numbers[:position])
             absent = [
                 r
                 for r in members
@@ -127,14 +126,13 @@ class _Aligner:
         usual_pairs: Set[frozenset[Site]],
         numbered: Mapping[int, Mapping[int, Made]],
         before: list[int],
-        number: int,
     ) -> Parting | None:
         sides = sorted(group_ranks({r: m.site for r, m in calls.items()}).values(), key=len)
         others = sides[-1]
         if frozenset(made.site for made in calls.values()) not in usual_pairs:
             for odd in sides[:-1]:
                 if not self._is_healthy_pair(calls, odd, others, usual_pairs, numbered):
-                    return self._blame(calls, odd, others, numbered, before, number)
+                    return self._blame(calls, odd, others, numbered, before)
         sized = {rank: made.size for rank, made in calls.items() if made.size}
         if len(by_size := sorted(group_ranks(sized).values(), key=len)) > 1:
             odd, others = by_size[0], by_size[-1]
@@ -178,7 +176,6 @@ class _Aligner:
         others: list[int],
         numbered: Mapping[int, Mapping[int, Made]],
         before: list[int],
-        number: int,
     ) -> Parting:
         """Decide which side has strayed, and whether it has added a call or left one out."""
         is_sure = len(odd) < len(others)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distdebug.model.ranks import group_ranks
+from distdebug.model.ranks import group_ranks, sides_by
 from distdebug.model.replicas import NOT_COMPARED, Checksums, Parameter, Start
 
 WEIGHT, GRADIENT, SETTING = "weight", "gradient", "setting"
@@ -57,9 +57,9 @@ class Replicas:
             sums = {rank: reports[rank].weights[index] for rank, index in indexes.items()}
             described = {rank: starts[rank].parameters[index] for rank, index in indexes.items()}
             for holders, ranks in group_ranks({r: p.holders for r, p in described.items()}).items():
-                if holders and len(sides := _sides(ranks, sums.get)) > 1:
+                if holders and len(sides := sides_by(ranks, sums.get)) > 1:
                     differences.append(Difference(path, WEIGHT, sides))
-            equal = _sides(indexes, sums.get)
+            equal = sides_by(indexes, sums.get)
             if len(equal) > 1 and not described[equal[0][0]].holders:
                 self.shards.append(path)
             classes += [(described[ranks[0]], ranks, indexes, sums[ranks[0]]) for ranks in equal]
@@ -87,7 +87,7 @@ class Replicas:
             kept.append(copies)
             for what, sums in ((WEIGHT, weights), (GRADIENT, gradients)):
                 if len(set(sums.values())) > 1:
-                    sides = _sides(sums, sums.get)
+                    sides = sides_by(sums, sums.get)
                     differences.append(Difference(copies.path, what, sides, copies.is_marked))
         self._copies = kept
         if self._may_reduce and not any(each.what == WEIGHT for each in differences):
@@ -115,7 +115,7 @@ class Replicas:
             settings = {rank: reports[rank].settings for rank in ranks if rank in reports}
             for name in dict.fromkeys(name for own in settings.values() for name in own):
                 values = {rank: own.get(name) for rank, own in settings.items()}
-                if len(sides := _sides(values, values.get)) > 1:
+                if len(sides := sides_by(values, values.get)) > 1:
                     differences.append(Difference(name, SETTING, sides))
         return differences
 
@@ -142,14 +142,9 @@ def _decided(
 ) -> list[_Copies]:
     """The ranks that still agree once the parameter has first changed hold replicas."""
     found = []
-    for ranks in _sides(weights, lambda rank: (weights[rank], gradients.get(rank))):
+    for ranks in sides_by(weights, lambda rank: (weights[rank], gradients.get(rank))):
         undecided = copies.undecided if weights[ranks[0]] == copies.undecided else None
         if len(ranks) > 1:
             indexes = {rank: copies.indexes[rank] for rank in ranks}
             found.append(_Copies(copies.path, indexes, copies.is_marked, undecided))
     return found
-
-
-def _sides(ranks: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
-    groups = group_ranks({rank: key(rank) for rank in sorted(ranks)})
-    return sorted(groups.values(), key=len, reverse=True)

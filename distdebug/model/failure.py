@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from typing import NamedTuple
 
 # What gloo, the store and NCCL say when the other side has gone.
@@ -38,3 +39,7 @@ class Crash(NamedTuple):
 
 def is_lost_peer(type_name: str, text: str) -> bool:
     return bool(_TORCH_ERROR.match(type_name) and _LOST_PEER.search(text[:4096]))
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

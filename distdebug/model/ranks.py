@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from distdebug.model.errors import UsageError
@@ -60,3 +60,9 @@ def name_ranks(ranks: Iterable[int], singular: str = "", plural: str = "") -> st
     unique = set(ranks)
     noun, verb = ("rank", singular) if len(unique) == 1 else ("ranks", plural or singular)
     return f"{noun} {format_ranks(unique)} {verb}".rstrip()
+
+
+def sides_by(ranks: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    """Group the ranks by `key`, with the largest group first."""
+    groups = group_ranks({rank: key(rank) for rank in sorted(ranks)})
+    return sorted(groups.values(), key=len, reverse=True)

@@ -63,6 +63,10 @@ class JobSpec:
     role: str = "default"
     command: tuple[str, ...] = ()  # under `exec`, in place of the script and its arguments
 
+    def marker(self, number: int) -> str:
+        """The id that marks the processes of the job's run with this number."""
+        return f"{self.run_id}.{number}" if number > 1 else self.run_id
+
 
 @dataclass(frozen=True)
 class Serving:

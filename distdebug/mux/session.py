@@ -11,7 +11,7 @@ import functools
 from collections.abc import Awaitable, Callable, Set
 from typing import Protocol
 
-from distdebug.aio import Tasks, reporting_bugs
+from distdebug.aio import INTERNAL_ERROR, Tasks, reporting_bugs
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.decoding import Malformed
@@ -45,7 +45,6 @@ from distdebug.mux.target.threads import Threads
 
 _FAREWELL_SECONDS = 1.0
 _SKIPPED_LIBRARY = "Frame skipped from debugging"  # debugpy goes on with advice about launch.json
-_INTERNAL_ERROR = "distdebug: internal error; the job's own output says how to report it"
 
 
 class DebuggedJob(run_control.Watched, Protocol):
@@ -347,7 +346,7 @@ class Session:
 
     async def _answer(self, request: Json, arguments: Json) -> None:
         command, refuse = request["command"], functools.partial(self._editor.refuse, request)
-        with reporting_bugs(f"answering {command}", then=lambda: refuse(_INTERNAL_ERROR)):
+        with reporting_bugs(f"answering {command}", then=lambda: refuse(INTERNAL_ERROR)):
             try:
                 await self._carry_out(command, request, requests.checked(command, arguments))
             except Refusal as error:

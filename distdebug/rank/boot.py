@@ -1,4 +1,4 @@
-"""A rank's entry point: (SCRIPT | -m MODULE | -c CODE) [ARGS]...`.
+"""A rank's entry point: `python boot.py (SCRIPT | -m MODULE | -c CODE) [ARGS]...`.
 
 This file is run by path and loads distdebug by path. So it works in an interpreter that lacks
 distdebug, and exposes none of the launcher's other packages to that interpreter.

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from distdebug.diagnosis import waits
-from distdebug.model.failure import Crash
+from distdebug.model.failure import Crash, signal_name
 from distdebug.model.ranks import group_ranks, name_ranks
 from distdebug.model.snapshot import Operation, Snapshot
 
@@ -43,7 +43,7 @@ class Ending:
         if self.crash and (self.raised or self.code < 0 or self.crash.is_workers_death):
             return self.crash.summary
         if self.code < 0:
-            return _signal_name(-self.code)
+            return signal_name(-self.code)
         return f"exited with code {self.code}"
 
 
@@ -168,10 +168,3 @@ def _blame(first: Ending, others: Sequence[Ending], secondary: Sequence[Ending])
         -first.code if first.code < 0 else None,
         tuple(notes),
     )
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from distdebug.diagnosis import first_difference
+from distdebug.diagnosis import diff_text, first_difference
 from distdebug.diagnosis.first_difference import DIFFERS, NOT_COMPARABLE, SAME, judge
 from distdebug.model.measurements import Measurement, Summary, Tolerance
 
@@ -117,3 +117,12 @@ def test_noise_and_a_steps_drift_raise_it():
     tolerance = Tolerance(FP32, False, False)
     tolerance.note_step(1e-4)
     assert passes(tolerance, 1e-3) == [True]
+
+
+@pytest.mark.parametrize(
+    ("factor", "advice"),
+    [(4, "a mean"), (0.5, "a mean"), (0.995, "clipping"), (0.003, "clipping"), (0, "clipping")],
+)
+def test_only_a_whole_factor_suggests_a_sum_for_a_mean(factor, advice):
+    scaled = tensor("gradient", "up.weight", 0.1, factor=factor, ranks=(0, 1))
+    assert advice in diff_text._what_is_wrong(scaled, "Its gradient", 2)

@@ -94,6 +94,15 @@ def test_the_history_is_bounded_and_shown_in_status_and_at_the_prompt(gloo, laun
     assert job.wait() == 143
 
 
+def test_a_new_default_group_begins_a_new_series(gloo, run):
+    script = gloo("""
+        from distdebug.rank.status import history_log
+        dist.destroy_process_group(dist.group.WORLD)
+        print("generation", history_log.generation)
+    """)
+    assert "generation 1" in run("-n", 1, script).out
+
+
 @ON_A_GPU
 @STAND_IN_ONLY  # real NCCL may abort the operations as the process exits
 def test_a_script_that_ends_with_unmatched_gpu_operations_is_not_left_in_silence(distributed, run):

@@ -49,3 +49,13 @@ CASES = """
 
 def test_which_layouts_fit(write, run):
     assert run("-n", 1, write(CASES)).out == "[rank 0] []\n[rank 0] []\n"
+
+
+def test_the_sketch_of_an_empty_shard_can_be_read(write, run):
+    script = write("""
+        import torch
+        from distdebug.rank.recording import sketches
+        sketch = sketches.of_tensor(torch.ones(0, 5))
+        print([sketches.sums_along(sketch, (0, 5), dim).tolist() for dim in (0, 1)])
+    """)
+    assert "[[0.0], [0.0]]" in run("-n", 1, script).out

@@ -91,11 +91,19 @@ def test_a_broken_launch_json_is_left_and_the_entries_are_printed(init, write):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["vscode -n 0", "vscode -n 2 --debug-rank 2", "pycharm missing.py", "pycharm -m", "emacs", ""],
+    [
+        *("vscode -n 0", "vscode -n 2 --debug-rank 2", "vscode --record-steps 3"),
+        *("pycharm missing.py", "pycharm -m", "emacs", ""),
+    ],
 )
 def test_wrong_use_writes_nothing(init, tmp_path, arguments):
     assert len(init(*arguments.split(), code=2).err.splitlines()) == 1
     assert not list(tmp_path.glob(".*"))
+
+
+def test_the_shells_variables_are_neither_stored_nor_refused(init, tmp_path):
+    init("vscode", "-n", 2, env={"DISTDEBUG_TERMINAL": "1", "DISTDEBUG_DEBUG_RANK": "3"})
+    assert "TERMINAL" not in (tmp_path / ".vscode/launch.json").read_text()
 
 
 def test_pycharm_arguments_survive_and_the_module_comes_from_idea(init, write, tmp_path):

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from harness import Script
+from harness import Script, wait_until
 from harness.pycharm import (
     BREAKPOINT,
     EXCEPTION,
@@ -117,6 +117,23 @@ def test_every_kind_of_step_moves_all_ranks(plain, pycharm):
     assert sorted(line.split()[-1] for line in job.out.splitlines()) == ["103", "3"]
 
 
+def test_the_console_can_be_interrupted(plain, pycharm, tmp_path):
+    script = plain("""
+        def spin():
+            open("began", "w").close()
+            while True:
+                pass
+        print("done")  # @look
+    """)
+    ide, _ = pycharm(script, "look", options=["--debug-rank", 0])
+    stop = ide.next_stop()
+    stop.thread.process.send(121, stop.thread.id, stop.frame, "FRAME", "spin()")
+    wait_until((tmp_path / "began").exists, "the statement to begin")
+    stop.thread.process.send(212)
+    ide.wait_for(lambda: ide.console.endswith("interrupted\n"), "the statement to end")
+    assert stop.evaluate("1 + 1") == "2"
+
+
 def test_variables_watches_and_the_console(plain, pycharm):
     script = plain("""
         import types
@@ -168,7 +185,7 @@ def test_variables_watches_and_the_console(plain, pycharm):
 def test_sharded_tensors_can_be_viewed_gathered_and_drawn(gloo, pycharm):
     script = gloo("""
         from torch.distributed._functional_collectives import all_reduce
-        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
         whole = torch.arange(8.0).reshape(4, 2)
         parts = {"w": distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)])}
         layer = torch.nn.Linear(2, 1)

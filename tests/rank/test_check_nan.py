@@ -76,7 +76,8 @@ def case(backend, name, in_ci, *words):
 
 
 def said(job):
-    return re.findall(r"^distdebug: +(.*)", job.err, re.MULTILINE)
+    lines = re.findall(r"^distdebug: +(.*)", job.err, re.MULTILINE)
+    return [line for line in lines if "too old for reduce ops" not in line]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +160,22 @@ def test_an_editors_console_has_restart_origin(launch, connect):
     assert editor.evaluate(1, "mask.isinf().all().item()") == "True"
     editor.request("terminate")
     assert job.wait() == 143
+
+
+def test_a_saved_fix_ends_the_stops_at_the_origin(gloo, debug):
+    script = gloo("""
+        model = torch.nn.Linear(2, 2)
+        model(torch.zeros(2) / 0)  # @origin
+    """)
+    job, editor = debug(script, n=1, options=["--watch", "--check-nan"])
+    editor.stop(0)
+    editor.forget_stops()
+    editor.evaluate(0, "restart origin")
+    job.expect("the origin is the call")
+    editor.stop(0)
+    script.path.write_text(script.path.read_text().replace("/ 0", "/ 1"))
+    job.expect("the run succeeded")
+    assert job.err.count("the origin is the call") == 1
 
 
 def test_a_forward_with_no_backward_is_reported_at_the_end(gloo, at_prompt):

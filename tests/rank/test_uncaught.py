@@ -28,6 +28,11 @@ PLAIN = "train()"
         ("except ValueError:\n  look()\n  if look: return\n  raise", PLAIN, True),
         ("finally: look()", "try: train()\nexcept: pass", True),
         ("finally: look()", "RETRY = (ValueError,)\ntry: train()\nexcept RETRY: pass", True),
+        ("finally: look()", "match 1:\n case 1:\n  try: train()\n  except ValueError: pass", True),
+        pytest.param(
+            *("finally: look()", "try: train()\nexcept* ValueError: pass", True),
+            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="has no except*"),
+        ),
         ("finally: look()", "with contextlib.suppress(ValueError):\n  train()", True),
     ],
 )

@@ -225,3 +225,19 @@ def test_counting_changes_neither_what_is_compiled_nor_what_is_scripted(gloo, ru
     assert under_python.wait() == 0 and under_python.out.startswith("[")
     assert f"[rank 0] {under_python.out}" in job.out
     assert "distdebug: warning" not in job.err
+
+
+def test_a_breakpoint_takes_the_class_name_that_stops_show(write, run, typed):
+    script = write("""
+        import torch
+        class FSDPNet(torch.nn.Sequential):  # as fully_shard renames a class
+            pass
+        class Layer(torch.nn.Module):
+            def forward(self, x):
+                return x  # @forward
+        model = FSDPNet(Layer(), Layer())
+        model(1)  # @call
+    """)
+    keys = typed(f"b {script.line('call')}", "c", "b Net.1", "c", "c")
+    job = run("-n", 1, "--terminal", script, stdin=keys)
+    assert f"stopped at {script.place('forward')} in forward (breakpoint 2) [1, " in job.out

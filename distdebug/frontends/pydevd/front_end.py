@@ -9,7 +9,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from distdebug.aio import Tasks, first_of, reporting_bugs
+from distdebug.aio import INTERNAL_ERROR, Tasks, first_of, reporting_bugs
 from distdebug.dap.channel import Channel
 from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import FramingError, Json
@@ -24,7 +24,6 @@ from distdebug.model.decoding import Malformed
 
 # At Stop, PyCharm closes the connection, then signals the job, and kills it after this long.
 _STOP_SECONDS = 1.0
-_INTERNAL_ERROR = "distdebug: internal error; the job's own output says how to report it"
 
 
 async def run(
@@ -140,7 +139,7 @@ class FrontEnd:
         def refuse(reason: str) -> None:
             self._send(commands.Line(replies.ERROR, line.seq, reason))
 
-        with reporting_bugs(f"answering command {line.id}", then=lambda: refuse(_INTERNAL_ERROR)):
+        with reporting_bugs(f"answering command {line.id}", then=lambda: refuse(INTERNAL_ERROR)):
             try:
                 command = commands.parse(line)
                 if (payload := await self.handlers[type(command)](command)) is not None:
@@ -190,5 +189,4 @@ class FrontEnd:
         await self._session.call("distdebugSettings", showReturnValue=command.is_on)
 
     async def _interrupt_console(self, command: commands.InterruptConsole) -> None:
-        text = "distdebug: an expression cannot be interrupted; its result is shown when it ends\n"
-        self.send([replies.console(text, is_error=True)])
+        self._session.tell("distdebugInterrupt")

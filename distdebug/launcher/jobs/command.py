@@ -77,7 +77,7 @@ class CommandJob(LocalJob):
     def _start(self) -> None:
         spec, folder, prompt = self._spec, str(self._folder), self._debugging.prompt_host
         number = next(self._numbers)
-        marker = f"{spec.run_id}.{number}" if number > 1 else spec.run_id
+        marker = spec.marker(number)
         self._guardian = guardian = Processes(marker)
         self._guardians.append(guardian)
         self._exit_code: asyncio.Future[int] = asyncio.Future()

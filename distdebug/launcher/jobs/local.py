@@ -83,8 +83,9 @@ class LocalJob(Job):
         return self._spec.watch or self._reruns.wanted.is_set()
 
     async def _wait_for_another_run(self, exit_code: int) -> None:
+        if self._reruns.was_saved or not self._reruns.wanted.is_set():
+            self._origins = {}  # an edit may have mended or moved them
         if not self._reruns.wanted.is_set():
-            self._origins = {}
             self._reruns.wait_for_change(exit_code)
             await first_of(self._reruns.wanted.wait(), self._interrupted.wait())
         elif exit_code:  # the failure was printed after the line that announced the rerun

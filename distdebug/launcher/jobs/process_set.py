@@ -33,7 +33,7 @@ class ProcessSet:
         self.problem: NeedsColdStart | None = None  # why the spares cannot be used
         self._backlog: list[tuple[Process, Message, Reply]] = []
         # Each set has its own marker, so that a search for its processes finds no other set's.
-        marker = f"{spec.run_id}.{number}" if number > 1 else spec.run_id
+        marker = spec.marker(number)
         plans = plan_ranks(spec, master_port, folder, os.environ)
         for plan in plans:
             plan.env[MARKER] = marker

@@ -23,6 +23,7 @@ class Reruns:
         self, spec: JobSpec, reporter: Reporter, debugging: Debugging, end_run: Callable[[], None]
     ) -> None:
         self.wanted = asyncio.Event()
+        self.was_saved = False  # since the current run began
         self._spec = spec
         self._reporter = reporter
         self._debugging = debugging
@@ -67,9 +68,11 @@ class Reruns:
     def begin_run(self) -> str | None:
         """Accept the sources as they are now. Returns one whose edit makes preloading stale."""
         self._is_idle = False
+        self.was_saved = False
         self.wanted.clear()
         return self._sources.take_changes()
 
     async def _watch_sources(self) -> None:
         async for file in self._sources.saves():
+            self.was_saved = True
             self.want(f"{os.path.basename(file)} was saved; running again")

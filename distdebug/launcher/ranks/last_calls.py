@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from distdebug.diagnosis.last_calls import Counts, is_unfinished
 from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model import last_calls
-from distdebug.model.counters import has_matched
 from distdebug.model.hang_evidence import HangEvidence
 from distdebug.model.last_calls import LastCalls
 from distdebug.model.messages.from_rank import LAST_CALLS
@@ -65,13 +64,12 @@ def left_unmatched(table: ProcessTable) -> dict[int, Snapshot]:
 
     The host did not wait for that operation, but CUDA does, and so the process cannot exit.
     """
-    final = {p.rank: read(p).issued for p in table if p.ending and p.ending.exited}
+    final = {p.rank: Counts(read(p).issued, True) for p in table if p.ending and p.ending.exited}
     found = {}
     for process in (p for p in table if p.ending and not p.ending.exited):
         for record in reversed(read(process).awaited):
             call = record.as_operation()
-            theirs = (final[peer] for peer in call.peers or () if peer in final)
-            if any(has_matched(call.counter, call.number, each, True) is False for each in theirs):
+            if is_unfinished(call, process.rank, final):
                 stack = tuple(filter(None, [record.started_at]))
                 found[process.rank] = Snapshot(stack, blocked_in=call)
     return found

@@ -42,8 +42,8 @@ def _destroy(call: PatchedCall) -> Around:
 
 def _groups_ended_by(chosen: Any) -> list[Any]:
     """The groups with a GPU backend that `destroy_process_group(chosen)` destroys."""
-    default, known = groups.world().default_pg, list(groups.by_name().values())
-    ending = known if chosen is None or chosen is default else [g for g in known if g is chosen]
+    known = list(groups.by_name().values())
+    ending = known if groups.means_all(chosen) else [g for g in known if g is chosen]
     return [group for group in ending if groups.gpu_backend(group) is not None]
 
 

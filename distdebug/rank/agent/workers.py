@@ -88,4 +88,4 @@ def _handle(message: Message, reply: Reply) -> None:
 def _stop_at_error(_: PatchedCall) -> None:
     """torch has caught a worker's exception, and is about to send its text to the rank."""
     if isinstance(error := sys.exc_info()[1], Exception):
-        stops.after_failure_in_worker(error, crashes.describe(error))
+        stops.at_failure(error, crashes.describe(error))

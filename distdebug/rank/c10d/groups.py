@@ -135,3 +135,8 @@ def _backends(group: Any) -> list[Any]:
 
 def world() -> Any:
     return loaded_torch().distributed.distributed_c10d._world
+
+
+def means_all(chosen: Any) -> bool:
+    """Whether destroy_process_group, given this argument, destroys every group."""
+    return chosen is None or chosen is world().default_pg

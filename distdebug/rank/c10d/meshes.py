@@ -36,7 +36,7 @@ def follow(torch: Any) -> None:
             _meshes[names] = _dimensions_of(mesh)
 
     def note_end(call: PatchedCall) -> None:
-        if call["group"] is None:
+        if groups.means_all(call["group"]):
             _meshes.clear()
 
     observe(torch.distributed.device_mesh.DeviceMesh, "__init__", note_mesh)

@@ -15,7 +15,7 @@ from typing import Any
 from distdebug.rank.checks import nan_flow
 from distdebug.rank.checks.nan_flow import Memory, Region
 from distdebug.rank.core.patching import loaded_torch, weak_table
-from distdebug.rank.tensors import readiness
+from distdebug.rank.tensors import on_host, readiness
 
 Extremes = tuple[Any, Any]  # a minimum and a maximum, as floats or as tensors on a GPU
 FINITE: Extremes = (0.0, 0.0)
@@ -49,10 +49,7 @@ def region_of(tensor: Any) -> Region | None:
         return None
     if tensor._is_zerotensor():  # forward-mode AD has these, which have no memory
         return None
-    extent = count
-    if not tensor.is_contiguous():
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        extent = 1 + sum((size - 1) * stride for size, stride in steps)
+    extent = count if tensor.is_contiguous() else on_host.span_of(tensor)
     storage, width = tensor.untyped_storage(), tensor.element_size()
     start = tensor.storage_offset() * width
     if start + extent * width > storage.nbytes():  # FSDP has freed the storage

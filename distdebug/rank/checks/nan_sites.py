@@ -120,8 +120,7 @@ def _callers() -> tuple[FrameType | None, FrameType | None, FrameType | None]:
 
 @functools.lru_cache(maxsize=4096)
 def _is_other_library(file: str) -> bool:
-    is_torchs = file.startswith(loaded_torch().__path__[0] + "/")
-    return "-packages" in file and not (is_torchs or frames.is_ours(file))
+    return "-packages" in file and not (frames.is_torchs(file) or frames.is_ours(file))
 
 
 def _forward_site(has_begun_here: bool) -> Site | None:

@@ -74,7 +74,7 @@ def at_end() -> None:
 def _note_forward(call: PatchedCall) -> None:
     if loaded_torch().is_grad_enabled():
         ddp = call.args[0]
-        _forwards[ddp] = (_forwards.get(ddp, (0,))[0] + 1, ddp.require_backward_grad_sync)
+        _forwards[ddp] = (_forwards_of(ddp)[0] + 1, ddp.require_backward_grad_sync)
 
 
 def _leave_join(_: PatchedCall) -> None:

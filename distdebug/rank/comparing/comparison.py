@@ -22,6 +22,7 @@ from distdebug.rank.comparing.fitting import Fit, Rules
 from distdebug.rank.comparing.pairing import Key
 from distdebug.rank.comparing.recordings import Recordings
 from distdebug.rank.comparing.updates import Updates
+from distdebug.rank.recording import layouts
 
 _MAX_SEARCHES_AFTER_ERRORS = 8
 _SUM_FACTOR_ERROR = 0.05
@@ -103,7 +104,7 @@ class Comparison:
         sides = (self._both.reference, self._both.job)
         calls = (len({entry.call for _, entry in side.grouped[key]}) for side in sides)
         multiple = math.prod((*self._both.sizes, *calls))
-        divisors = [each for each in range(1, multiple + 1) if multiple % each == 0]
+        divisors = layouts.divisors(multiple)
         ratios = {a / b for a in divisors for b in divisors}
 
         def nearest(best: float) -> float:

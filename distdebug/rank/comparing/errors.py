@@ -10,6 +10,7 @@ from distdebug.model.measurements import WORST_ERROR
 from distdebug.rank.core.patching import loaded_torch
 from distdebug.rank.recording import sketches
 from distdebug.rank.recording.layouts import Pair
+from distdebug.rank.recording.sketches import widened
 
 FactorFor = Callable[[float], float]  # turns the factor that would fit best into an allowed one
 
@@ -65,11 +66,6 @@ def as_clipped(best: float) -> float:
 def _dot(first: Any, second: Any) -> float:
     """Without masks and NaN. A sum is computed in pairs, and so is more exact than a norm."""
     return float((first * second).nan_to_num_(0, 0, 0).sum())
-
-
-def widened(tensor: Any) -> Any:
-    """In float32 at least."""
-    return tensor.to(loaded_torch().promote_types(tensor.dtype, loaded_torch().float32))
 
 
 def norm(tensor: Any) -> float:

@@ -12,6 +12,7 @@ from distdebug.rank.core.patching import loaded_torch
 from distdebug.rank.recording import layouts
 from distdebug.rank.recording.layouts import Layout, Pair
 from distdebug.rank.recording.reading import Piece
+from distdebug.rank.recording.sketches import widened
 
 _REMEMBERED = 4  # layouts for each shape
 _UNKNOWN_LAYOUT_ERROR = 0.25
@@ -141,5 +142,5 @@ def _wholes(reference: Sequence[Piece], job: Sequence[Piece]) -> list[Any]:
         if len({(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}) == 1:
             found.append(torch.cat(parts, dim))
     if len({part.shape for part in parts}) == 1 and (first.is_floating_point() or len(parts) == 1):
-        found.append(sum(part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts))
+        found.append(sum(map(widened, parts)))
     return found

@@ -18,6 +18,7 @@ from distdebug.rank.comparing.fitting import Fit, Rules
 from distdebug.rank.comparing.pairing import Key
 from distdebug.rank.comparing.recordings import Recordings
 from distdebug.rank.recording.reading import Piece
+from distdebug.rank.recording.sketches import widened
 
 _SIZE_TOLERANCE = 0.25  # for one parameter
 _MEDIAN_SIZE_TOLERANCE = 0.01  # over all parameters, in float32
@@ -107,6 +108,6 @@ def _changes(before: Sequence[Piece], after: Sequence[Piece]) -> list[Piece]:
     found = []
     for old, new in zip(before, after, strict=True):
         if (key := (id(old.tensor), id(new.tensor))) not in made:
-            made[key] = errors.widened(new.tensor) - errors.widened(old.tensor)
+            made[key] = widened(new.tensor) - widened(old.tensor)
         found.append(new._replace(tensor=made[key]))
     return found

@@ -63,13 +63,11 @@ def after_failure(error: BaseException, crash: Crash | None) -> None:
             debugger.stop_at_error(error, always=False)
     elif crash.lost_peer:
         channel.ask(Parked())  # wait silently while the user debugs the rank that failed first
-    elif (place := crashes.raised_at(error)) and _wait_for_editor(
-        f"raised {crash.summary} at {place}", failure=True
-    ):
-        debugger.stop_at_error(error, always=True)
+    else:
+        at_failure(error, crash)
 
 
-def after_failure_in_worker(error: Exception, crash: Crash) -> None:
+def at_failure(error: Exception, crash: Crash) -> None:
     place = crashes.raised_at(error)
     if place and _wait_for_editor(f"raised {crash.summary} at {place}", failure=True):
         debugger.stop_at_error(error, always=True)

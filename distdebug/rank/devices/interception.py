@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from distdebug.rank.core import backward
 from distdebug.rank.core.patching import (
     Function,
     assign,
@@ -51,7 +52,7 @@ def intercept(torch: Any, handler: Handler) -> None:
     default_device = importlib.import_module("torch.utils._device")
     replace(default_device.DeviceContext, "__torch_function__", with_default_device)
     # torch turns a mode off while it handles a call such as backward(), so turn ours on again.
-    replace(torch.autograd, "_engine_run_backward", inside_mode)
+    replace(torch.autograd, backward.ENGINE, inside_mode)
     replace(threading.Thread, "_bootstrap_inner", entered_thread)
     ours.__enter__()
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from distdebug.model.calls import Call
+from distdebug.model.calls import NEW_GROUP, Call
 from distdebug.rank.c10d import groups, nccl_calls
 from distdebug.rank.core import identity
 from distdebug.rank.core.patching import Function, PatchedCall, Refusal, loaded_torch, observe
@@ -81,7 +81,7 @@ def _wait(evaluation: Evaluation, awaited: Any) -> None:
 
 
 def _new_group(evaluation: Evaluation, *_: object) -> None:
-    refusals.permit(evaluation, Call("new_group", "new_group", tuple(range(identity.world_size()))))
+    refusals.permit(evaluation, Call(NEW_GROUP, NEW_GROUP, tuple(range(identity.world_size()))))
 
 
 def _unshard(evaluation: Evaluation, module: Any) -> None:

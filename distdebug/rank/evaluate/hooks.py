@@ -63,10 +63,13 @@ class Hooks:
                 return nodes.Text("interrupted")
             except SystemExit:  # the debugger would never answer the request
                 return nodes.Text("an expression cannot end a rank; stop the job, or detach")
+        is_error = type(result).__name__ == "ExceptionOnEvaluate"  # pydevd has caught it
+        if is_error and isinstance(result.result, interrupts.Interrupted):
+            return nodes.Text("interrupted")
         note = evaluation.note or (
             _ASKS_FOR_LOCAL.search(evaluation.source) and "this rank's local part"
         )
-        if not note or type(result).__name__ == "ExceptionOnEvaluate" or _shows_sharding(result):
+        if not note or is_error or _shows_sharding(result):
             return result
         if result is None:  # a statement, or print()
             print(f"({note})")

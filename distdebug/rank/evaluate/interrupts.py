@@ -1,4 +1,4 @@
-"""Lets Ctrl-C at the prompt interrupt the statement that a stopped thread is running."""
+"""Lets Ctrl-C interrupt the statement that a stopped thread is running."""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ def _value_of(text: str, frame: FrameType, running: list[Any]) -> Any:
     if paths.is_module(variable):
         return _follow([(variable, 1)], parts)
     models = paths.models(running)
-    named = [(m, 1) for m in models if [type(paths.unwrapped(m)).__name__] == parts[:1]]
+    named = [(m, 1) for m in models if [paths.class_name(m)] == parts[:1]]
     if not (models and parts):
         raise UsageError(
             f"there is no function {text} yet, and no model has been built; "
@@ -92,7 +92,7 @@ def _follow(starts: list[tuple[Any, int]], parts: list[str]) -> Any:
             return module
         ends.append((module, depth))
     module, depth = max(ends, key=lambda end: end[1])
-    holder = ".".join(parts[:depth]) or type(paths.unwrapped(module)).__name__
+    holder = ".".join(parts[:depth]) or paths.class_name(module)
     missing = ".".join(parts[: depth + 1])
     missing = f"module {missing}" if depth else f"function {missing}, and no such module"
     raise UsageError(f"there is no {missing}; {holder} holds {_inside(module)}")

@@ -108,10 +108,14 @@ def models(running: Sequence[Any] = ()) -> list[Any]:
     return sorted((m for m in found.values() if id(m) not in held), key=preference, reverse=True)
 
 
-def names(running: Sequence[Any] = ()) -> Iterator[tuple[Any, Name]]:
+def class_name(model: Any) -> str:
+    return type(unwrapped(model)).__name__.removeprefix("FSDP")  # fully_shard renames a class
+
+
+def names(running: Sequence[Any]) -> Iterator[tuple[Any, Name]]:
     """Every module with its name. A module of several models comes once for each."""
     for model in models(running):
-        kind = type(unwrapped(model)).__name__.removeprefix("FSDP")  # fully_shard renames a class
+        kind = class_name(model)
         yield from ((module, Name(kind, path)) for path, module in walk(model))
 
 

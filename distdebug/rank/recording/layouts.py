@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from distdebug.rank.core.patching import loaded_torch
 from distdebug.rank.recording.reading import Piece
-from distdebug.rank.recording.sketches import MASK_SIZE
+from distdebug.rank.recording.sketches import MASK_SIZE, widened
 
 # How one dimension is cut. In PLAIN each rank has one block, which may be uneven or padded.
 PLAIN = "plain"
@@ -195,15 +195,14 @@ class _Sample:
 
 def _finite(values: Any) -> Any:
     """Without NaN and masks, which would hide all other values."""
-    values = values.float() if values.dtype != loaded_torch().float64 else values
+    values = widened(values)
     return values.where(values.abs() < MASK_SIZE, 0)
 
 
 def _sum(terms: list[Any]) -> Any:
     if len(terms) == 1:
         return terms[0]
-    wide = loaded_torch().promote_types(terms[0].dtype, loaded_torch().float32)
-    return sum(terms[1:], terms[0].to(wide))
+    return sum(terms[1:], widened(terms[0]))
 
 
 def _terms(summed: Sequence[Axis], piece: int) -> list[int]:
@@ -219,8 +218,8 @@ def _axes(pieces: Sequence[Piece]) -> list[Axis]:
     calls = len(pieces) // ranks
     found = [
         Axis(stride * calls, size)
-        for size in _divisors(ranks)[1:]
-        for stride in _divisors(ranks // size)
+        for size in divisors(ranks)[1:]
+        for stride in divisors(ranks // size)
     ]
     return [*found, Axis(1, calls)] if calls > 1 else found
 
@@ -243,7 +242,7 @@ def _are_alike(summed: Sequence[Axis], pieces: Sequence[Piece]) -> bool:
     )
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
 
@@ -270,13 +269,13 @@ def _cuts(
     if not (is_even and own):
         return
     for axis in (axis for axis in axes if axis.size * own == whole):
-        yield from ((Cut(axis, FUSED, parts),) for parts in _divisors(own)[1:])
+        yield from ((Cut(axis, FUSED, parts),) for parts in divisors(own)[1:])
         yield from [(Cut(axis, ZIGZAG),)] if own % 2 == 0 else []
         groups = (each for each in range(1, own // 3) if (own - 2 * each) % each == 0)
         yield from ((Cut(axis, GROUPED, each),) for each in groups)
     for two in _pairs_of(axes):
         for outer, inner in (two, two[::-1]) if two[0].size * two[1].size * own == whole else ():
-            for first, second in itertools.product((1, own * inner.size), _divisors(own)):
+            for first, second in itertools.product((1, own * inner.size), divisors(own)):
                 yield Cut(outer, FUSED, first), Cut(inner, FUSED, second)
 
 

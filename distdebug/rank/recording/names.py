@@ -29,7 +29,7 @@ class Names:
         model = paths.models([module])[0]
         walked = [(path, each) for path, each in paths.walk(model) if self.of(each) is None]
         own = {path for path, each in walked if path and not paths.children(each)}
-        kind = type(paths.unwrapped(model)).__name__.removeprefix("FSDP")
+        kind = paths.class_name(model)
         label = next(each for each in _numbered(kind) if each not in self._taken)
         has_prefix = not own.isdisjoint(self._taken)
         for path, each in walked:

@@ -129,13 +129,12 @@ class Recorder:
 
 def calling_frame() -> FrameType | None:
     """The innermost frame outside torch: the user's, or that of a library of models."""
-    torchs = loaded_torch().__path__[0] + "/"
     for frame in frames.outward(sys._getframe(1)):
         file = frame.f_code.co_filename
         is_passing_on = frame.f_code.co_name in ("__call__", "wrapper") and not frames.is_users(
             frame
         )
-        if not (file.startswith(torchs) or frames.is_ours(file) or is_passing_on):
+        if not (frames.is_torchs(file) or frames.is_ours(file) or is_passing_on):
             return frame
     return None
 

@@ -17,15 +17,20 @@ from distdebug.rank.core.patching import loaded_torch
 MASK_SIZE = 1e30  # a larger value is a mask, such as the lowest float, and is no part of a norm
 
 
+def widened(tensor: Any) -> Any:
+    """In float32 at least."""
+    return tensor.to(loaded_torch().promote_types(tensor.dtype, loaded_torch().float32))
+
+
 def of_tensor(tensor: Any) -> Any:
     torch = loaded_torch()
-    values = torch.atleast_1d(tensor).to(torch.promote_types(tensor.dtype, torch.float32))
+    values = widened(torch.atleast_1d(tensor))
     values = values.masked_fill(values.abs() > MASK_SIZE, 0)
     parts = [values.square().sum().sqrt().view(1)]
     for dim in range(values.dim()):
         others = [other for other in range(values.dim()) if other != dim]
-        is_short = math.prod(values.shape[other] for other in others) > 1
-        parts.append(values.sum(others) if is_short else values.sum().view(1))
+        has_sums = values.numel() > values.shape[dim]  # as sums_along expects
+        parts.append(values.sum(others) if has_sums else values.sum().view(1))
     return torch.cat(parts).double()
 
 

@@ -10,6 +10,7 @@ import time
 import traceback
 from typing import Any
 
+from distdebug.model.failure import signal_name
 from distdebug.rank.core.patching import weak_table
 
 _LOADER_FILES = ("/torch/utils/data/dataloader.py", "/torch/utils/data/_utils/signal_handling.py")
@@ -40,12 +41,12 @@ def behind(errors: list[Exception]) -> str:
             # torch ends its healthy workers with SIGTERM.
             if not process._closed and process.exitcode not in (None, 0, -signal.SIGTERM):
                 code = process.exitcode
-                how = f"exited with code {code}" if code > 0 else f"was killed by {_name(-code)}"
+                how = (
+                    f"exited with code {code}"
+                    if code > 0
+                    else f"was killed by {signal_name(-code)}"
+                )
                 return f"its DataLoader worker {number} (pid {process.pid}) {how}"
         if time.monotonic() >= deadline:
             return ""
         time.sleep(0.01)
-
-
-def _name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from distdebug.model import counters
 from distdebug.model.hang_evidence import COLLECTIVE
 from distdebug.model.history import MAX_CALLS, Call, History
 from distdebug.rank.c10d import call_log, flight_recorder, groups
@@ -53,8 +54,5 @@ def _has_native_calls(logged: History) -> bool:
         if site.generation == history_log.generation and site.peer is None:
             totals[site.group] += count
     issued = call_log.issued()
-    return any(
-        issued.get(name + side, 0) > totals[name + side]
-        for name in groups.by_name()
-        for side in ("", "/gpu")
-    )
+    names = (counters.of_group(n, on_gpu) for n in groups.by_name() for on_gpu in (False, True))
+    return any(issued.get(name, 0) > totals[name] for name in names)

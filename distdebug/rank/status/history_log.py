@@ -117,7 +117,7 @@ def _note_new_group(call: PatchedCall) -> None:
 
 def _note_destroying(call: PatchedCall) -> None:
     global generation
-    generation += call["group"] is None
+    generation += groups.means_all(call["group"])
 
 
 def _add(

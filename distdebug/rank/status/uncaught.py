@@ -10,6 +10,7 @@ import builtins
 import linecache
 from collections.abc import Iterable
 from types import FrameType, ModuleType
+from typing import cast
 
 from distdebug.rank.core import frames
 
@@ -29,7 +30,8 @@ def may_be_caught(error: BaseException, stack: Iterable[FrameType]) -> bool:
         for node in reversed(_statements_around(tree, frame.f_lineno or 0)):
             if isinstance(node, ast.With) and _is_swallowing(node):
                 return True
-            handler = _handler_for(error, node, frame) if isinstance(node, ast.Try) else None
+            is_try = hasattr(node, "handlers")  # with `except` or `except*`
+            handler = _handler_for(error, cast(ast.Try, node), frame) if is_try else None
             if handler is not None and not _raises_again(handler):
                 return not _exits_with_an_error(handler.body[-1])
     return False
@@ -38,10 +40,16 @@ def may_be_caught(error: BaseException, stack: Iterable[FrameType]) -> bool:
 def _statements_around(node: ast.AST, line: int) -> list[ast.AST]:
     """The nodes that enclose a line, outermost first, within the line's own function."""
     found: list[ast.AST] = []
-    while inner := [child for child in ast.iter_child_nodes(node) if _holds([child], line)]:
+    while inner := [child for child in _children(node) if _holds([child], line)]:
         node = inner[0]
         found = [] if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) else [*found, node]
     return found
+
+
+def _children(node: ast.AST) -> Iterable[ast.AST]:
+    if isinstance(node, ast.Match):  # a case has no line numbers of its own
+        return [statement for case in node.cases for statement in case.body]
+    return ast.iter_child_nodes(node)
 
 
 def _holds(body: list[ast.AST] | list[ast.stmt], line: int) -> bool:

@@ -10,7 +10,7 @@ from distdebug.model.leaves import PENDING
 from distdebug.model.sharding import Sharding
 from distdebug.rank.core import channel
 from distdebug.rank.core.patching import loaded_torch, short_name
-from distdebug.rank.tensors import readiness, shard_formats
+from distdebug.rank.tensors import on_host, readiness, shard_formats
 
 _READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _MAX_DEPTH = 3
@@ -208,7 +208,6 @@ def is_freed(tensor: Any) -> bool:
         return False
     if not tensor.numel():
         return False
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    end = tensor.storage_offset() + on_host.span_of(tensor)
     storage = tensor.untyped_storage()
-    return bool(storage.nbytes() < (last + 1) * tensor.element_size() or not storage.data_ptr())
+    return bool(storage.nbytes() < end * tensor.element_size() or not storage.data_ptr())

@@ -18,13 +18,18 @@ class CannotCopy(RuntimeError):
     """The operation cannot be done through a copy on the CPU. The message says why."""
 
 
+def span_of(tensor: Any) -> int:
+    """How many elements of its storage a tensor covers, the gaps included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return sum((size - 1) * stride for size, stride in steps) + 1 if tensor.numel() else 0
+
+
 def copy(tensor: Any) -> Any:
     """Copy a GPU tensor to the CPU without launching a kernel.
 
     `.cpu()` launches one for a non-contiguous tensor, so the gaps between elements are copied too.
     """
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    span = sum((size - 1) * stride for size, stride in steps) + 1 if tensor.numel() else 0
+    span = span_of(tensor)
     if span * tensor.element_size() > MAX_BYTES:
         raise CannotCopy(f"pending: over {MAX_BYTES >> 20} MiB, while a collective is unfinished")
     return tensor.as_strided([span], [1]).cpu().as_strided(tensor.shape, tensor.stride())
