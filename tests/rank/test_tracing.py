@@ -44,24 +44,6 @@ def test_the_main_thread_is_traced_only_while_it_has_a_breakpoint(debug, plain, 
     wait_for_tracing(False)
 
 
-def test_a_file_that_had_no_breakpoint_gets_one_while_it_runs(debug, write):
-    helper = write("def help():\n    return 1  # @inside\n", name="helper.py")
-    script = write("""
-        import helper
-        def unused():
-            pass  # @unreached
-        helper.help()
-        print("called", flush=True)
-        while True:
-            helper.help()
-        """)
-    job, editor = debug(script, "unreached", n=1)
-    job.expect("called")
-    editor.set_breakpoints(helper, "inside")
-    editor.stop(0)
-    assert editor.line(0) == helper.line("inside")
-
-
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="so deep a stack would overflow C's")
 def test_continue_from_a_very_deep_stack_still_stops_further_out(debug, write):
     script = write("""

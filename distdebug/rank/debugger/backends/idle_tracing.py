@@ -9,7 +9,7 @@ in place, and the user is told that breakpoints cannot hit.
 
 from __future__ import annotations
 
-import os
+import functools
 import sys
 import threading
 import weakref
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from distdebug.model.messages.from_rank import LostTracing
 from distdebug.rank.core import channel, frames
-from distdebug.rank.core.patching import Around, PatchedCall, hidden_from_compiler, observe
+from distdebug.rank.core.patching import Around, PatchedCall, observe
 from distdebug.rank.status import snapshots
 
 if TYPE_CHECKING:
@@ -51,7 +51,6 @@ class IdleTracing:
         self._main = frames.main_thread()
         self._is_idle = False
         self._is_held_off = False
-        self._can_stop_in: dict[str, bool] = {}  # by file
         # Only Python holds the trace function that was set last, so this dies if that is removed.
         self._installed: weakref.ref[Any] | None = None
         self._reusable: weakref.ref[Any] | None = None
@@ -62,9 +61,6 @@ class IdleTracing:
                 yield
             finally:
                 self.reconsider()
-
-        def forget_files(_: PatchedCall) -> None:
-            self._can_stop_in = {}  # a new one, since the main thread may be adding to the old
 
         def then_settle(_: PatchedCall) -> Around:
             try:
@@ -88,7 +84,6 @@ class IdleTracing:
         observe(backend.pydb, "enable_tracing", note_tracing)
         observe(backend.pydb, "disable_tracing", note_no_tracing)
         observe(backend.pydb, "on_breakpoints_changed", then_reconsider)
-        observe(backend.pydb, "on_breakpoints_changed", forget_files)
         observe(backend.pydb, "set_suspend", then_reconsider)
         observe(backend.pydb, "do_wait_suspend", then_settle)
 
@@ -136,33 +131,11 @@ class IdleTracing:
     def _install(self, trace: Any) -> None:
         # Reuse one that is still alive: doctest saves the trace function, and puts it back later.
         watched = self._reusable() if self._reusable else None
-        trace = getattr(trace, "func", trace)
-        if watched is None or watched.func is not trace:
-            watched = self._filtered(trace)
+        if watched is None or watched.func is not getattr(trace, "func", trace):
+            watched = functools.partial(trace)
         self._reusable = weakref.ref(watched)
         self._is_idle, self._installed = False, weakref.ref(watched)
         self._set_trace(watched)
-
-    def _filtered(self, trace: Any) -> Any:
-        """Keep from pydevd the calls in files where nothing can stop. Its own test is slower."""
-        backend, running = self._backend, self._backend.constants.STATE_RUN
-        info = backend.thread_info()
-
-        def filtered(frame: FrameType, event: str, argument: object) -> Any:
-            file, can_stop_in = frame.f_code.co_filename, self._can_stop_in
-            if file not in can_stop_in:
-                can_stop_in[file] = self._has_stops(file)
-            if can_stop_in[file] or info.pydev_step_cmd != -1 or info.pydev_state != running:
-                return trace(frame, event, argument)
-            return None
-
-        vars(filtered)["func"] = trace
-        return hidden_from_compiler(filtered)
-
-    def _has_stops(self, file: str) -> bool:
-        backend = self._backend
-        is_named = os.path.isabs(file)  # else only pydevd knows which source it stands for
-        return backend.can_break_anywhere() or not is_named or bool(backend.breakpoint_lines(file))
 
     def _is_lost(self) -> bool:
         installed = self._installed
