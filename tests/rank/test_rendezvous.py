@@ -1,8 +1,12 @@
 """init_process_group: where the store listens, and scripts that overwrite our variables."""
 
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
+
+from distdebug.rank.c10d import rendezvous
 
 JOIN = """
 import torch, torch.distributed as dist
@@ -95,3 +99,20 @@ def test_the_store_outlasts_rank_0s_script_and_a_second_group_gets_a_fresh_one(g
         print("done")
     """)
     assert run("-n", 3, script).out.count("done") == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a port be bound twice")
+def test_a_client_waits_until_the_stores_host_listens(monkeypatch):
+    with socket.socket() as host:
+        host.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        host.bind(("127.0.0.1", 0))
+        pauses = []
+
+        def pause(seconds):
+            pauses.append(seconds)
+            if len(pauses) == 3:
+                host.listen()
+
+        monkeypatch.setattr(rendezvous, "time", SimpleNamespace(monotonic=lambda: 0, sleep=pause))
+        rendezvous.wait_for_listener(host.getsockname()[1], 1)
+    assert len(pauses) == 3

@@ -7,6 +7,7 @@ import itertools
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ _STORE_PARAMETERS = (
     "master_listen_fd",
     "use_libuv",
 )
+_LISTENER_SECONDS = 1.5
 _attempts = itertools.count()
 # This rank's store: a slower rank may need it after this rank has destroyed its group.
 _hosted: list[Any] = []
@@ -41,6 +43,8 @@ def keep_store_on_loopback(torch: Any) -> None:
         host, port = call["host_name"], call["port"]
         if isinstance(host, str) and isinstance(port, int) and is_this_machine(host):
             call["host_name"] = LOOPBACK
+            if not call["is_master"] and sys.platform == "linux":
+                wait_for_listener(port, _LISTENER_SECONDS)
             needs_socket = call["is_master"] and call["master_listen_fd"] is None
             if needs_socket and _hosted and _hosted[0].port == port:
                 drop_store()
@@ -51,6 +55,20 @@ def keep_store_on_loopback(torch: Any) -> None:
                     call["use_libuv"] = False
 
     observe(c10d(torch).TCPStore, "__init__", create, _STORE_PARAMETERS)
+
+
+def wait_for_listener(port: int, seconds: float) -> None:
+    """Wait for the store's host. If torch finds none, it sleeps for about half a second.
+
+    On Linux, a port that is only bound can be bound again, but not one that has a listener.
+    """
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(OSError, OverflowError):
+        while time.monotonic() < deadline:
+            with socket.socket() as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((LOOPBACK, port))
+            time.sleep(0.01)
 
 
 def _bind(port: int) -> socket.socket | None:
