@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
     from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["breakpoint", "get_local_rank", "get_rank", "get_world_size", "join", "layout"]
 
 # At a stop that `distdebug diff` has made: the reference's value of the first tensor that differs.
