@@ -41,7 +41,7 @@ class Mover:
         self._cancel_advance(thread)
         if command != "pause":
             self._listing_targets.pop(thread, None)
-        if command == "pause" and thread in self._top_frames:
+        if command == "pause" and link.is_in_stop(thread):
             # The thread was told to resume and has not yet. A pause now would keep it stopped, with
             # no `stopped` event.
             self._pause_when_running.add(thread)

@@ -228,6 +228,13 @@ def test_a_rank_that_never_joins_holds_up_neither_the_others_nor_the_end(
     assert (late.wait(), late.out) == (0, "ran\n") and "runs without it" in late.err
 
 
+def test_a_short_lived_rank_is_said_to_join_before_it_is_said_to_end(serve, join, write):
+    job = serve(2)
+    join(write(""), 0)
+    job.expect("rank 0 has ended")
+    assert "rank 0 joined" in job.err.partition("rank 0 has ended")[0]
+
+
 def test_the_function_only_warns_if_it_cannot_join(start, write):
     script = write("import distdebug\ndistdebug.join(__file__, rank=3)\nprint('on')")
     worker = start(script, program=[sys.executable])

@@ -85,6 +85,27 @@ def test_a_breakpoint_call_joins_a_session_and_waits_again_after_a_detach(plain,
     assert job.wait() == 0
 
 
+def test_a_pause_stops_a_rank_that_is_still_leaving_the_last_editors_stop(
+    plain, debug, connect, tmp_path
+):
+    script = plain(SPIN)
+    job, editor = debug(script, "loop", ranks="all")
+    editor.stops(range(2))
+    slow = "print('evaluating'), wait_for('go')"
+    editor.send("evaluate", expression=slow, frameId=editor.stack(0)[0]["id"], context="repl")
+    job.expect("evaluating")
+    editor.request("disconnect")
+    job.expect("the debugger detached")
+    editor = connect(job.port).attach()
+    editor.request("pause", threadId=editor.thread(0))
+    editor.stop(1)
+    (tmp_path / "go").touch()
+    editor.stop(0)
+    (tmp_path / "done").touch()
+    editor.resume()
+    assert job.wait() == 0
+
+
 @pytest.mark.full
 def test_torchs_breakpoint_stops_its_rank_and_holds_the_others(gloo, launch, connect):
     script = gloo("""

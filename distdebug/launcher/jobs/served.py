@@ -166,6 +166,7 @@ class ServedJob(Job):
             is_empty = self._is_incomplete() and not self._present()
             empty_for = empty_for + _POLL_SECONDS if is_empty else 0.0
             if empty_for == _POLL_SECONDS:
+                self._arrivals.flush()
                 self._screen.say(
                     f"{name_ranks(self._table.ranks(), 'has', 'have')} ended; "
                     f"waiting {ABSENT_RANK_SECONDS:g} s more for {name_ranks(self._table.absent())}"

@@ -46,6 +46,7 @@ class RankLink:
         self._callers: dict[int, int] = {}  # by autograd thread: the caller of backward()
         # Each stopped thread's `stopped` event, for a session that takes over.
         self.stops: dict[int, Json] = {}
+        self._in_stop: set[int] = set()  # also those that an ended session has told to resume
         self.can_remove_breakpoints = False  # one by one, and not only all of a file's
         self._modules: dict[int, Json] = {}  # by thread: the MODULES_EVENT of its latest stop
         self.reading = asyncio.create_task(self._read())
@@ -132,6 +133,10 @@ class RankLink:
         stopped = (number for number in self.stops if self.key_of(number) == thread)
         return next(stopped, self._main_thread if thread.id == MAIN else thread.id)
 
+    def is_in_stop(self, thread: ThreadKey) -> bool:
+        """A thread that has been told to resume is in its stop until debugpy says `continued`."""
+        return thread in map(self.key_of, self._in_stop)
+
     def modules_of(self, thread: ThreadKey) -> Json:
         """What the rank has said of a stopped thread's modules. Empty if it could not tell."""
         return self._modules.get(self.id_of(thread), {})
@@ -169,7 +174,10 @@ class RankLink:
                 self._callers[body["threadId"]] = body["callerId"]
             elif message["event"] == MODULES_EVENT:
                 self._modules[body["threadId"]] = body
+            elif message["event"] == "stopped":
+                self._in_stop.add(body["threadId"])
             elif message["event"] == "continued":
+                self._in_stop.discard(body["threadId"])
                 self.stops.pop(body["threadId"], None)
             if self._on_event is not None:
                 if message["event"] == "stopped":
