@@ -14,10 +14,9 @@ from distdebug.model.hang_evidence import (
     TRANSFER,
     Record,
     Thread,
-    users_frame,
 )
 from distdebug.model.ranks import group_ranks, name_ranks
-from distdebug.model.snapshot import INIT_PROCESS_GROUP, Frame, short_place
+from distdebug.model.snapshot import INIT_PROCESS_GROUP, Frame, short_place, users_frame
 
 _CLAUSES = 6
 

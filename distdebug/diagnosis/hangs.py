@@ -20,9 +20,9 @@ from distdebug.model.hang_evidence import (
     TRANSFER,
     HangEvidence,
     Record,
-    users_frame,
 )
 from distdebug.model.history import History
+from distdebug.model.snapshot import users_frame
 
 # The kinds of verdict. RUNNING and PAUSED are also states of a rank.
 RUNNING, PAUSED, STRAGGLER, DEADLOCK, UNKNOWN = (

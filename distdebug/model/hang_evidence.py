@@ -87,8 +87,3 @@ class HangEvidence(NamedTuple):
     workers: Sequence[Thread] = ()  # the launcher adds these, for a report
     position: Position = Position()  # the launcher adds this, for a report
     mesh: Mapping[str, Sequence[int]] = {}  # as in model/meshes.py
-
-
-def users_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's own code, or if there is none, the innermost."""
-    return next((frame for frame in stack if not frame.library), stack[0] if stack else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from distdebug.model import user_code
@@ -20,6 +20,11 @@ class Frame(NamedTuple):
     line: int
     function: str
     library: bool
+
+
+def users_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code, or if there is none, the innermost."""
+    return next((frame for frame in stack if not frame.library), stack[0] if stack else None)
 
 
 class Operation(NamedTuple):
@@ -66,8 +71,8 @@ class Snapshot(NamedTuple):
     @property
     def where(self) -> str:
         """The user's own line, such as `train.py:41`."""
-        frames = [frame for frame in self.stack if not frame.library] or self.stack
-        return short_place(frames[0].file, frames[0].line) if frames else ""
+        frame = users_frame(self.stack)
+        return short_place(frame.file, frame.line) if frame else ""
 
 
 class RendezvousArgs(NamedTuple):

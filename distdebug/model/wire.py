@@ -24,6 +24,7 @@ BACKWARD_THREAD_EVENT = "distdebugBackwardThread"
 # Another such event: the thread `threadId` is about to stop at `position`. `labels` has text for
 # frames by their ids, `folded` lists the frames to hide, and `coordinates` are the rank's.
 MODULES_EVENT = "distdebugModules"
+ACROSS_RANKS = "Across ranks"  # the DAP scope that the session adds to a rank's own scopes
 
 
 class Reply(Protocol):

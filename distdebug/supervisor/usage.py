@@ -9,11 +9,20 @@ from distdebug.model.messages.answers import Usage
 
 
 def is_suspended(pid: int) -> bool:
+    return _status(pid) in ("stopped", "tracing-stop")
+
+
+def is_asleep(pid: int) -> bool:
+    """Whether the process's main thread waits in a system call."""
+    return _status(pid) in ("sleeping", "disk-sleep")
+
+
+def _status(pid: int) -> str:
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return False
+        return str(psutil.Process(pid).status())
+    return ""
 
 
 def read(pid: int) -> Usage | None:

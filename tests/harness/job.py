@@ -92,6 +92,7 @@ class Job:
             "CUDA_VISIBLE_DEVICES": "",
             "XDG_RUNTIME_DIR": str(self.runtime),
             "TEST_JOB": self.marker,
+            "PYTEST_ADDOPTS": None,  # some jobs run pytest themselves
             "DISTDEBUG_COLD": "1",  # spares would import torch again in every test that stops
             **(env or {}),
         }

@@ -384,7 +384,8 @@ class PyCharm:
     def _burst(self, command, threads, hold_back=0):
         self._order.shuffle(threads)
         for thread in threads[hold_back:]:
-            thread.send(command)
+            with contextlib.suppress(OSError):  # its process has ended
+                thread.send(command)
         return threads[:hold_back]
 
     def _send_to_all(self, command, *fields):

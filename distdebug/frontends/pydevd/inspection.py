@@ -12,8 +12,9 @@ from collections.abc import Callable
 from distdebug.dap.client import Client, CommandError
 from distdebug.dap.framing import Json
 from distdebug.frontends.pydevd import commands, replies
-from distdebug.frontends.pydevd.names import ACROSS_RANKS, Names, Path
+from distdebug.frontends.pydevd.names import Names, Path
 from distdebug.frontends.pydevd.replies import Event
+from distdebug.model.wire import ACROSS_RANKS
 
 # PyCharm believes that it keeps results in variables of this name, which no rank ever has.
 _TEMPORARY = r"__py_debug_temp_var_-?\d+"

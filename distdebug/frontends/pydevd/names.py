@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from distdebug.dap.client import CommandError
 from distdebug.dap.framing import Json
+from distdebug.model.wire import ACROSS_RANKS
 
 Path = tuple[str, ...]
 
-ACROSS_RANKS = "Across ranks"
 _MAX_SPELLING = 10_000
 _INDEXED_TYPES = ("dict", "list", "tuple")
 

@@ -16,6 +16,7 @@ from distdebug.model.process_id import ProcessId
 from distdebug.supervisor import faults, usage
 
 _STACK_SECONDS = 0.1
+_STUCK_SECONDS = 1.5
 _FINISHED = (State.KEEPING_STORE, State.EXITED)
 
 
@@ -106,13 +107,22 @@ class Sampler:
         return Rank(hangs.RUNNING, evidence._replace(idle_for=min(evidence.idle_for, since_pause)))
 
     async def _dump_stacks(self, silent: list[Process]) -> None:
-        ownership = self._ownership
-        asked = [p for p in silent if p.state not in _FINISHED and not ownership.is_suspended(p)]
+        asked = [p for p in silent if p.state not in _FINISHED and self._is_safe_to_signal(p)]
         for process in asked:
             self._read_stack(process.id)  # discard a dump that came too late for the last request
-            ownership.request_stack_dump(process)
+            self._ownership.request_stack_dump(process)
         if asked:
             await asyncio.sleep(_STACK_SECONDS)
         for process in asked:
             if stack := faults.parse_stack(self._read_stack(process.id)):
                 process.stack_dump = (probes.silent_since(process), stack)
+
+    def _is_safe_to_signal(self, process: Process) -> bool:
+        """On Python 3.11, faulthandler can crash a thread that it interrupts in a Python call.
+
+        A rank that is merely late with its answer may be running Python, so it gets no signal.
+        """
+        if self._ownership.is_suspended(process):
+            return False
+        silent_for = time.monotonic() - probes.silent_since(process)
+        return silent_for >= _STUCK_SECONDS or self._ownership.is_asleep(process)

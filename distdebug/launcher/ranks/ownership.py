@@ -25,6 +25,8 @@ class Ownership(Protocol):
 
     def is_suspended(self, process: Process) -> bool: ...
 
+    def is_asleep(self, process: Process) -> bool: ...
+
     def request_stack_dump(self, process: Process) -> None:
         """Make faulthandler write the process's stack, which works even while the GIL is held."""
 
@@ -41,6 +43,9 @@ class OwnRanks:
 
     def is_suspended(self, process: Process) -> bool:
         return process.pid is not None and usage.is_suspended(process.pid)
+
+    def is_asleep(self, process: Process) -> bool:
+        return process.pid is not None and usage.is_asleep(process.pid)
 
     def request_stack_dump(self, process: Process) -> None:
         if process.pid is not None:
@@ -62,6 +67,9 @@ class ServedRanks:
         return await probes.usages(table)
 
     def is_suspended(self, process: Process) -> bool:
+        return False
+
+    def is_asleep(self, process: Process) -> bool:
         return False
 
     def request_stack_dump(self, process: Process) -> None:

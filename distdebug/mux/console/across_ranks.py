@@ -10,14 +10,13 @@ from distdebug.dap.framing import Json
 from distdebug.diagnosis import differences
 from distdebug.diagnosis.differences_text import MAX_LISTED, describe, summarize
 from distdebug.model.ranks import name_ranks
+from distdebug.model.wire import ACROSS_RANKS
 from distdebug.mux.console.compare import Comparer, Frames
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target.ids import StaleId
 from distdebug.mux.target.inspection import FrameRef, Inspection
 from distdebug.mux.target.link import Refusal
-
-NAME = "Across ranks"
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,9 @@ class AcrossRanks:
             thread, frame = self._inspection.frame(arguments["frameId"])
             number = self._inspection.references.issue(thread, _Row(frame))
             # Mark the scope as expensive, so that editors read it only when the user opens it.
-            body["scopes"].append({"name": NAME, "variablesReference": number, "expensive": True})
+            body["scopes"].append(
+                {"name": ACROSS_RANKS, "variablesReference": number, "expensive": True}
+            )
         return body
 
     async def variables(self, arguments: Json) -> Json:

@@ -6,9 +6,9 @@ import contextlib
 import os
 import time
 
-from distdebug.model.hang_evidence import LONG_WAIT_SECONDS, users_frame
+from distdebug.model.hang_evidence import LONG_WAIT_SECONDS
 from distdebug.model.printable import printable
-from distdebug.model.snapshot import short_place
+from distdebug.model.snapshot import short_place, users_frame
 from distdebug.rank.agent import shutdown
 from distdebug.rank.c10d import timeouts
 from distdebug.rank.core import channel, frames
