@@ -1,4 +1,4 @@
-"""Hangs and mismatches under `serve`, which explains them and ends no rank."""
+"""Hangs, checks and recordings under `serve`, which reports its findings and ends no rank."""
 
 import pytest
 
@@ -75,3 +75,25 @@ def test_a_mismatch_is_reported_and_then_runs(serve, pair, write):
     assert job.wait() == 1
     assert "the ranks disagree on the dtype" in job.last_line
     assert [(rank.wait(), "done" in rank.out) for rank in ranks] == [(0, True)] * 2
+
+
+def test_a_served_job_is_recorded_and_checked(serve, pair, start, write):
+    script = write(
+        """
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            scale = torch.tensor(-1.0 if (step, rank) == (3, 1) else 1.0).sqrt()  # @origin
+            (model(torch.ones(2, 4)) * scale).sum().backward()
+            optimizer.step()
+        dist.destroy_process_group()
+        """,
+        header=JOIN,
+    )
+    job = serve(2, "--check", "--record", "recording")
+    ranks = pair(script)
+    assert job.wait() == 1 and f"rank 1  {script.place('origin')}" in job.err
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    compared = start("diff", "recording", "recording")
+    assert compared.wait() == 0 and "18 tensors compared, 0 unpaired" in compared.out
