@@ -351,3 +351,21 @@ def test_bad_requests_are_refused_and_the_session_goes_on(plain, debug):
             editor.request(command, **arguments)
         assert "internal error" not in str(refusal.value)
     assert editor.evaluate(0, "total") == "20"
+
+
+def test_pause_stops_a_loop_that_is_written_on_one_line(plain, debug, tmp_path):
+    script = plain("""
+        def poll():
+            while not os.path.exists("go"): print("polling"); time.sleep(0.01)  # @loop
+        poll()
+        print("done")  # @after
+    """)
+    job, editor = debug(script, n=1)
+    for _ in range(2):
+        job.expect("polling", job.out.count("polling") + 3)
+        editor.request("pause", threadId=editor.thread(0))
+        assert (editor.stop(0)["reason"], editor.line(0)) == ("pause", script.line("loop"))
+        assert editor.evaluate(0, "[n for n in range(3)]") == "[0, 1, 2]"
+        editor.resume()
+    (tmp_path / "go").touch()
+    assert job.wait() == 0

@@ -16,7 +16,12 @@ from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.rank.core import channel, frames, import_hook
 from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
-from distdebug.rank.debugger.backends import exception_details, idle_tracing, session_requests
+from distdebug.rank.debugger.backends import (
+    exception_details,
+    idle_tracing,
+    one_line_loops,
+    session_requests,
+)
 from distdebug.rank.debugger.backends.backward_threads import BackwardThreads
 from distdebug.rank.debugger.backends.module_steps import ModuleSteps
 from distdebug.rank.debugger.backends.pydevd_core import (
@@ -77,7 +82,10 @@ class Debugpy(Pydevd):
             known = is_deep and self.thread_info().thread_tracer
             return (known, False) if known else original(pydb, frame)
 
-        if not self.uses_monitoring:
+        if self.uses_monitoring:
+            with channel.degrading("pause a loop on one line"):
+                one_line_loops.allow_pause(self)
+        else:
             with channel.degrading("leave a deep stack quickly"):
                 replace(self.pydb, "fix_top_level_trace_and_get_trace_func", find_tracer)
         self.pydb.on_disconnect = forget_path_mappings
