@@ -333,3 +333,21 @@ def test_with_no_serve_only_a_first_start_is_refused(join, plain):
     first, restarted = join(script, 0), join(script, 0, TORCHELASTIC_MAX_RESTARTS="3")
     assert (first.wait(), first.out) == (2, "") and "there is no job file" in first.err
     assert (restarted.wait(), restarted.out) == (0, "ran\n")
+
+
+def test_a_rank_can_exit_if_its_link_breaks_while_the_debugger_starts(start, write):
+    script = write("""
+        import socket
+        from distdebug.model.messages.to_rank import StartDebugger
+        from distdebug.rank.debugger.backends.debugpy_backend import Debugpy
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            link = socket.create_connection(server.getsockname())
+            serve = server.accept()[0]
+        link.shutdown(socket.SHUT_WR)  # so the answer to this request cannot be sent
+        body = b'{"seq": 1, "type": "request", "command": "threads", "arguments": {}}'
+        serve.sendall(b"Content-Length: %d\\r\\n\\r\\n%b" % (len(body), body))
+        Debugpy(StartDebugger(), link)
+        print("running on")
+    """)
+    job = start(script, program=[sys.executable])
+    assert (job.wait(), job.out) == (0, "running on\n")

@@ -15,7 +15,7 @@ from distdebug.model import user_code
 from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.rank.core import channel, frames, import_hook
-from distdebug.rank.core.patching import Function, PatchedCall, assign, observe, replace
+from distdebug.rank.core.patching import Around, Function, PatchedCall, assign, observe, replace
 from distdebug.rank.debugger.backends import (
     exception_details,
     idle_tracing,
@@ -246,7 +246,13 @@ def _use(link: socket.socket) -> None:
     def dispose(call: PatchedCall) -> None:
         call["self"].ready_to_run = True  # else connect() would wait for ever for the handshake
 
+    def write(call: PatchedCall) -> Around:
+        yield
+        # At exit, a thread of pydevd waits until all is written, even if the link has broken.
+        call["self"].empty = lambda: True
+
     pydevd = sys.modules["pydevd"]
+    observe(part("pydevd_comm").WriterThread, "_on_run", write)
     assign(pydevd, start_client=lambda *_: link)
     observe(pydevd.PyDB, "dispose_and_kill_all_pydevd_threads", dispose)
 
