@@ -154,8 +154,10 @@ def pycharm_dropped(trial):
     with contextlib.closing(ide):
         job = trial.run("--debug-rank", "all", program=ide.debug_button())
         ide.next_stop()
+        ide.lines(range(trial.ranks))  # as a user does, see every rank stopped before stepping
         for _ in range(trial.random.randrange(3)):
             ide.step()
+            ide.lines(range(trial.ranks))
         ide.press(trial.random.choice([pycharm.STEP_OVER, pycharm.STEP_INTO, pycharm.RESUME]))
         time.sleep(trial.random.uniform(0, 0.03))
         if trial.random.random() < 0.5:

@@ -171,21 +171,27 @@ class DebuggedProcess:
         return payload
 
     def serve(self):
-        with contextlib.suppress(OSError), self.connection, self.connection.makefile() as lines:
+        with contextlib.suppress(OSError), self.connection:
             self.send(VERSION, "0.1", "UNIX")
-            for line in lines:
-                command, number, payload = line.rstrip("\n").split("\t", 2)
-                with self.ide.changed:
-                    try:
-                        self._handle(int(command), int(number), unquote_plus(payload).strip())
-                    except OSError:
-                        raise
-                    except Exception:
-                        self.ide.faults.append(traceback.format_exc())
+            rest = b""
+            while received := self.connection.recv(1 << 20):
+                *lines, rest = (rest + received).split(b"\n")
+                with self.ide.changed:  # no user presses a key between lines that came together
+                    for line in lines:
+                        self._handle_line(line.decode())
                     self.ide.changed.notify_all()
         with self.ide.changed:
             self.is_closed = True
             self.ide.changed.notify_all()
+
+    def _handle_line(self, line):
+        command, number, payload = line.split("\t", 2)
+        try:
+            self._handle(int(command), int(number), unquote_plus(payload).strip())
+        except OSError:
+            raise
+        except Exception:
+            self.ide.faults.append(traceback.format_exc())
 
     def _handle(self, command, number, payload):
         if (command, number) == (VERSION, 1):
