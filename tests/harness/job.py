@@ -32,7 +32,8 @@ DISTDEBUG = [sys.executable, "-m", "distdebug"]
 OUR_TRACEBACK = re.compile(r'File ".*/distdebug/(\w+/)+\w+\.py"')
 OUR_FAULT = re.compile(r"distdebug: (internal error|warning: cannot .* here \(\w+: ).*")
 LOST_TRACING = re.compile("breakpoints (may have been missed|cannot hit)")
-_GLOO_GREETING = re.compile(r"^.*\[Gloo\] Rank \d+ is connected.*\n", re.MULTILINE)  # torch 2.10
+# torch 2.10 prints this in pieces, which mix where ranks share their stdout.
+_GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|peer ranks).*\n", re.MULTILINE)
 
 
 def can_isolate():
