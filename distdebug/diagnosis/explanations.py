@@ -12,6 +12,7 @@ from distdebug.model.hang_evidence import (
     LONG_WAIT_SECONDS,
     STORE,
     TRANSFER,
+    UNNAMED,
     Record,
     Thread,
 )
@@ -91,7 +92,7 @@ def as_json(verdict: Verdict, ranks: Mapping[int, Rank]) -> dict[str, Any]:
             "reason": verdict.reason,
             "seconds": round(verdict.seconds, 1),
             "cause": verdict.cause or _in_workers(verdict, ranks) or None,
-            "evidence": [*verdict.evidence, *_lifted_timeouts(ranks)],
+            "evidence": [*verdict.evidence, *_lifted_timeouts(ranks), *_unnamed_waits(ranks)],
         },
         "ranks": [
             _rank_as_json(number, rank, len(ranks)) for number, rank in sorted(ranks.items())
@@ -179,6 +180,13 @@ def _lifted_timeouts(ranks: Mapping[int, Rank]) -> list[str]:
         "distdebug has lifted it"
         for (seconds, is_over), group in group_ranks(lifted).items()
     ]
+
+
+def _unnamed_waits(ranks: Mapping[int, Rank]) -> list[str]:
+    waits = (wait for rank in ranks.values() for wait in rank.evidence.waits)
+    if any(wait.name == UNNAMED and not (wait.on_gpu or wait.group) for wait in waits):
+        return ["torch keeps no record of collectives here, so a wait has no name"]
+    return []
 
 
 def _clauses(ranks: Iterable[int], phrase: Callable[[int], Phrase]) -> list[str]:

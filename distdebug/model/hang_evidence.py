@@ -12,6 +12,7 @@ from distdebug.model.snapshot import Frame, Operation
 LONG_WAIT_SECONDS = 2.0
 
 COLLECTIVE, TRANSFER, MAKER, STORE = "collective", "transfer", "maker", "store"
+UNNAMED = "a collective"  # the name of a wait of which torch keeps no record
 
 
 class Record(NamedTuple):

@@ -7,7 +7,7 @@ import pytest
 
 from harness import EXAMPLES, Script, wait_until
 from harness.backends import EVERYWHERE_IN_CI, FORK, ON_A_GPU
-from harness.versions import HAS_RECORDER, NEEDS_RECORDER
+from harness.versions import HAS_RECORDER, NEEDS_RECORDER, version_of
 
 DISAGREE = """
 x = torch.ones(2, 3, device=device)
@@ -69,7 +69,7 @@ def test_the_example_ends_with_124_under_exit_on_hang(run):
     job = run("-n", 3, "--exit-on-hang", script, code=124)
     kind = "deadlock" if HAS_RECORDER else "unknown"
     assert job.last_line.startswith(f"distdebug: ended by --exit-on-hang: {kind}: ranks 1-2 wait")
-    assert job.err.count("warning: torch keeps no record") == (not HAS_RECORDER)
+    assert job.err.count("torch keeps no record") == (not HAS_RECORDER)
     assert script.place("hangs here") in job.last_line
 
 
@@ -259,8 +259,9 @@ def test_a_call_that_breaks_a_learnt_pattern_is_a_mismatch(distributed, run, odd
             print("ran", step, x.sum().item() > 0)
     """)
     job = run("-n", 3, *FORK, "--check-collectives", script, code=1)
-    assert f"called all_reduce(float32[3], op=SUM) at {script.place('odd')}" in job.last_line
-    assert f"called all_reduce(float32[4], op=SUM) at {script.place('usual')}" in job.last_line
+    op = ", op=SUM" * (version_of("torch") >= (2, 5))  # torch 2.4 hides the reduce op
+    assert f"called all_reduce(float32[3]{op}) at {script.place('odd')}" in job.last_line
+    assert f"called all_reduce(float32[4]{op}) at {script.place('usual')}" in job.last_line
     assert "ran 20" not in job.out
 
 

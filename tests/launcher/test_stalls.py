@@ -23,7 +23,8 @@ class Rows(torch.utils.data.Dataset):
             os.kill(os.getpid(), signal.SIGKILL)
         return torch.ones(4)
 with lock:
-    batches = iter(torch.utils.data.DataLoader(Rows(), num_workers=1, timeout=7))
+    options = dict(num_workers=1, timeout=7, multiprocessing_context="fork")
+    batches = iter(torch.utils.data.DataLoader(Rows(), **options))
 for batch in batches:  # @loop
     dist.all_reduce(batch.to(device))
 """

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from distdebug.model import user_code
-from distdebug.model.hang_evidence import COLLECTIVE, LONG_WAIT_SECONDS, Record
+from distdebug.model.hang_evidence import COLLECTIVE, LONG_WAIT_SECONDS, UNNAMED, Record
 from distdebug.model.snapshot import DESTROYING
 from distdebug.rank.c10d import call_log, flight_recorder, groups, last_calls, nccl_calls
 from distdebug.rank.c10d import waits as c10d_waits
@@ -182,7 +182,7 @@ def _unrecorded(stack: list[FrameType]) -> list[Record]:
     # With a GPU, the main thread is idle throughout backward, so idleness proves nothing.
     is_on_cpu = bool(groups.by_name()) and not streams.used_devices()
     if is_on_cpu and not flight_recorder.exists() and is_waiting:
-        return [Record("a collective", members=groups.members(groups.world().default_pg))]
+        return [Record(UNNAMED, members=groups.members(groups.world().default_pg))]
     return []
 
 
