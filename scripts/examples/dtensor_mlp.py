@@ -26,6 +26,8 @@ def descend(model):
 def main():
     world_size = int(os.environ["WORLD_SIZE"])
     device = "cuda" if torch.cuda.device_count() >= world_size else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     mesh = init_device_mesh(device, (world_size,))
 

@@ -105,7 +105,11 @@ def test_a_new_default_group_begins_a_new_series(gloo, run):
 
 @ON_A_GPU
 @STAND_IN_ONLY  # real NCCL may abort the operations as the process exits
-def test_a_script_that_ends_with_unmatched_gpu_operations_is_not_left_in_silence(distributed, run):
+def test_a_script_that_ends_with_unmatched_gpu_operations_is_not_left_in_silence(
+    distributed, backend, run
+):
+    if backend.torch_version < (2, 8):
+        pytest.skip("older torch aborts those operations, and the process exits")
     script = distributed("""
         x = torch.zeros(2, device=device)
         for _ in range(3 - rank):

@@ -7,7 +7,7 @@ import pytest
 
 from harness import EXAMPLES, Script, wait_until
 from harness.backends import EVERYWHERE_IN_CI, FORK, ON_A_GPU
-from harness.versions import HAS_RECORDER, NEEDS_RECORDER, version_of
+from harness.versions import HAS_RECORDER, NEEDS_RECORDER
 
 DISAGREE = """
 x = torch.ones(2, 3, device=device)
@@ -216,7 +216,7 @@ def test_ranks_that_never_form_a_group_get_a_warning_while_they_train(write, lau
 )
 @pytest.mark.full
 def test_a_mismatch_fails_the_job_before_it_runs(distributed, backend, run, call, aspect, odd):
-    if aspect == "reduce op" and backend.torch_version < (2, 5):
+    if aspect == "reduce op" and backend.torch_version < (2, 8):
         pytest.skip("older torch does not show a call's reduce op")
     script = distributed(f"""
         import torch.distributed._functional_collectives as funcol
@@ -240,7 +240,9 @@ def test_a_mismatch_fails_the_job_before_it_runs(distributed, backend, run, call
 @pytest.mark.parametrize(
     ("odd_call", "first"), [("x[:3]", 1), ("x[:3]", 0), ("x[:3], async_op=True", 1)]
 )
-def test_a_call_that_breaks_a_learnt_pattern_is_a_mismatch(distributed, run, odd_call, first):
+def test_a_call_that_breaks_a_learnt_pattern_is_a_mismatch(
+    distributed, backend, run, odd_call, first
+):
     """The rank `first` makes the mismatched call before the others reach theirs."""
     script = distributed(f"""
         x = torch.ones(4, device=device)
@@ -259,7 +261,7 @@ def test_a_call_that_breaks_a_learnt_pattern_is_a_mismatch(distributed, run, odd
             print("ran", step, x.sum().item() > 0)
     """)
     job = run("-n", 3, *FORK, "--check-collectives", script, code=1)
-    op = ", op=SUM" * (version_of("torch") >= (2, 5))  # torch 2.4 hides the reduce op
+    op = ", op=SUM" * (backend.torch_version >= (2, 8))  # older torch hides the reduce op
     assert f"called all_reduce(float32[3]{op}) at {script.place('odd')}" in job.last_line
     assert f"called all_reduce(float32[4]{op}) at {script.place('usual')}" in job.last_line
     assert "ran 20" not in job.out

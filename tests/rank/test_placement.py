@@ -139,6 +139,13 @@ def test_a_failure_for_lack_of_gpus_names_both_options(plain, run):
     assert "--cpu" not in run("-n", 1, plain("device = 'cuda'; 1 / 0"), code=1).err
 
 
+def test_ranks_on_one_gpu_are_told_to_choose_their_own(plain, run):
+    script = plain('assert rank == 0, "Duplicate GPU detected"')
+    hint = run("-n", 2, script, env={"CUDA_VISIBLE_DEVICES": "0,1"}, code=1).err.splitlines()[-2]
+    assert "torch.cuda.set_device" in hint and "--share-gpus" in hint
+    assert "needs more GPUs" not in hint
+
+
 @pytest.mark.full
 def test_device_numbers_wrap_round_on_fake_tensors(plain, run):
     script = plain("""

@@ -14,8 +14,9 @@ from distdebug.model.spec import JobSpec
 
 EMULATING = "--cpu: CUDA and NCCL are emulated on the CPU and gloo; no GPU is used"
 _LAST_CHANCE_SECONDS = 1.0
+_SAME = re.compile("duplicate GPU|using the same GPU", re.IGNORECASE)
 _TOO_FEW = re.compile(
-    r"duplicate GPU|using the same GPU|invalid device (ordinal|id)|GPU device may be out of range"
+    r"invalid device (ordinal|id)|GPU device may be out of range"
     r"|device_id \S+ is out of range|ranks but only \d+",
     re.IGNORECASE,
 )
@@ -79,6 +80,11 @@ def advice(spec: JobSpec, evidence: str) -> str | None:
             "need a real one, which --share-gpus can give to several ranks"
             if _NOT_EMULATED.search(evidence) or _NONE.search(evidence)
             else None
+        )
+    if not spec.share_gpus and _SAME.search(evidence):
+        return (
+            "several ranks have used one GPU. Each must first call torch.cuda.set_device with its "
+            "LOCAL_RANK. With fewer GPUs than ranks, add --share-gpus or --cpu"
         )
     if not spec.share_gpus and (_TOO_FEW.search(evidence) or _NONE.search(evidence)):
         return (

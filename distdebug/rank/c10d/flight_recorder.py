@@ -280,12 +280,18 @@ def _with_notes(record: Record, known: Mapping[str, Any]) -> Record:
 def _dump(recorder: str, with_entries: bool, with_lines: bool = False) -> dict[str, Any]:
     distributed = c10d(loaded_torch())
     as_json = getattr(distributed, f"{recorder}_json", None)  # torch 2.4 has only the pickle
-    if as_json is not None and not with_lines:
-        return dict(json.loads(as_json(with_entries, False)))
-    import pickle
+    try:
+        if as_json is not None and not with_lines:
+            return dict(json.loads(as_json(with_entries, False)))
+        import pickle
 
-    with _without_importing_inductor():
-        return dict(pickle.loads(getattr(distributed, recorder)(with_entries, with_lines, False)))
+        with _without_importing_inductor():
+            dumped = getattr(distributed, recorder)(with_entries, with_lines, False)
+        return dict(pickle.loads(dumped))
+    except RuntimeError as error:
+        if "CUDA error" not in str(error):
+            raise
+        return {}  # after the script's CUDA error, torch 2.7 cannot query its operations' events
 
 
 @contextlib.contextmanager
