@@ -134,6 +134,8 @@ COLLECTIVES = """
 @ON_A_GPU
 @needs_torch(2, 8, reason="has no set_gradient_divide_factor")
 def test_collectives_give_what_nccl_gives(write, run, backend):
+    if backend.torch_version < (2, 8):
+        pytest.skip("older torch has no set_gradient_divide_factor")
     script = write(COLLECTIVES, header=HEADER)
     # The stand-in takes PREMUL_SUM for SUM, so there the script multiplies the results itself.
     env = {"IGNORES_FACTORS": None if IS_REAL_GPU else "1"}
