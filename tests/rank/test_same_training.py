@@ -120,9 +120,10 @@ def test_cpu_emulation_gives_the_stand_ins_losses(backend, training, run, result
         "pipeline",
         "compiled_ddp",
         "cond",
-        "scan",
         "flex_attention",
     ]
+    if backend.torch_version >= (2, 8):  # torch 2.7 has no backward for scan
+        cases.append("scan")
     run("-n", 2, training, *cases, env={"TEST_ROUNDED": "1"}, deadline=LONG)
     expected = results()
     no_gpu = dict.fromkeys(backend.env) | {"TEST_BACKEND": "nccl", "CUDA_VISIBLE_DEVICES": ""}

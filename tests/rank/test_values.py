@@ -139,7 +139,7 @@ def test_a_pending_result_is_not_waited_for_while_a_peer_is_behind(dtensors, bac
 
 
 @pytest.mark.full
-def test_a_collective_starts_only_when_its_whole_group_does(dtensors, debug):
+def test_a_collective_starts_only_when_its_whole_group_does(backend, dtensors, debug):
     script = dtensors("""
         t = distribute_tensor(torch.arange(20.0, device=device).reshape(5, 4), mesh, [Shard(0)])
         pair, x = dist.new_group([0, 1]), torch.ones(1, device=device)
@@ -154,7 +154,7 @@ def test_a_collective_starts_only_when_its_whole_group_does(dtensors, debug):
         refusal = editor.refusal(0, "t.full_tensor()", context)
         assert refusal.startswith("this would start all_gather_into_tensor on rank 0 without")
         assert "`all: t.full_tensor()`" in refusal
-    indexing = ["t[0]"] * (version_of("torch") >= (2, 10))
+    indexing = ["t[0]"] * (backend.torch_version >= (2, 10))  # older torch cannot index a DTensor
     for code in ("y = 1; dist.barrier()", "dist.send(x, 0)", "dist.new_group()", *indexing):
         assert "this would start" in editor.refusal(1, code)
 
