@@ -1,10 +1,14 @@
 """Which files count as the user's, and that every report of a place follows that one rule."""
 
 import os
+import sys
+import types
 
 import pytest
 
 from distdebug.model import user_code
+from distdebug.rank.core import patching
+from distdebug.rank.status import blocking
 from distdebug.supervisor import faults
 
 FROZEN = """
@@ -74,3 +78,10 @@ def test_status_names_the_line_that_called_generated_code(plain, launch, status,
     assert (rank["file"], rank["line"]) == (str(script.path), script.line("make"))
     (tmp_path / "pipe").write_text("")
     assert job.wait() == 0
+
+
+@pytest.mark.parametrize(("package", "is_torch"), [("torch", True), ("torchtitan", False)])
+def test_a_sleep_in_a_package_beside_torch_is_no_wait_in_torch(monkeypatch, package, is_torch):
+    monkeypatch.setattr(patching, "_torch", types.SimpleNamespace(__path__=["/site/torch"]))
+    frame = eval(compile("sys._getframe()", f"/site/{package}/train.py", "eval"), {"sys": sys})
+    assert blocking._could_be_waiting(frame) is is_torch
