@@ -107,6 +107,16 @@ def other_formulas():
 
 
 @case
+def values_without_vectors():
+    """Under a dispatch mode, torch would compute the vectors too, and round differently."""
+    matrix = torch.randn(40, 40, generator=torch.Generator().manual_seed(0))
+    values = torch.linalg.svdvals(matrix), torch.linalg.eigvalsh(matrix + matrix.T)
+    values += torch.func.jvp(torch.linalg.svdvals, (matrix,), (matrix,))
+    scale = (torch.cat(values) * 1e5).frac().mean().item()  # which depends on their last bits
+    return with_ddp(lambda y: torch.linalg.matrix_norm(y.cpu(), "nuc") * scale)
+
+
+@case
 def forward_mode():
     """Its tangents include tensors that have no memory."""
     other, x = linear().cpu(), batch(0).cpu()

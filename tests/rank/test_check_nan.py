@@ -105,6 +105,20 @@ def test_healthy_training_is_left_alone(backend, run):
     assert said(checked) == [f"--check-replicas {shards}"]
 
 
+def test_printing_a_tensor_leaves_the_check_on(write, run):
+    """torch takes every mode off its stack while it prints."""
+    script = write("""
+        import torch
+        weight = torch.zeros(2, requires_grad=True)
+        for _ in range(3):
+            print(torch.ones(2) + 1)
+        (weight / weight).sum().backward()  # @divides
+    """)
+    job = run("-n", 1, "--check-nan", script, code=1)
+    assert job.out.count("tensor([2., 2.])") == 3
+    assert f"a NaN from {script.place('divides')} has reached the loss" in job.last_line
+
+
 @needs_torch(2, 6, reason="needs a stage's shapes in advance")
 def test_a_pipelines_extra_pass_over_unwritten_memory_is_no_finding(gloo, run):
     script = gloo("""

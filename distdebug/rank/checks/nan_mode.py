@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from distdebug.rank.checks import nan_operators
@@ -19,8 +20,13 @@ _WITH_OTHER_FORMULA = {
     *("prod.default", "prod.dim_int", "cumprod.default", "cumprod_.default"),
     *("masked_fill.Tensor", "masked_fill_.Tensor"),
 }
+# Under any dispatch mode, these compute the vectors too, by a method that rounds differently.
+_VALUES_ONLY = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
 
-_new_results: list[Any] = []  # of such operators; autograd gives them their nodes afterwards
+_new_results: list[Any] = []  # of _WITH_OTHER_FORMULA; autograd gives them their nodes afterwards
+_libraries: list[Any] = []  # torch removes a library's kernels when the library is freed
+# Older torch crashes on popping a mode that has no other owner, as printing a tensor does.
+_modes: list[Any] = []
 
 
 def is_watching() -> bool:
@@ -71,8 +77,36 @@ def enter(torch: Any, on_operator: Callable[[], None]) -> None:
     is_plain, set_compiler = nan_operators.is_plain, core._dynamo.eval_frame.set_eval_frame
     hidden_from_compiler(NanCheck.__torch_dispatch__)
     pass_control_flow_through(torch, NanCheck)
+    _keep_usual_methods(torch)
+    _modes.append(NanCheck())
     # Entering by `with` would set process-wide flags, by which torch changes what it does.
-    core._push_on_torch_dispatch_stack(NanCheck())
+    core._push_on_torch_dispatch_stack(_modes[-1])
+
+
+def _keep_usual_methods(torch: Any) -> None:
+    """Turn the mode off for each operator in _VALUES_ONLY, unless its gradient is needed.
+
+    torch decomposes them before they reach a mode, so the kernel that does this must be autograd's.
+    """
+    core = torch._C
+
+    def kernel(operator: Any, matrix: Any, *args: Any, **kwargs: Any) -> Any:
+        is_alone = core._len_torch_dispatch_stack() == 1
+        is_ours = is_alone and core._get_dispatch_stack_at(0) in _modes
+        needs_gradient = matrix.requires_grad and torch.is_grad_enabled()
+        needs_vectors = needs_gradient or core._are_functorch_transforms_active()
+        is_off = is_ours and not needs_vectors and nan_operators.is_plain(type(matrix))
+        with torch.utils._python_dispatch._pop_mode_temporarily() if is_off else nullcontext():
+            return operator._op_dk(
+                core.DispatchKey.CompositeImplicitAutograd, matrix, *args, **kwargs
+            )
+
+    hidden_from_compiler(kernel)
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    for name in _VALUES_ONLY:
+        operator = getattr(torch.ops.aten, name).default
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            _libraries[-1].impl(name, functools.partial(kernel, operator), key)
 
 
 def keep_usual_formulas() -> None:
