@@ -83,3 +83,10 @@ def test_parameters_of_two_models_get_different_names():
         "odd_name.bias",
         "odd_name.bias #2",
     }
+
+
+def test_a_module_whose_constructor_has_not_run_is_no_model():
+    """Copying or scripting a model can leave such an object, on which `modules()` fails."""
+    unfinished, model = nn.Linear.__new__(nn.Linear), nn.Linear(1, 1)
+    found = set(map(id, paths.models()))
+    assert id(model) in found and id(unfinished) not in found

@@ -98,7 +98,8 @@ def models(running: Sequence[Any] = ()) -> list[Any]:
     """The modules that no other holds: first those that hold `running[0]`, and the larger first."""
     kind = getattr(getattr(loaded_torch(), "nn", None), "Module", None)
     # The search misses objects that the script has passed to gc.freeze().
-    found = {id(module): module for module in (*running, *(instances(kind) if kind else ()))}
+    constructed = (m for m in (instances(kind) if kind else ()) if "_modules" in vars(m))
+    found = {id(module): module for module in (*running, *constructed)}
     held = {id(child) for module in found.values() for child in children(module).values()}
 
     def preference(model: Any) -> tuple[bool, int]:
