@@ -32,8 +32,21 @@ DISTDEBUG = [sys.executable, "-m", "distdebug"]
 OUR_TRACEBACK = re.compile(r'File ".*/distdebug/(\w+/)+\w+\.py"')
 OUR_FAULT = re.compile(r"distdebug: (internal error|warning: cannot .* here \(\w+: ).*")
 LOST_TRACING = re.compile("breakpoints (may have been missed|cannot hit)")
-# torch 2.10 prints this in pieces, which mix where ranks share their stdout.
-_GLOO_GREETING = re.compile(r"^.*(\[Gloo\] Rank|peer ranks).*\n", re.MULTILINE)
+_GLOO_GREETING = "[Gloo] Rank"
+
+
+def without_gloos_greetings(text):
+    """torch 2.10 prints each in pieces, which mix where ranks share their stdout."""
+    if _GLOO_GREETING not in text:
+        return text
+    kept, unfinished = [], 0
+    for line in re.findall(r".*\n?", text):
+        unfinished += line.count(_GLOO_GREETING)
+        if unfinished:
+            unfinished -= 1
+        elif "peer ranks" not in line:
+            kept.append(line)
+    return "".join(kept)
 
 
 def can_isolate():
@@ -122,7 +135,7 @@ class Job:
 
     @property
     def out(self):
-        return _GLOO_GREETING.sub("", self.raw["stdout"].decode(errors="replace"))
+        return without_gloos_greetings(self.raw["stdout"].decode(errors="replace"))
 
     @property
     def err(self):
