@@ -336,6 +336,36 @@ def test_checking_keeps_none_of_the_scripts_values_alive(gloo, run):
     assert run("-n", 2, "--check-collectives", script).out.count("kept None") == 2
 
 
+def test_watching_frees_none_of_the_scripts_values_on_another_thread(
+    plain, launch, status, tmp_path
+):
+    """The objects that torch.jit.script has in its locals would crash the rank."""
+    script = plain("""
+        import threading
+        threads = set()
+        class Local:
+            def __del__(self):
+                threads.add(threading.get_ident())
+        def step():
+            local = Local()
+            time.sleep(0.001)
+        def loop():
+            while not os.path.exists("asked"):
+                step()
+        loop()
+        print("freed here:", threads == {threading.get_ident()})
+    """)
+    job, seen = launch("-n", 1, script), []
+
+    def thrice_in_step(found):
+        seen.extend(f for f in found["ranks"][0]["stack"] if f["function"] == "step")
+        return len(seen) >= 3
+
+    status(thrice_in_step)
+    (tmp_path / "asked").touch()
+    assert job.wait() == 0 and "freed here: True" in job.out
+
+
 def test_watching_keeps_none_of_the_scripts_values_alive(plain, launch, status, tmp_path):
     script = plain("""
         import gc, weakref

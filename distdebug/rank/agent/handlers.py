@@ -14,7 +14,7 @@ from distdebug.model.wire import Message, Reply
 from distdebug.rank.agent import detached, shutdown
 from distdebug.rank.c10d import groups, rendezvous
 from distdebug.rank.checks import collectives, nan_transfers
-from distdebug.rank.core import channel, frames, procfs
+from distdebug.rank.core import channel, frames, procfs, sampled_frames
 from distdebug.rank.cuda import graph_capture, streams
 from distdebug.rank.debugger import lifecycle as debugger
 from distdebug.rank.loading import imports
@@ -28,7 +28,8 @@ def handle(message: Message, reply: Reply) -> None:
     if groups.gpu_backends() and not graph_capture.is_capturing():
         # A recorder dump queries CUDA events, which would otherwise create a context on GPU 0.
         streams.adopt_device()
-    HANDLERS[type(message)](message, reply)
+    with sampled_frames.released_by_main_thread():
+        HANDLERS[type(message)](message, reply)
 
 
 def _pulse() -> Pulse:

@@ -13,7 +13,7 @@ from types import FrameType
 from distdebug.model import user_code
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.snapshot import Frame
-from distdebug.rank.core import channel, procfs
+from distdebug.rank.core import channel, procfs, sampled_frames
 from distdebug.rank.core.patching import loaded_torch
 
 _OURS = PACKAGE_FOLDER + os.sep
@@ -115,6 +115,7 @@ def other_threads() -> dict[int, FrameType]:
     """
     tops = sys._current_frames()
     del tops[threading.get_ident()]
+    sampled_frames.note(tops)
     return tops
 
 
