@@ -95,6 +95,14 @@ def last_call(history: History) -> str:
     return describe(history.sites[history.calls[-1].site]) if history.calls else ""
 
 
+def early_end(histories: Histories, awaited: Set[int]) -> Cause | None:
+    """Say where the first of these ranks, which have ended, last communicated."""
+    for rank in sorted(awaited & histories.keys()):
+        if last := last_call(histories[rank]):
+            return Cause(f"rank {rank} has ended; its last call was {last}")
+    return None
+
+
 def describe(site: Site, other: Site | None = None) -> str:
     """A call's name and place. If `other` has the same place, the caller that differs is added."""
     peer = (

@@ -85,6 +85,7 @@ def with_cause(
     if verdict.kind == DEADLOCK or set(verdict.culprits) & ended:
         kinds = {rank: ranks[rank].evidence.waits[0].kind for rank in verdict.waiters}
         cause = causes.explain(histories, {r for r in kinds if kinds[r] == COLLECTIVE}, ended)
+        cause = cause or causes.early_end(histories, ended & set(verdict.culprits))
     elif verdict.kind == UNKNOWN:
         cause = causes.explain(histories, set(), ended)
     else:  # a rank that is only late has made fewer calls too, which explains nothing

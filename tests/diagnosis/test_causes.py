@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from distdebug.diagnosis import causes, explanations, hangs, history_text, partings, status_text
-from distdebug.model.hang_evidence import HangEvidence, Record
+from distdebug.model.hang_evidence import TRANSFER, HangEvidence, Record
 from distdebug.model.history import Call, History, NewGroup, Site
 from distdebug.model.ranks import format_ranks
 from distdebug.model.snapshot import Frame
@@ -238,3 +238,15 @@ def test_calls_that_are_too_old_to_show_do_not_look_left_out():
         {"rank": r, "history": history_text.as_json(history(*s), 2)} for r, s in enumerate(own)
     ]
     assert history_text.lines({"ranks": ranks})[2].split()[::3] == ["#2", "..."]
+
+
+def test_a_rank_that_ended_before_its_peer_began_to_wait_is_shown_with_its_last_call():
+    recv = Record("recv", TRANSFER, group="0", members=(1,))
+    ranks = {
+        0: hangs.Rank(hangs.WAITING, HangEvidence(at(10), 5.0, waits=(recv,)), 5.0),
+        1: hangs.Rank(hangs.FINISHED),
+    }
+    receives, sends = site("recv", 10, peer=1), site("send", 13, peer=0)
+    histories = {0: history(receives, receives), 1: history(sends)}
+    verdict = hangs.with_cause(hangs.judge(ranks), ranks, histories)
+    assert verdict.cause == "rank 1 has ended; its last call was send to rank 0 at train.py:13"
