@@ -20,7 +20,13 @@ ROWS = [  # the program, its size, the backends on which CI runs it, and what it
     ("own_group_only", 4, "gloo", r"ranks 0,3 passed \[0, 3\] to their first `new_group` at {}"),
     ("shares_a_group_with_a_thread", 2, "gloo", "two threads share group 0.* at {} on the thread"),
     ("receives_on_another_group", 2, "nccl", "send to rank 1 at {} is on group 1, but rank 1's"),
-    ("one_microbatch_short", 2, "gloo nccl", "rank 1 .*; its last call was send to rank 0 at {}"),
+    (
+        "one_microbatch_short",
+        2,
+        "gloo nccl",
+        # The report says "has ended" if rank 1 exits before rank 0 begins to wait.
+        "rank 1 (ran to its end|has ended); its last call was send to rank 0 at {}",
+    ),
     ("validates_through_ddp", 3, "", "rank 0's broadcast at {} paired with the others' barrier"),
     ("receives_into_the_wrong_shape", 3, "gloo", r"rank 2 gave float32\[5, 4\] to broadcast at {}"),
     ("fewer_validation_batches", 3, "", "rank 1 did not gather `0`.* at {}"),
