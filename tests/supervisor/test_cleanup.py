@@ -199,3 +199,38 @@ def test_ctrl_z_suspends_the_ranks_too(plain, launch, tmp_path):
     go(tmp_path, "")
     job.process.send_signal(signal.SIGCONT)
     assert job.wait() == 0
+
+
+# distdebug, which gets SIGKILL when it first raises the audit event that its first argument names.
+KILLED_AT_EVENT = """
+import os, signal, sys
+from distdebug.__main__ import main
+fatal = sys.argv.pop(1)
+def kill(event, arguments):
+    if event == fatal:
+        os.write(1, str(len(os.listdir(f"runtime/distdebug-{os.geteuid()}"))).encode())
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(kill)
+main()
+"""
+
+
+@pytest.mark.parametrize("event", ["os.symlink", "shutil.rmtree"], ids=["filled", "removed"])
+@pytest.mark.parametrize("command", ["run", "exec", "serve"])
+def test_no_folder_is_left_by_a_launcher_that_is_killed_as_the_folder_is(
+    plain, start, command, event
+):
+    arguments = {
+        "run": [plain("")],
+        "exec": ["--", "true"],
+        "serve": ["--world-size", 1, "--job-file", "job"],
+    }
+    program = [sys.executable, "-c", KILLED_AT_EVENT, event]
+    job = start(command, *arguments[command], program=program)
+    if (command, event) == ("serve", "shutil.rmtree"):
+        job.expect("to join on")
+        job.process.terminate()
+    assert job.wait() == -signal.SIGKILL
+    assert job.out == "1"  # the number of job folders at that moment
+    job.assert_nothing_left()
+    assert not list(job.runtime.glob("*/*"))

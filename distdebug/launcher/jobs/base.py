@@ -28,6 +28,7 @@ from distdebug.model.non_finite import StopPoint
 from distdebug.model.paths import PACKAGE_FOLDER
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message, Reply
+from distdebug.supervisor import processes
 from distdebug.supervisor.blame import Failure
 
 _HANG_EXIT_CODE = 124
@@ -87,9 +88,9 @@ class Job(abc.ABC):
     def _prepare(self, cleanup: contextlib.AsyncExitStack) -> None:
         """Take the ports and files that the job needs, or raise UsageError."""
 
-    @abc.abstractmethod
     def _use_folder(self, folder: str, cleanup: contextlib.AsyncExitStack) -> None:
         """Called with the job's private folder, if one could be made."""
+        return
 
     @abc.abstractmethod
     def _begin_first_run(self) -> None: ...
@@ -171,6 +172,10 @@ class Job(abc.ABC):
         return exit_code
 
     async def _open_folder(self, cleanup: contextlib.AsyncExitStack) -> None:
+        # This guardian starts before the folder is made, so that a launcher that is killed leaves
+        # no folder. A job may dismiss it once the ranks' own guardian knows the folder.
+        self._folder_guardian = processes.guard(jobs.folder_for(self._spec.run_id))
+        cleanup.push_async_callback(self._folder_guardian.dismiss)
         try:
             folder = jobs.create_folder(self._spec.run_id)
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)

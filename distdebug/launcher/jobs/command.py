@@ -62,6 +62,7 @@ class CommandJob(LocalJob):
 
     def _begin_first_run(self) -> None:
         self._start()
+        self._tasks.start(self._folder_guardian.dismiss())
         if self._spec.cpu:
             self._screen.say(gpu_notices.EMULATING)
         # Only scripts: another file on the command line may be one that the job writes.

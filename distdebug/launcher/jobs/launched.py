@@ -45,6 +45,7 @@ class LaunchedJob(LocalJob):
 
     def _begin_first_run(self) -> None:
         self._begin(first := self._start(is_spare=False))
+        self._dismissals.start(self._folder_guardian.dismiss())
         self._gpu_notices = gpu_notices.announce(self._spec, self._screen.say)
         self._reruns.start(first)
 

@@ -31,7 +31,6 @@ from distdebug.model.printable import shell_word
 from distdebug.model.rank_setup import JOINED
 from distdebug.model.ranks import name_ranks
 from distdebug.model.spec import JobSpec, Serving
-from distdebug.supervisor import processes
 from distdebug.supervisor.blame import Failure
 from distdebug.supervisor.peer import Peer
 from distdebug.supervisor.plan import setup_for
@@ -57,7 +56,6 @@ class ServedJob(Job):
         )
         self._serving = serving
         self._tasks = Tasks()
-        self._guardian: processes.Processes | None = None
         self._table = ProcessTable(spec.world_size)  # the current run's
         self._admits_ranks = asyncio.Event()
         self._next_run_waits = asyncio.Event()  # a rank of the next run has connected
@@ -77,10 +75,6 @@ class ServedJob(Job):
         )
         cleanup.callback(server.close)
         cleanup.callback(self._tasks.cancel)
-
-    def _use_folder(self, folder: str, cleanup: contextlib.AsyncExitStack) -> None:
-        self._guardian = processes.guard(folder)
-        cleanup.push_async_callback(self._guardian.dismiss)
 
     def _begin_first_run(self) -> None:
         self._begin()
@@ -265,8 +259,7 @@ class ServedJob(Job):
         self._arrivals.add(process)
         if not self._table.absent():
             self._arrivals.flush()
-            if self._guardian is not None:
-                self._guardian.remove_if_killed(os.path.realpath(self._serving.job_file))
+            self._folder_guardian.remove_if_killed(os.path.realpath(self._serving.job_file))
 
     def _take_faults(self, process: Process, connection: socket.socket) -> None:
         self._reporter.output.add_faults(process.id, os.dup(connection.fileno()))
