@@ -8,16 +8,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from distdebug.aio import INTERNAL_ERROR, Tasks, reporting_bugs
 from distdebug.dap.channel import Channel, is_request
 from distdebug.dap.framing import FramingError, Json
 from distdebug.model.decoding import Malformed
-from distdebug.model.messages.answers import FrameContents
 from distdebug.model.messages.from_rank import WorkerIdle
-from distdebug.model.messages.to_rank import ReadFrame
 from distdebug.model.messages.to_worker import BreakpointPlaces
 from distdebug.model.process_id import ProcessId
 from distdebug.model.wire import Message, Reply
@@ -26,16 +24,9 @@ from distdebug.mux.client import columns, requests
 from distdebug.mux.client.output import ConsoleOutput
 from distdebug.mux.client.paths import EditorPaths
 from distdebug.mux.client.settings import for_ranks, is_same_job, named_for_ranks
-from distdebug.mux.console.across_ranks import AcrossRanks
-from distdebug.mux.console.array_viewer import ArrayViewer
-from distdebug.mux.console.blocked_frames import BlockedFrames
-from distdebug.mux.console.commands import ConsoleCommands
-from distdebug.mux.console.compare import Comparer
-from distdebug.mux.console.expressions import Expressions
-from distdebug.mux.console.frame_calls import FrameCalls
-from distdebug.mux.console.module_breakpoints import ConsoleBreakpoints, Places
+from distdebug.mux.console.handlers import Console, Inspected
+from distdebug.mux.console.module_breakpoints import ConsoleBreakpoints
 from distdebug.mux.console.shards import Shards
-from distdebug.mux.console.watches import Watches
 from distdebug.mux.stepping.effects import ThreadKey
 from distdebug.mux.stepping.rules import SteppingRules
 from distdebug.mux.target import breakpoints, inspection
@@ -47,7 +38,7 @@ _FAREWELL_SECONDS = 1.0
 _SKIPPED_LIBRARY = "Frame skipped from debugging"  # debugpy goes on with advice about launch.json
 
 
-class DebuggedJob(run_control.Watched, Protocol):
+class DebuggedJob(run_control.Watched, Inspected, Protocol):
     """What a session needs from the job that it debugs."""
 
     async def client_attached(self, session: Session) -> None:
@@ -55,25 +46,15 @@ class DebuggedJob(run_control.Watched, Protocol):
 
     def client_configured(self) -> None: ...
 
-    def debug(self, ranks: Set[int]) -> None: ...
-
     def breakpoints_changed(self) -> None: ...
 
     def host_of(self, rank: int) -> str | None: ...
 
     def will_debug(self, rank: int) -> bool: ...
 
-    def read_frame(
-        self, rank: int, question: ReadFrame
-    ) -> asyncio.Future[FrameContents | None]: ...
-
     def is_ending(self) -> bool: ...
 
     def terminate(self) -> None: ...
-
-    def restart(self, stops_on_entry: bool, at_origin: bool = False) -> None: ...
-
-    async def status(self, history: int = 0) -> Json: ...
 
 
 class Session:
@@ -122,20 +103,19 @@ class Session:
         self._inspection: inspection.Inspection = inspection.Inspection(
             self._links, self._threads, self._stepping, self._paths, world_size
         )
-        self._frame_calls = FrameCalls(self._links, self._stepping)
-        comparer = Comparer(
-            self._frame_calls, self._inspection, self._threads, self._shards, world_size
-        )
-        across = AcrossRanks(
-            self._inspection,
-            comparer,
+        console = Console(
+            self,
+            editor,
+            job,
+            self._links,
+            self._threads,
             self._stepping,
+            self._inspection,
+            self._shards,
             world_size,
-            self._refresh_variables,
+            self.output.say,
         )
-        blocked = BlockedFrames(
-            self._inspection, across, self._threads, self._stepping, job.read_frame
-        )
+        self._frame_calls = console.frame_calls
         self._control = run_control.RunControl(
             editor,
             job,
@@ -146,34 +126,8 @@ class Session:
             self._breakpoints,
             self._tasks,
             self.output.say,
-            across.rank_stopped,
+            console.across.rank_stopped,
         )
-        watches = Watches(self._inspection, blocked.variables)
-        expressions = Expressions(
-            self._links,
-            self._inspection,
-            self._frame_calls,
-            blocked,
-            watches,
-            self._threads,
-            self._stepping,
-            self.output.say,
-        )
-        places = Places(self._inspection, self._frame_calls, self.debug_package)
-        console = ConsoleCommands(
-            self,
-            self._inspection,
-            expressions,
-            comparer,
-            places,
-            watches,
-            self._stepping,
-            world_size,
-            job.debug,
-            job.status,
-            lambda: job.restart(stops_on_entry=False, at_origin=True),
-        )
-        viewer = ArrayViewer(self._inspection, self._frame_calls, blocked)
         self._handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
             "configurationDone": self._configuration_done,
             "threads": lambda _: self._threads.listing(),
@@ -184,25 +138,15 @@ class Session:
             "gotoTargets": self._inspection.goto_targets,
             "goto": self._inspection.goto,
             "stepInTargets": self._control.step_in_targets,
-            "evaluate": console.evaluate,
-            "getArray": viewer.get_array,
-            "getTable": viewer.get_table,
             "distdebugStatus": lambda _: job.status(),
             "distdebugSettings": self.change_settings,
-            "distdebugPlace": places.find,
-            "distdebugInterrupt": expressions.interrupt,
-            "scopes": blocked.scopes,
-            "variables": watches.variables,
+            **console.handlers,
             **{c: functools.partial(self._breakpoints.replace, c) for c in breakpoints.COMMANDS},
             **{
                 c: functools.partial(self._inspection.by_reference, c)
                 for c in inspection.BY_REFERENCE
             },
         }
-
-    def _refresh_variables(self) -> None:
-        if self._editor.abilities.get("supportsInvalidatedEvent"):
-            self._editor.event("invalidated", areas=["variables"])
 
     def begin_run(self, world_size: int) -> None:
         for process in list(self._links):

@@ -40,7 +40,6 @@ from distdebug.model.messages.answers import FrameContents, Proceed
 from distdebug.model.messages.from_rank import (
     DebuggerFailed,
     DebuggerStarted,
-    EndingWorker,
     Hold,
     Ready,
 )
@@ -108,6 +107,10 @@ class DebugCoordinator(Debugging):
         return self._prompt_host
 
     @property
+    def workers(self) -> Workers:
+        return self._workers
+
+    @property
     def has_client(self) -> bool:
         return self._clients.attached is not None
 
@@ -153,7 +156,7 @@ class DebugCoordinator(Debugging):
         self._absence_timer: asyncio.TimerHandle | None = None
         needs_port = self._ownership.needs_debugger_port
         self.links = Links(table, needs_port, self._add_link, self._remove_link, self._say_once)
-        self._workers = Workers(table, self.links, lambda: self._clients.attached)
+        self._workers = Workers(table, self.links, lambda: self._clients.attached, self._release)
         if self.session is not None:
             self.session.begin_run(table.world_size)
 
@@ -230,23 +233,6 @@ class DebugCoordinator(Debugging):
     def handle_failed(self, process: Process, message: DebuggerFailed, reply: Reply) -> None:
         self._screen.say(f"{process.id.label} cannot be debugged, and runs on: {message.reason}")
         self.links.make_unavailable(process, "cannot be debugged")
-
-    # DataLoader workers
-
-    def worker_added(self, worker: Process) -> None:
-        self._release()
-
-    def worker_ended(self, worker: Process) -> None:
-        if worker in self._table:
-            self._workers.forget(worker)
-            self._release()
-
-    def handle_worker_ready(self, worker: Process, message: Ready, reply: Reply) -> None:
-        self._workers.start_or_hold(worker, False, reply)
-        self._release()
-
-    def handle_ending_worker(self, process: Process, message: EndingWorker, reply: Reply) -> None:
-        self._workers.reply_once_left(message.pid, reply)
 
     def _hold_worker(self, worker: Process, message: Hold, reply: Reply) -> None:
         """Hold a worker at breakpoint() only if someone can come: a batch job must run on."""

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Protocol
 from distdebug.dap.channel import Channel
 from distdebug.dap.framing import Json
 from distdebug.launcher.debug.prompt_host import PromptHost
+from distdebug.launcher.debug.workers import Workers
 from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.messages.from_rank import (
     DebuggerFailed,
     DebuggerStarted,
-    EndingWorker,
     Hold,
     Ready,
 )
@@ -57,6 +57,11 @@ class Debugging(Protocol):
 
     @property
     def prompt_host(self) -> PromptHost | None:
+        return None
+
+    @property
+    def workers(self) -> Workers | None:
+        """What debugs the run's DataLoader workers, if they are debugged."""
         return None
 
     @property
@@ -116,21 +121,6 @@ class Debugging(Protocol):
     def handle_started(self, process: Process, message: DebuggerStarted, reply: Reply) -> None: ...
 
     def handle_failed(self, process: Process, message: DebuggerFailed, reply: Reply) -> None: ...
-
-    # DataLoader workers
-
-    def worker_added(self, worker: Process) -> None:
-        return
-
-    def worker_ended(self, worker: Process) -> None:
-        return
-
-    def handle_worker_ready(self, worker: Process, message: Ready, reply: Reply) -> None:
-        """The worker has entered a function that has a breakpoint."""
-        reply()
-
-    def handle_ending_worker(self, process: Process, message: EndingWorker, reply: Reply) -> None:
-        reply()
 
     # Clients
 

@@ -10,6 +10,7 @@ from distdebug.aio import Tasks
 from distdebug.launcher.debug.links import ENDING, Links
 from distdebug.launcher.ranks.table import Process, ProcessTable
 from distdebug.model.messages.answers import Proceed
+from distdebug.model.messages.from_rank import EndingWorker
 from distdebug.model.messages.to_worker import BreakpointPlaces
 from distdebug.model.process_id import ProcessId
 from distdebug.model.wire import Reply
@@ -32,11 +33,17 @@ class Workers:
     """Owns the unanswered questions of one run's workers, and what each has been told."""
 
     def __init__(
-        self, table: ProcessTable, links: Links, session: Callable[[], Session | None]
+        self,
+        table: ProcessTable,
+        links: Links,
+        session: Callable[[], Session | None],
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` is called when a worker comes, goes or begins to wait. It calls `update`."""
         self._table = table
         self._links = links
         self._session = session
+        self._on_change = on_change
         self._waits: list[_Wait] = []
         self._told: dict[Process, BreakpointPlaces] = {}
         self._tasks = Tasks()
@@ -45,6 +52,16 @@ class Workers:
     def held(self) -> set[ProcessId]:
         """The workers that have asked to stop, and have no debugger to stop in yet."""
         return {wait.worker.id for wait in self._waits if wait.is_stop}
+
+    def add(self, worker: Process) -> None:
+        self._table.add(worker)
+        worker.peer.on_close = lambda: self._forget(worker)
+        self._on_change()
+
+    def handle_ready(self, worker: Process, reply: Reply) -> None:
+        """The worker has entered a function that has a breakpoint."""
+        self.start_or_hold(worker, False, reply)
+        self._on_change()
 
     def start_or_hold(self, worker: Process, is_stop: bool, reply: Reply) -> bool:
         """Have a worker start its debugger and ask again, or else hold it. Returns whether held."""
@@ -75,8 +92,8 @@ class Workers:
             else:
                 self._waits.append(wait)
 
-    def reply_once_left(self, pid: int, reply: Reply) -> None:
-        """Answer once the user is no longer debugging the worker with this pid."""
+    def handle_ending(self, process: Process, message: EndingWorker, reply: Reply) -> None:
+        """A rank is about to end a worker. Answer once the user no longer debugs that worker."""
 
         async def wait(worker: Process) -> None:
             quiet = 0.0
@@ -89,11 +106,13 @@ class Workers:
                 quiet = 0.0 if is_in_use else quiet + _POLL_SECONDS
             reply()
 
-        if found := [worker for worker in self._table.workers if worker.id.pid == pid]:
+        if found := [worker for worker in self._table.workers if worker.id.pid == message.pid]:
             self._tasks.start(wait(found[0]))
         else:
             reply()
 
-    def forget(self, worker: Process) -> None:
-        self._table.remove(worker)
-        self._links.make_unavailable(worker, ENDING)
+    def _forget(self, worker: Process) -> None:
+        if worker in self._table:
+            self._table.remove(worker)
+            self._links.make_unavailable(worker, ENDING)
+            self._on_change()

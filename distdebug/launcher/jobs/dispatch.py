@@ -70,7 +70,7 @@ ROUTES: dict[type, Route] = {
     # DataLoader workers
     m.WorkerStarted: Route(lambda r: _answer_empty),
     m.WorkerIdle: Route(lambda r: r.run.handle_for_session, from_worker=True),
-    m.EndingWorker: Route(lambda r: r.run.debugging.handle_ending_worker),
+    m.EndingWorker: Route(lambda r: w.handle_ending if (w := r.run.debugging.workers) else None),
     # How a rank ends
     m.Ended: Route(lambda r: r.run.handle_ended, _ALWAYS, from_parent=True),
     m.Released: Route(lambda r: r.run.exits.handle_released, from_parent=True),

@@ -107,16 +107,15 @@ class Run:
     def add_worker(self, child: Child) -> None:
         """Add a DataLoader worker, unless the process that has started it is no longer a rank."""
         arrival, rank = child.arrival, self.table.of_rank(child.arrival.rank)
-        if rank is None or not rank.is_connected or arrival.worker is None or self.is_ending:
+        workers = None if self.is_ending else self.debugging.workers
+        if rank is None or not rank.is_connected or arrival.worker is None or workers is None:
             child.refuse()
             return
         own_id = ProcessId(Role.WORKER, rank.rank, arrival.worker, arrival.pid)
         info = child.info._replace(local_rank=rank.info.local_rank if rank.info else rank.rank)
         worker = Process(own_id, Peer(child.connection, own_id.label, _FROM_RANK), info)
-        self.table.add(worker)
         worker.peer.handle = functools.partial(self._dispatch, self, worker)
-        worker.peer.on_close = functools.partial(self.debugging.worker_ended, worker)
-        self.debugging.worker_added(worker)
+        workers.add(worker)
 
     def dismiss(self, process: Process) -> None:
         """Take a process's rank away, as if it had succeeded. The process runs on, unfollowed."""
@@ -157,8 +156,8 @@ class Run:
         process.final_history = message.history
 
     def handle_ready(self, process: Process, message: from_rank.Ready, reply: Reply) -> None:
-        if process.id.is_worker:
-            self.debugging.handle_worker_ready(process, message, reply)
+        if process.id.is_worker and (workers := self.debugging.workers):
+            workers.handle_ready(process, reply)
             return
         process.pid = message.pid
         process.enter(State.RUNNING)
