@@ -241,3 +241,28 @@ def test_a_breakpoint_takes_the_class_name_that_stops_show(write, run, typed):
     keys = typed(f"b {script.line('call')}", "c", "b Net.1", "c", "c")
     job = run("-n", 1, "--terminal", script, stdin=keys)
     assert f"stopped at {script.place('forward')} in forward (breakpoint 2) [1, " in job.out
+
+
+def test_a_breakpoint_takes_a_method_after_a_modules_path(write, run, typed):
+    script = write("""
+        from torch import nn
+        class Layer(nn.Module):
+            def route(self):
+                return None  # @route
+            def forward(self):
+                return self.route()
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList(Layer() for _ in range(3))
+            def forward(self):
+                return [layer() for layer in self.layers]
+        net = Net()
+        net()  # @built
+    """)
+    commands = typed(f"tbreak {script.line('built')} ;; c", "b layers.1.route", "c", "c")
+    job = run("-n", 1, "--terminal", script, stdin=commands)
+    assert stops(job) == [
+        f"rank 0 stopped at {script.place('route')} in route (breakpoint 2) "
+        "[layers.1, forward, step 0, call 1]"
+    ]

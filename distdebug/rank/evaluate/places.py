@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 import weakref
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import Any
 
 from distdebug.model import user_code
@@ -78,7 +78,10 @@ def _value_of(text: str, frame: FrameType, running: list[Any]) -> Any:
 
 
 def _follow(starts: list[tuple[Any, int]], parts: list[str]) -> Any:
-    """Follow a path from each start: a module, and how many of the parts name that module."""
+    """Follow a path to a module or to one of its methods.
+
+    Each start is a module, and how many of the parts name that module.
+    """
     ends = []
     for module, depth in starts:
         while depth < len(parts):
@@ -90,6 +93,10 @@ def _follow(starts: list[tuple[Any, int]], parts: list[str]) -> Any:
             module, depth = inside[parts[depth]], depth + 1
         if parts[depth:] in ([], ["forward"]) and depth:
             return module
+        if depth and len(parts) == depth + 1:
+            owner = paths.unwrapped(module)
+            if inspect.isfunction(method := inspect.getattr_static(type(owner), parts[-1], None)):
+                return MethodType(method, owner)
         ends.append((module, depth))
     module, depth = max(ends, key=lambda end: end[1])
     holder = ".".join(parts[:depth]) or paths.class_name(module)
