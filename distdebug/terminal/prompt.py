@@ -112,7 +112,10 @@ class Prompt:
         await self._view.read_threads()
         await call("setExceptionBreakpoints", filters=["uncaught"])
         await call("configurationDone")
-        if not self._owns_job and not any(rank["state"] == "paused" for rank in ranks):
+        # A rank that waits for a debugger says so in its detail, and now stops by itself. A paused
+        # rank with no detail is about to leave the last session's stop, and must be paused again.
+        will_stop = any(rank["state"] == "paused" and rank["detail"] for rank in ranks)
+        if not (self._owns_job or will_stop):
             self._control.pause()
 
     async def _read_plainly(self) -> str | None:

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from harness import EXAMPLES, Script
+from harness import EXAMPLES, Script, wait_until
 
 MODEL = """
 class Model:
@@ -222,6 +222,27 @@ def test_attach_is_scriptable(plain, launch, start, tmp_path):
     attach.process.stdin.close()
     assert attach.wait() == 0
     assert "rank 0: 0\nrank 1: 1\n" in attach.out
+    (tmp_path / "go").touch()
+    assert job.wait() == 0
+
+
+def test_attach_pauses_a_rank_that_has_yet_to_leave_the_last_prompts_stop(
+    plain, launch, start, tmp_path
+):
+    job = launch("-n", 1, plain("print('begun')\nwait_for('go')"))
+    job.expect("begun")
+    first = start("attach", stdin=subprocess.PIPE, bufsize=0)
+    first.process.stdin.write(b"open('busy', 'w').close(); wait_for('leave')\n")
+    wait_until((tmp_path / "busy").exists, "the statement to run")
+    first.process.terminate()
+    job.expect("has detached")
+    second = start("attach", stdin=subprocess.PIPE, bufsize=0)
+    second.expect("debugging rank 0")
+    (tmp_path / "leave").touch()
+    second.expect(r"rank 0 stopped at .* in wait_for \(pause\)")
+    for attach in (first, second):
+        attach.process.stdin.close()
+    assert second.wait() == 0
     (tmp_path / "go").touch()
     assert job.wait() == 0
 
