@@ -259,3 +259,32 @@ def test_a_file_named_like_one_of_torchs_loads_no_debugger(write, debug):
     editor.resume()
     assert job.wait() == 0
     assert job.out.count("[(0, False), (1, False)]") == 2
+
+
+@pytest.mark.parametrize("module", ["pydevd", "distdebug.rank.evaluate.hooks"])
+def test_a_worker_stops_that_is_forked_while_its_rank_loads_the_debugger(
+    write, launch, start, typed, module
+):
+    script = write("""
+        import os, sys, time
+        from torch.utils.data import DataLoader
+        def collate(values):
+            return values  # @collate
+        loader = DataLoader(
+            [0], num_workers=1, collate_fn=collate, persistent_workers=True,
+            multiprocessing_context="fork",
+        )
+        list(DataLoader([0], num_workers=1))  # so that the next fork has nothing to import first
+        print("waiting")
+        while sys.argv[1] not in sys.modules:
+            time.sleep(0.0001)
+        while not os.path.exists("done"):
+            list(loader)
+    """)
+    job = launch("-n", 1, script, module)
+    job.expect("waiting")
+    keys = typed(f"b {script.place('collate')}", "c", "open('done', 'w').close()", "detach")
+    attach = start("attach", stdin=keys)
+    assert attach.wait() == job.wait() == 0
+    assert f"rank 0 worker 0 stopped at {script.place('collate')}" in attach.out
+    assert "Traceback" not in job.err

@@ -104,6 +104,8 @@ def install_patches(setup: RankSetup) -> None:
     import_hook.after_import("torch", lambda torch: _adapt_torch(torch, setup))
     other_debuggers.take_over_when_imported()
     exec_calls.follow()
+    with channel.degrading("keep forks away from a debugger that is starting"):
+        debugger.hold_forks_during_start()
     frameworks.adapt_when_imported()
     with channel.degrading("follow imports"):
         imports.follow(records=setup.origin == LAUNCHED or setup.watches_sources)

@@ -20,7 +20,7 @@ from distdebug.model.messages.from_rank import DebuggerFailed, DebuggerStarted
 from distdebug.model.messages.to_rank import StartDebugger
 from distdebug.model.snapshot import short_place
 from distdebug.rank.core import backward, channel, frames, import_hook, shadowing, unobtrusive
-from distdebug.rank.core.patching import Around, Bracket, hidden_from_compiler, observe
+from distdebug.rank.core.patching import Around, Bracket, PatchedCall, hidden_from_compiler, observe
 from distdebug.rank.debugger import paused_signals
 from distdebug.rank.modules import counts
 from distdebug.rank.status.reachable import reachable_code
@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from distdebug.rank.debugger.backends.debugpy_backend import Debugpy
     from distdebug.rank.debugger.backends.pydevd_core import Pydevd
 
-_starting = threading.Lock()
+_FORK_WAIT_SECONDS = 30  # `start` may need a module that the forking thread is importing
+
+_starting = threading.RLock()
 _started = _is_prepared = False
 _backend: Pydevd | None = None
 _forking = threading.local()
@@ -133,6 +135,24 @@ def _dial_launcher(order: StartDebugger) -> socket.socket | None:
     return link
 
 
+def hold_forks_during_start() -> None:
+    """Make a fork wait while another thread runs `start`, as it does when the user attaches.
+
+    The child would inherit half a debugger, and import locks that no thread will release. An
+    at-fork hook cannot do the waiting, since logging's hook takes a lock that `start` needs.
+    """
+
+    def fork(_: PatchedCall) -> Around:
+        lock = _starting  # the child gets a new one
+        if lock.acquire(timeout=_FORK_WAIT_SECONDS):
+            try:
+                yield
+            finally:
+                lock.release()
+
+    observe(os, "fork", fork)
+
+
 def _before_fork() -> None:
     """Stop tracing for a fork: a child has the breakpoints but no connection, so would hang.
 
@@ -151,7 +171,7 @@ def _after_fork() -> None:
 def _drop_in_child() -> None:
     global _backend, _started, _starting, _is_prepared
     _started = _is_prepared = False  # the child may become a rank
-    _starting = threading.Lock()
+    _starting = threading.RLock()
     if _link is not None:
         _link.close()
     if _backend is not None:
