@@ -1,5 +1,6 @@
 """With another tool in the process, a breakpoint hits, or the user is told why it cannot."""
 
+import os
 import sys
 
 import pytest
@@ -70,6 +71,53 @@ def test_lost_tracing_is_reported_and_then_restored(plain, debug, tmp_path, caus
     editor.stop(0)
     assert editor.line(0) == script.line("later")
     editor.resume()
+    assert job.wait() == 0
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="there is no trace function")
+def test_tracing_that_distdebug_itself_replaces_is_not_reported_as_lost(
+    plain, write, debug, tmp_path
+):
+    """Two changes in a row: the second lands just as the main thread has acted on the first."""
+    script = plain("""
+        import pydevd_tracing, threading
+        def later():
+            pass  # @later
+        replace, has_acted = pydevd_tracing.set_trace_to_threads, threading.Lock()
+        def twice(*args):
+            pydevd_tracing.set_trace_to_threads = replace
+            replace(*args)
+            has_acted.acquire()
+            replace(*args)
+        has_acted.acquire()
+        pydevd_tracing.set_trace_to_threads = twice
+        gate = os.open("gate", os.O_RDWR)
+        print("ready")
+        while sys.gettrace() is None:
+            time.sleep(0.001)
+        (lambda: None)()
+        held = sys.gettrace()  # from here on, no Python function is called until `later`
+        has_acted.release()
+        os.read(gate, 1)
+        del held
+        os.write(1, b"dropped\\n")
+        os.read(gate, 1)
+        later()
+        sys.settrace(None)
+        wait_for("go")
+    """)
+    os.mkfifo(tmp_path / "gate")
+    job, editor = debug(script, n=1)
+    job.loses_tracing = True
+    for sign, source in (("ready", script), ("dropped", write("pass  # @later", name="other.py"))):
+        job.expect(sign)
+        editor.set_breakpoints(source, "later")
+        (tmp_path / "gate").write_text("x")
+    editor.stop(0)
+    assert "may have been missed" not in job.err
+    editor.resume()
+    job.expect("may have been missed")  # a real loss is still seen afterwards
+    (tmp_path / "go").touch()
     assert job.wait() == 0
 
 

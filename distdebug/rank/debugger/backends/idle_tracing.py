@@ -54,6 +54,8 @@ class IdleTracing:
         # Only Python holds the trace function that was set last, so this dies if that is removed.
         self._installed: weakref.ref[Any] | None = None
         self._reusable: weakref.ref[Any] | None = None
+        # While one of these is alive, `_decide` may have taken the place of that trace function.
+        self._deciders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._tracing.TracingFunctionHolder._warn = False  # `_warn` below says it better
 
         def then_reconsider(_: PatchedCall) -> Around:
@@ -103,9 +105,8 @@ class IdleTracing:
             stack = frames.outward(frames.other_threads().get(self._main.ident or 0))
             tool = _other_tool([threading.gettrace(), *(frame.f_trace for frame in stack)])
             if not tool:
-                self._tracing.set_trace_to_threads(self._decide, [self._main.ident], False)
-                if self._is_lost():  # `_decide` has taken its place
-                    self._installed = None
+                self._deciders.add(decider := functools.partial(self._decide))
+                self._tracing.set_trace_to_threads(decider, [self._main.ident], False)
             self._warn(tool, was_lost)
 
     def _decide(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -139,8 +140,9 @@ class IdleTracing:
 
     def _is_lost(self) -> bool:
         installed = self._installed
-        is_gone = installed is not None and installed() is None and installed is self._installed
-        return is_gone and self._main.is_alive()  # at exit, pydevd itself removes the function
+        is_gone = installed is not None and installed() is None and not self._deciders
+        # At exit, pydevd itself removes the function.
+        return is_gone and installed is self._installed and self._main.is_alive()
 
     def _warn(self, tool: str, was_lost: bool) -> None:
         if not (tool or was_lost):
