@@ -249,6 +249,12 @@ def test_a_breakpoint_takes_a_method_after_a_modules_path(write, run, typed):
         class Layer(nn.Module):
             def route(self):
                 return None  # @route
+            @staticmethod
+            def scale():
+                return None  # @scale
+            @classmethod
+            def kind(cls):
+                return None  # @kind
             def forward(self):
                 return self.route()
         class Net(nn.Module):
@@ -260,8 +266,10 @@ def test_a_breakpoint_takes_a_method_after_a_modules_path(write, run, typed):
         net = Net()
         net()  # @built
     """)
-    commands = typed(f"tbreak {script.line('built')} ;; c", "b layers.1.route", "c", "c")
+    points = [f"b layers.1.{method}" for method in ("route", "scale", "kind")]
+    commands = typed(f"tbreak {script.line('built')} ;; c", *points, "c", "c")
     job = run("-n", 1, "--terminal", script, stdin=commands)
+    assert script.place("scale") in job.out and script.place("kind") in job.out
     assert stops(job) == [
         f"rank 0 stopped at {script.place('route')} in route (breakpoint 2) "
         "[layers.1, forward, step 0, call 1]"

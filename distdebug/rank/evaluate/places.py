@@ -95,8 +95,11 @@ def _follow(starts: list[tuple[Any, int]], parts: list[str]) -> Any:
             return module
         if depth and len(parts) == depth + 1:
             owner = paths.unwrapped(module)
-            if inspect.isfunction(method := inspect.getattr_static(type(owner), parts[-1], None)):
+            method = inspect.getattr_static(type(owner), parts[-1], None)
+            if inspect.isfunction(method):
                 return MethodType(method, owner)
+            if isinstance(method, staticmethod | classmethod):
+                return method.__func__
         ends.append((module, depth))
     module, depth = max(ends, key=lambda end: end[1])
     holder = ".".join(parts[:depth]) or paths.class_name(module)
