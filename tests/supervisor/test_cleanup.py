@@ -234,3 +234,11 @@ def test_no_folder_is_left_by_a_launcher_that_is_killed_as_the_folder_is(
     assert job.out == "1"  # the number of job folders at that moment
     job.assert_nothing_left()
     assert not list(job.runtime.glob("*/*"))
+
+
+@pytest.mark.parametrize("command", [["run", "-n", 1, "-m", "this"], ["exec", "--", "true"]])
+def test_too_few_open_files_are_refused_before_a_guardian_starts(start, command):
+    limited = ["sh", "-c", 'ulimit -n 12 && exec "$@"', "-", sys.executable, "-m", "distdebug"]
+    job = start(*command, program=limited)
+    assert job.wait() == 2
+    assert job.err.endswith("raise `ulimit -n` from 12\n") and job.err.count("\n") == 1

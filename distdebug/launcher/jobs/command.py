@@ -47,6 +47,7 @@ class CommandJob(LocalJob):
 
     def _prepare(self, cleanup: contextlib.AsyncExitStack) -> None:
         spec = self._spec
+        self._open_files = open_files.allow(1, 0)
         self._reruns = Reruns(spec, self._reporter, self._debugging, self._end_run)
         self._tasks, self._numbers = Tasks(), itertools.count(1)
         # The prompt needs Ctrl-C for itself, and an editor's terminal controls no process of ours.
@@ -104,7 +105,7 @@ class CommandJob(LocalJob):
             reads_stdin=not (prompt and prompt.is_scripted),
             shares_terminal=self._shares_terminal,
             folder=folder,
-            open_files=open_files.allow(1, 0),
+            open_files=self._open_files,
         )
         if spec.debug_ranks:
             asyncio.get_running_loop().call_later(ABSENT_RANK_SECONDS, self._say_none, self._ranks)

@@ -10,7 +10,7 @@ import os
 import signal
 
 from distdebug.aio import Tasks
-from distdebug.host import memory, ports
+from distdebug.host import memory, open_files, ports
 from distdebug.launcher.jobs import gpu_notices, teardown
 from distdebug.launcher.jobs.children import Children
 from distdebug.launcher.jobs.dispatch import Receivers
@@ -23,6 +23,7 @@ from distdebug.launcher.ranks.child_server import Child
 from distdebug.model.errors import UsageError
 from distdebug.supervisor.blame import Failure
 from distdebug.supervisor.output import open_logs
+from distdebug.supervisor.processes import DESCRIPTORS_PER_RANK
 
 
 class LaunchedJob(LocalJob):
@@ -31,6 +32,7 @@ class LaunchedJob(LocalJob):
     _reruns: WarmReruns
 
     def _prepare(self, cleanup: contextlib.AsyncExitStack) -> None:
+        open_files.allow(self._spec.world_size, DESCRIPTORS_PER_RANK)
         self._process_sets: list[ProcessSet] = []
         self._dismissals = Tasks()
         self._numbers = itertools.count(1)
