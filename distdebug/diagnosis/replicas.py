@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from distdebug.model.ranks import group_ranks, sides_by
@@ -28,6 +28,7 @@ class _Copies:
     path: str
     indexes: dict[int, int]  # by rank: the parameter's position in the optimizer
     is_marked: bool
+    is_constant: bool  # all its elements started equal
     # For a parameter that may be equal only by its initial value: the checksum of that value.
     undecided: int | None = None
 
@@ -37,6 +38,8 @@ class Replicas:
     """The replicas of one optimizer's parameters. `begin` finds them, and `compare` checks them."""
 
     shards: list[str] = field(default_factory=list)  # unmarked parameters that differ at the start
+    # In a model with such shards: the constants that the last step made differ for the first time.
+    constant_shards: list[str] = field(default_factory=list)
     ranks: set[int] = field(default_factory=set)  # those that share a parameter with another
     holders: set[int] = field(default_factory=set)  # those that marks say must have this optimizer
     _copies: list[_Copies] = field(default_factory=list)
@@ -67,7 +70,8 @@ class Replicas:
         for parameter, ranks, indexes, checksum in classes:
             own = {rank: indexes[rank] for rank in ranks}
             undecided = checksum if doubts[ranks[0]](parameter) else None
-            self._copies.append(_Copies(parameter.path, own, bool(parameter.holders), undecided))
+            is_marked, is_constant = bool(parameter.holders), parameter.is_constant
+            self._copies.append(_Copies(parameter.path, own, is_marked, is_constant, undecided))
         self._copies = [copies for copies in self._copies if len(copies.indexes) > 1]
         self._find_alike(starts)
         return differences + self._settings(reports)
@@ -76,6 +80,7 @@ class Replicas:
         """What differs after a step. Gradients alone count only if they must have been reduced."""
         differences: list[Difference] = []
         kept = []
+        self.constant_shards = []
         for copies in self._copies:
             indexes = {rank: index for rank, index in copies.indexes.items() if rank in reports}
             weights = {rank: reports[rank].weights[index] for rank, index in indexes.items()}
@@ -83,6 +88,9 @@ class Replicas:
             gradients = {} if NOT_COMPARED in gradients.values() else gradients
             if copies.undecided is not None:
                 kept += _decided(copies, weights, gradients)
+                has_parted = len({(weights[rank], gradients.get(rank)) for rank in indexes}) > 1
+                if has_parted and self.shards and copies.is_constant:
+                    self.constant_shards.append(copies.path)
                 continue
             kept.append(copies)
             for what, sums in ((WEIGHT, weights), (GRADIENT, gradients)):
@@ -146,5 +154,5 @@ def _decided(
         undecided = copies.undecided if weights[ranks[0]] == copies.undecided else None
         if len(ranks) > 1:
             indexes = {rank: copies.indexes[rank] for rank in ranks}
-            found.append(_Copies(copies.path, indexes, copies.is_marked, undecided))
+            found.append(replace(copies, indexes=indexes, undecided=undecided))
     return found

@@ -65,6 +65,7 @@ def test_a_constant_beside_a_shard_is_judged_by_its_first_change():
     replicas, _ = begun({WEIGHT: "abab", BIAS: "0000", NORM: "1111", SHARED: "pppp"})
     assert parted(replicas, "abab", "0000", "1111", "pppp") == {}  # the learning rate is zero
     assert parted(replicas, "cdcd", "xyxy", "2222", "qqqq") == {}
+    assert replicas.constant_shards == ["up.bias"]
     assert list(parted(replicas, "efef", "xyzy", "3434", "rrrr")) == ["up.bias", "norm.weight"]
 
 
@@ -78,6 +79,7 @@ def test_a_constant_beside_a_shard_is_judged_by_its_first_change():
 def test_ranks_that_share_nothing_may_differ_in_everything(starts, facts):
     replicas, differences = begun(starts, lr="1234", **facts)
     assert differences == [] and parted(replicas, "efgh", "2345", lr="1234") == {}
+    assert replicas.constant_shards == (["norm.weight"] if replicas.shards else [])
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,11 @@ def test_healthy_training_is_left_alone(backend, run):
     assert sorted(checked.out.splitlines()) == sorted(plain.out.splitlines())
     assert len(plain.out.splitlines()) == 2 * script.read_text().count("@case")
     shards = "takes these for shards, since they differ from the start: *.weight (2 times)"
-    assert said(checked) == [f"--check-replicas {shards}"]
+    constant = "takes these for shards too, since they start as a constant and differ from their"
+    assert said(checked) == [
+        f"--check-replicas {shards}",
+        f"--check-replicas {constant} first change: 0.bias",
+    ]
 
 
 def test_printing_a_tensor_leaves_the_check_on(write, run):

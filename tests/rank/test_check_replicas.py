@@ -93,3 +93,17 @@ def test_checksums_see_every_kind_of_change(write, run):
         print(len(set(of_tensors(list(opposite)))))
     """)
     assert run("-n", 1, script).out == "[rank 0] 2\n"
+
+
+def test_a_constant_that_is_no_longer_compared_is_named(write, run):
+    script = write("""
+        import os, torch
+        torch.manual_seed(int(os.environ["RANK"]))
+        model = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Linear(4, 4, bias=False))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            model(torch.arange(4.0)).sum().backward()
+            optimizer.step()
+    """)
+    job = run("-n", 2, *FORK, "--check-replicas", script)
+    assert job.err.count("differ from their first change: 0.weight, 0.bias\n") == 1

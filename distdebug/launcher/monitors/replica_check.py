@@ -151,6 +151,12 @@ class ReplicaCheck:
                 )
         else:
             differences = optimizer.replicas.compare(step.reports)
+            if shards := list(dict.fromkeys(optimizer.replicas.constant_shards)):
+                self._say_once(
+                    "--check-replicas takes these for shards too, since they start as a constant "
+                    f"and differ from their first change: {replicas_text.name_paths(shards)}",
+                    "",
+                )
             optimizer.backwards = {rank: each.backwards for rank, each in step.reports.items()}
         return replicas_text.of_differences(differences, evidence) if differences else None
 
