@@ -71,9 +71,7 @@ def unfinished() -> list[Record]:
 
 
 def unfinished_on_cpu() -> list[Record]:
-    counts = _status(CPU).values()
-    is_idle = all(g["last_enqueued_collective"] == g["last_completed_collective"] for g in counts)
-    return [] if is_idle else [record for record in _read(CPU) if not record.is_done]
+    return [] if _is_idle(_status(CPU)) else [r for r in _read(CPU) if not r.is_done]
 
 
 def unfinished_on_gpu() -> list[Record]:
@@ -245,6 +243,11 @@ def _status(recorder: str) -> dict[str, Any]:
     return dict(_dump(recorder, False).get("pg_status") or {}) if _is_in_use(recorder) else {}
 
 
+def _is_idle(status: Mapping[str, Any]) -> bool:
+    counts = status.values()
+    return all(g["last_enqueued_collective"] == g["last_completed_collective"] for g in counts)
+
+
 def _read(recorder: str, with_lines: bool = False) -> list[Record]:
     # A full dump takes tens of milliseconds, so it is made only when the cheap summary changes.
     global _has_wrapped
@@ -253,7 +256,9 @@ def _read(recorder: str, with_lines: bool = False) -> list[Record]:
     seen, has_lines, records = _cached.get(recorder, (None, False, []))
     # NCCL's summary can stay the same while transfers come and go, and torch 2.4 has no summary.
     is_unreliable = not status or any(r.kind == TRANSFER or r.is_connecting for r in records)
-    is_stale = seen != version or (recorder == GPU and is_unreliable)
+    # gloo counts a collective just before it records it, so a dump in between lacks the entry.
+    lacks_entry = recorder == CPU and not _is_idle(status) and all(r.is_done for r in records)
+    is_stale = seen != version or (recorder == GPU and is_unreliable) or lacks_entry
     with_lines = with_lines and (is_stale or not all(record.is_done for record in records))
     # A dump with lines imports torch, which would load it again if it were not in sys.modules.
     with_lines &= "torch" in sys.modules
