@@ -5,8 +5,6 @@ import subprocess
 
 import pytest
 
-from harness import wait_until
-
 HANG = """
 def train(batches):
     seen = {"loss": torch.ones(3, device=device) * rank}
@@ -52,9 +50,7 @@ def test_a_rank_that_is_not_debugged_is_read_only_when_it_is_chosen(distributed,
     job, editor = debug(script, "reduce")
     editor.stop(0)
     editor.wait_for_name(r"rank 1 \(waiting in all_reduce.*")
-    # The state goes away for a moment if one of the launcher's samples is late or shows progress.
-    answer = "rank 1: not stopped (waiting in all_reduce"
-    wait_until(lambda: answer in editor.evaluate(0, "all: rank"), "the state in the answer")
+    assert "rank 1: not stopped (waiting in all_reduce" in editor.evaluate(0, "all: rank")
     content = r"pending \(the GPU is busy\)" if backend.on_gpu else r"\[2.0, 2.0\]"
     assert re.fullmatch(rf"float32\[2\] {backend.device(1)}: {content}", editor.values(1)["x"])
     assert editor.evaluate(1, "rank, RANK", "hover") == "(1, 1)"

@@ -40,6 +40,7 @@ class Threads:
         self._ended: dict[int, str] = {}
         self._observed: dict[int, str] = {}
         self._misses: dict[int, int] = {}
+        self._last_answers: dict[int, Snapshot] = {}
         self._coordinates: dict[int, str] = {}
         self.snapshots: Mapping[int, Snapshot] = {}
 
@@ -86,19 +87,17 @@ class Threads:
     def observe(self, snapshots: Mapping[int, Snapshot], stopped: Set[int]) -> list[int]:
         """Update the ranks' states from snapshots. Return the ranks whose names have changed."""
         before = [self.state(rank) for rank in range(self._world_size)]
-        self._observed = {}
+        shown, self._observed = self._observed, {}
         for rank in range(self._world_size):
-            now, earlier = snapshots.get(rank), self.snapshots.get(rank)
+            now, earlier = snapshots.get(rank), self._last_answers.get(rank)
             is_silent = not now and self._host_of(rank) is not None
             self._misses[rank] = self._misses.get(rank, 0) + 1 if is_silent else 0
             if self._misses[rank] >= _MISSES_BEFORE_SILENT:
                 self._observed[rank] = "not answering"
-            elif now and now.blocked_in and earlier and rank not in stopped:
-                # Show a wait only once it is seen twice, or a healthy job's names would flicker.
-                is_same = earlier.blocked_in == now.blocked_in and earlier.progress == now.progress
-                if is_same:
-                    self._observed[rank] = f"waiting in {now.blocked_in.name}, {now.where}"
+            elif earlier and rank not in stopped:
+                self._observed[rank] = _wait_to_show(earlier, now, shown.get(rank, ""))
         self.snapshots = snapshots
+        self._last_answers.update(snapshots)
         moved = [r for r, now in snapshots.items() if self.note_coordinates(r, now.coordinates)]
         return [r for r, state in enumerate(before) if state != self.state(r) or r in moved]
 
@@ -137,3 +136,16 @@ class Threads:
         reply = self._asked[process] = link.request("threads", {})
         reply.add_done_callback(record)
         return reply
+
+
+def _wait_to_show(earlier: Snapshot, now: Snapshot | None, shown: str) -> str:
+    """A wait is shown once it is seen twice, or a healthy job's names would flicker.
+
+    It then stays through a late answer, and while the GPU's queue moves on under a blocked host.
+    """
+    if now is None:
+        return shown
+    if not (now.blocked_in and earlier.blocked_in and now.progress == earlier.progress):
+        return ""
+    is_lasting = now.blocked_in == earlier.blocked_in or (shown and now.where == earlier.where)
+    return f"waiting in {now.blocked_in.name}, {now.where}" if is_lasting else ""
