@@ -10,8 +10,6 @@ BACKEND = os.environ.get("TEST_BACKEND", "gloo")
 rank = int(os.environ["RANK"])
 device = torch.device("cuda", rank) if BACKEND == "nccl" else torch.device("cpu")
 _CYCLES_A_SECOND = 1.5e9
-# On torch 2.4, destroy_process_group hangs if one of gloo's threads is left to free a tensor.
-_never_freed = []
 
 
 def choose_device():
@@ -30,8 +28,6 @@ def join(is_connected=True, backend=BACKEND, **options):
 def connect(*groups, pairs=()):
     """NCCL blocks the host in a group's first collective, and in a pair's first transfer."""
     one = torch.ones(1, device=device)
-    if device.type == "cpu":
-        _never_freed.append(one)
     for group in groups:
         dist.all_reduce(one, group=group)
     for sender, receiver in pairs:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -17,14 +18,29 @@ from distdebug.model.messages.from_rank import Destroyed, Destroying
 from distdebug.model.snapshot import DESTROYING
 from distdebug.rank.c10d import call_log, groups, last_calls, nccl_calls
 from distdebug.rank.core import channel, frames
-from distdebug.rank.core.patching import Around, PatchedCall, loaded_torch, observe
+from distdebug.rank.core.patching import Around, PatchedCall, loaded_torch, observe, weak_table
 from distdebug.rank.debugger import stops
 from distdebug.rank.status import crashes, uncaught
+
+_gloo_backends: weakref.WeakKeyDictionary[Any, list[Any]] = weak_table()  # by group
 
 
 def follow(torch: Any) -> None:
     for module in (torch.distributed, torch.distributed.distributed_c10d):
         observe(module, DESTROYING, _destroy)
+        if torch.__version__ < (2, 8):
+            observe(module, DESTROYING, _free_gloo_after_its_group)
+
+
+def _free_gloo_after_its_group(_: PatchedCall) -> None:
+    """Keep each gloo backend alive until just after its group has been freed.
+
+    Freeing a backend joins gloo's threads, and one of those may need the GIL to free a tensor.
+    Before torch 2.8, the group frees its backend with the GIL held, which can hang for ever.
+    The backend's own Python object releases the GIL first.
+    """
+    for group in groups.by_name().values():
+        _gloo_backends[group] = groups.backends(group, "Gloo")
 
 
 def _destroy(call: PatchedCall) -> Around:

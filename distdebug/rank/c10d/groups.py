@@ -104,8 +104,7 @@ def gpu_backend(group: Any) -> GpuBackend | None:
     try:
         return _gpu_backends[group]
     except KeyError:
-        backends = [getattr(found, "wrapped_pg", found) for found in _backends(group)]
-        nccl = [found for found in backends if "NCCL" in type(found).__name__]
+        nccl = backends(group, "NCCL")
         return _gpu_backends.setdefault(group, GpuBackend(group, nccl[0]) if nccl else None)
 
 
@@ -129,8 +128,11 @@ def sequence_number(group: Any, on_gpu: bool) -> int | None:
         return None
 
 
-def _backends(group: Any) -> list[Any]:
-    return [group._get_backend(device) for device in getattr(group, "_device_types", ())]
+def backends(group: Any, kind: str) -> list[Any]:
+    """The group's backends whose class has `kind` in its name, without torch's debug wrapper."""
+    outer = [group._get_backend(device) for device in getattr(group, "_device_types", ())]
+    inner = [getattr(backend, "wrapped_pg", backend) for backend in outer]
+    return [backend for backend in inner if kind in type(backend).__name__]
 
 
 def world() -> Any:
