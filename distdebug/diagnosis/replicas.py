@@ -87,9 +87,10 @@ class Replicas:
             gradients = {rank: reports[rank].gradients[index] for rank, index in indexes.items()}
             gradients = {} if NOT_COMPARED in gradients.values() else gradients
             if copies.undecided is not None:
-                kept += _decided(copies, weights, gradients)
-                has_parted = len({(weights[rank], gradients.get(rank)) for rank in indexes}) > 1
-                if has_parted and self.shards and copies.is_constant:
+                both = {rank: (weights[rank], gradients.get(rank)) for rank in indexes}
+                sides = sides_by(both, both.get)
+                kept += _decided(copies, sides, weights)
+                if len(sides) > 1 and self.shards and copies.is_constant:
                     self.constant_shards.append(copies.path)
                 continue
             kept.append(copies)
@@ -145,12 +146,10 @@ def _doubtful(start: Start, shards: set[str]) -> Callable[[Parameter], bool]:
     return is_doubtful
 
 
-def _decided(
-    copies: _Copies, weights: Mapping[int, int], gradients: Mapping[int, int | None]
-) -> list[_Copies]:
+def _decided(copies: _Copies, sides: list[list[int]], weights: Mapping[int, int]) -> list[_Copies]:
     """The ranks that still agree once the parameter has first changed hold replicas."""
     found = []
-    for ranks in sides_by(weights, lambda rank: (weights[rank], gradients.get(rank))):
+    for ranks in sides:
         undecided = copies.undecided if weights[ranks[0]] == copies.undecided else None
         if len(ranks) > 1:
             indexes = {rank: copies.indexes[rank] for rank in ranks}

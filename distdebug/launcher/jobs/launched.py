@@ -32,7 +32,7 @@ class LaunchedJob(LocalJob):
     _reruns: WarmReruns
 
     def _prepare(self, cleanup: contextlib.AsyncExitStack) -> None:
-        open_files.allow(self._spec.world_size, DESCRIPTORS_PER_RANK)
+        self._open_files = open_files.allow(self._spec.world_size, DESCRIPTORS_PER_RANK)
         self._process_sets: list[ProcessSet] = []
         self._dismissals = Tasks()
         self._numbers = itertools.count(1)
@@ -88,6 +88,7 @@ class LaunchedJob(LocalJob):
             reads_input=None if prompt and prompt.is_scripted else stdin_rank,
             relays_input=stdin_rank if is_relayed else None,
             is_spare=is_spare,
+            open_files=self._open_files,
         )
         self._process_sets.append(started)
         return started

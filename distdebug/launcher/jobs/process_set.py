@@ -6,14 +6,13 @@ import functools
 import os
 from collections.abc import Callable
 
-from distdebug.host import open_files
 from distdebug.launcher.ranks.table import Process
 from distdebug.model.messages.from_rank import NeedsColdStart, SpareIdle
 from distdebug.model.spec import JobSpec
 from distdebug.model.wire import Message, Reply
 from distdebug.supervisor.plan import forked_modules, plan_ranks, setup_for
 from distdebug.supervisor.process_tree import MARKER
-from distdebug.supervisor.processes import DESCRIPTORS_PER_RANK, Processes
+from distdebug.supervisor.processes import Processes
 
 
 class ProcessSet:
@@ -28,6 +27,7 @@ class ProcessSet:
         reads_input: int | None,
         relays_input: int | None,
         is_spare: bool,
+        open_files: int,
     ) -> None:
         self.idle: dict[Process, Reply] = {}  # spares that wait for work
         self.problem: NeedsColdStart | None = None  # why the spares cannot be used
@@ -40,8 +40,9 @@ class ProcessSet:
         self.guardian = Processes(marker)
         self.guardian.on_exit = lambda *_: self._mark_unusable("a spare has died")
         self.guardian.on_error = self._mark_unusable
-        limit = open_files.allow(spec.world_size, DESCRIPTORS_PER_RANK)
-        self.ends = self.guardian.start(plans, reads_input, folder, forked_modules(spec), limit)
+        self.ends = self.guardian.start(
+            plans, reads_input, folder, forked_modules(spec), open_files
+        )
         self.processes: list[Process] = []
         for rank, ends in enumerate(self.ends):
             setup = setup_for(spec, rank, ends.fault_fd_in_rank, folder, rank == relays_input)
