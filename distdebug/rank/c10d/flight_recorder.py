@@ -256,9 +256,7 @@ def _read(recorder: str, with_lines: bool = False) -> list[Record]:
     seen, has_lines, records = _cached.get(recorder, (None, False, []))
     # NCCL's summary can stay the same while transfers come and go, and torch 2.4 has no summary.
     is_unreliable = not status or any(r.kind == TRANSFER or r.is_connecting for r in records)
-    # gloo counts a collective just before it records it, so a dump in between lacks the entry.
-    lacks_entry = recorder == CPU and not _is_idle(status) and all(r.is_done for r in records)
-    is_stale = seen != version or (recorder == GPU and is_unreliable) or lacks_entry
+    is_stale = seen != version or (recorder == GPU and is_unreliable)
     with_lines = with_lines and (is_stale or not all(record.is_done for record in records))
     # A dump with lines imports torch, which would load it again if it were not in sys.modules.
     with_lines &= "torch" in sys.modules
@@ -268,8 +266,19 @@ def _read(recorder: str, with_lines: bool = False) -> list[Record]:
         entries = list(_dump(recorder, True, with_lines).get("entries") or ())
         _has_wrapped |= recorder == GPU and bool(entries) and entries[0]["record_id"] > 0
         records = [_with_notes(record, known) for record in parse(entries, members)]
-        _cached[recorder] = (version, with_lines, records)
+        is_early = recorder == CPU and _lacks_an_entry(entries, status)
+        _cached[recorder] = (None if is_early else version, with_lines, records)
     return records
+
+
+def _lacks_an_entry(entries: Sequence[Any], status: Mapping[str, Any]) -> bool:
+    """gloo counts a collective just before it records it, so a dump in between lacks the entry."""
+    recorded = {(str(entry["pg_id"]), entry["op_id"]) for entry in entries}
+    return any(
+        (str(group), int(counts["last_enqueued_collective"])) not in recorded
+        for group, counts in status.items()
+        if not _is_idle({group: counts})
+    )
 
 
 def _with_notes(record: Record, known: Mapping[str, Any]) -> Record:
