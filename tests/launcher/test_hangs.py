@@ -366,6 +366,48 @@ def test_watching_frees_none_of_the_scripts_values_on_another_thread(
     assert job.wait() == 0 and "freed here: True" in job.out
 
 
+FINALIZERS_THAT_LOCK = {
+    "semaphore": """
+        import multiprocessing
+        from multiprocessing.resource_tracker import ResourceTracker
+        ResourceTracker._check_alive = lambda _: time.sleep(0.002) or True
+        make = multiprocessing.get_context("spawn").Lock
+    """,
+    "queue": """
+        import queue
+        class Pool(queue.Queue):
+            def _put(self, item):
+                time.sleep(0.002)
+        pool = Pool()
+        class make:
+            __init__ = __del__ = lambda _: pool.put(None)
+    """,
+}
+
+
+@pytest.mark.parametrize("setup", FINALIZERS_THAT_LOCK.values(), ids=FINALIZERS_THAT_LOCK)
+def test_watching_runs_no_finalizer_under_the_lock_that_it_needs(
+    plain, launch, status, tmp_path, setup
+):
+    """A DataLoader's semaphores are such objects. The sleeps make the lock nearly always held."""
+    script = plain(f"""{setup}
+        def step():
+            local = make()
+            make()
+        while not os.path.exists("asked"):
+            step()
+    """)
+    job, seen = launch("-n", 1, script), []
+
+    def often_in_step(found):
+        seen.extend(f for f in found["ranks"][0]["stack"] if f["function"] == "step")
+        return len(seen) >= 8
+
+    status(often_in_step)
+    (tmp_path / "asked").touch()
+    assert job.wait() == 0 and "Warning" not in job.err
+
+
 def test_watching_keeps_none_of_the_scripts_values_alive(plain, launch, status, tmp_path):
     script = plain("""
         import gc, weakref

@@ -2,6 +2,9 @@
 
 If a function returns while another thread holds its frame, its locals are freed on that other
 thread. Some of torch's objects, such as those of torch.jit.script, crash the process then.
+
+The exception is a main thread that is inside one of Python's own plain locks. A finalizer that ran
+there could need the same lock, as a DataLoader's semaphores do, and would wait for ever.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
@@ -17,6 +21,8 @@ from types import FrameType
 _call_on_main_thread = ctypes.pythonapi["Py_AddPendingCall"]
 _clear_set = ctypes.pythonapi["PySet_Clear"]  # native, so no debugger or compiler sees it run
 _IS_SCHEDULED = object()
+_LOCKING_MODULES = {"multiprocessing.resource_tracker", "queue"}
+_FRAMES_UNDER_A_LOCK = 8  # how deep the calls go that those modules make while they hold a lock
 
 _held: dict[int, list[FrameType]] = {}  # by the thread that is in `released_by_main_thread`
 _to_release: set[object] = set()
@@ -39,9 +45,22 @@ def released_by_main_thread() -> Iterator[None]:
         yield
     finally:
         del _held[threading.get_ident()]
+        if held and _may_hold_a_lock(held):
+            held.clear()
         while held:
             _to_release.add(held.pop())
         if _to_release and _IS_SCHEDULED not in _to_release:
             _to_release.add(_IS_SCHEDULED)
             if _call_on_main_thread(_clear_set, ctypes.py_object(_to_release)):
                 _to_release.discard(_IS_SCHEDULED)  # Python's queue is full; the next block retries
+
+
+def _may_hold_a_lock(held: list[FrameType]) -> bool:
+    """Look at the main thread once more, and add that sample to `held` too."""
+    if (frame := sys._current_frames().get(threading.main_thread().ident or 0)) is not None:
+        held.append(frame)
+    for _ in range(_FRAMES_UNDER_A_LOCK):
+        if frame is None or frame.f_globals.get("__name__") in _LOCKING_MODULES:
+            return frame is not None
+        frame = frame.f_back
+    return False
