@@ -35,31 +35,41 @@ def started(*args, **options):
                     process.kill()
 
 
-def taking_turns(job, batches):
-    """A contender from a job that prints `took SECONDS` for ever, and is suspended between turns.
+def suspended_between_turns(running, measure):
+    """A contender that lets a job run only while `measure` does.
 
     A shared machine's speed drifts. Short turns of jobs that stay up see nearly the same speed.
     """
-    running = running_on.enter_context(job)
-    running = running[0] if isinstance(running, tuple) else running
-    running.expect("took ")
     processes = running.processes()
 
     def send(number):
         for process in processes:
             process.send_signal(number)
 
-    def measure():
-        count = running.out.count("took ") + 1 + batches  # the first has been suspended
+    def take_turn():
         send(signal.SIGCONT)
-        running.expect(r"took \S+\n", count)
+        figures = measure()
         send(signal.SIGSTOP)
-        seconds = re.findall(r"took (\S+)\n", running.out)[count - batches : count]
-        return {"step ms": 1000 * statistics.mean(map(float, seconds))}
+        return figures
 
     send(signal.SIGSTOP)
     running_on.callback(send, signal.SIGCONT)
-    return measure
+    return take_turn
+
+
+def taking_turns(job, batches):
+    """A contender from a job that prints `took SECONDS` for ever."""
+    running = running_on.enter_context(job)
+    running = running[0] if isinstance(running, tuple) else running
+    running.expect("took ")
+
+    def measure():
+        count = running.out.count("took ") + 1 + batches  # the first has been suspended
+        running.expect(r"took \S+\n", count)
+        seconds = re.findall(r"took (\S+)\n", running.out)[count - batches : count]
+        return {"step ms": 1000 * statistics.mean(map(float, seconds))}
+
+    return suspended_between_turns(running, measure)
 
 
 def ours(ranks, *args, **options):

@@ -210,14 +210,9 @@ def deep_stack():
 
 def lockstep():
     """From Step Over until every rank's stop has reached the editor; the median of 20 steps."""
-
-    def measure(start, ranks):
-        with start(ranks, work("counting"), points=["first"]) as (_, editors):
-            return {"step ms": _time_steps(editors, ranks, _stops(editors, ranks))}
-
     return {
-        "debugpy, 8 sessions": partial(measure, jobs.torchrun_debugged, 8),
-        **{f"{n} ranks": partial(measure, jobs.ours_debugged, n) for n in (8, 16, 32, 64)},
+        "debugpy, 8 sessions": _stepping(jobs.torchrun_debugged, 8),
+        **{f"{n} ranks": _stepping(jobs.ours_debugged, n) for n in (8, 16, 32, 64)},
     }
 
 
@@ -243,25 +238,22 @@ def breakpoints():
 def pycharm():
     """As `lockstep` on 8 ranks, under PyCharm's Debug button. Needs scripts/setup-editors."""
 
-    def over_dap():
-        with jobs.ours_debugged(8, work("counting"), points=["first"]) as (_, editors):
-            return {"step ms": _time_steps(editors, 8, _stops(editors, 8))}
+    def step():
+        earlier = [thread.stop for thread in ide.threads.values()]
+        ide.step()
+        ide.wait_for(
+            lambda: all(t.stop not in [None, *earlier] for t in ide.threads.values()), "stops"
+        )
 
-    def over_pydevd():
-        def step():
-            earlier = [thread.stop for thread in ide.threads.values()]
-            ide.step()
-            ide.wait_for(
-                lambda: all(t.stop not in [None, *earlier] for t in ide.threads.values()), "stops"
-            )
+    def measure():
+        return {"step ms": 1000 * statistics.median(timeit.repeat(step, number=1, repeat=20))}
 
-        ide = PyCharm(work("counting"), "first")
-        with jobs.ours(8, "--debug-rank", "all", work("counting"), program=ide.debug_button()):
-            ide.next_stop()
-            ide.lines(range(8))
-            return {"step ms": 1000 * statistics.median(timeit.repeat(step, number=1, repeat=20))}
-
-    return {"DAP": over_dap, "pydevd": over_pydevd}
+    over_dap, ide = _stepping(jobs.ours_debugged, 8), PyCharm(work("counting"), "first")
+    job = jobs.ours(8, "--debug-rank", "all", work("counting"), program=ide.debug_button())
+    running = jobs.running_on.enter_context(job)
+    ide.next_stop()
+    ide.lines(range(8))
+    return {"DAP": over_dap, "pydevd": jobs.suspended_between_turns(running, measure)}
 
 
 def served():
@@ -356,6 +348,16 @@ def output():
     }
 
 
+def _stepping(start, ranks):
+    """A contender that steps a debugged job over DAP. A thread keeps its id from stop to stop."""
+    job = start(ranks, work("counting"), points=["first"])
+    running, editors = jobs.running_on.enter_context(job)
+    stopped = _stops(editors, ranks)
+    return jobs.suspended_between_turns(
+        running, lambda: {"step ms": _time_steps(editors, ranks, stopped)}
+    )
+
+
 def _stops(editors, ranks):
     """The last in each session, once all have come."""
     return [[e.event("stopped") for _ in range(ranks // len(editors))][-1] for e in editors]
@@ -386,7 +388,17 @@ def _wait_until_idle(running):
     wait_until(is_idle, "the job to be idle")
 
 
-TURNS = {step: 12, checks: 4, debugged_step: 12, debugged_start: 3, attached: 6}
+TURNS = {
+    step: 12,
+    checks: 4,
+    debugged_step: 12,
+    debugged_start: 6,
+    attached: 20,
+    epoch: 6,
+    record: 3,
+    lockstep: 10,
+    pycharm: 20,
+}
 ALL = [
     job,
     start,
