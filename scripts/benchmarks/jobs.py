@@ -27,6 +27,9 @@ def started(*args, **options):
         job = Job(args, folder, env={"DISTDEBUG_COLD": None}, **options)
         try:
             yield job
+        except Exception:
+            print(f"exit code {job.process.poll()} from {args}\n{job.err[-5000:]}", file=sys.stderr)
+            raise
         finally:
             job.process.terminate()
             job.process.wait()
