@@ -274,7 +274,8 @@ def test_a_worker_stops_that_is_forked_while_its_rank_loads_the_debugger(
             [0], num_workers=1, collate_fn=collate, persistent_workers=True,
             multiprocessing_context="fork",
         )
-        list(DataLoader([0], num_workers=1))  # so that the next fork has nothing to import first
+        # Load once, so that the next fork has nothing to import first.
+        list(DataLoader([0], num_workers=1, multiprocessing_context="fork"))
         print("waiting")
         while sys.argv[1] not in sys.modules:
             time.sleep(0.0001)
